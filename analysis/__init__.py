@@ -1,0 +1,11 @@
+"""Reads runs into pandas, and plots them.
+
+run = analysis.open_run("traces")
+run.plot_timing()
+"""
+
+from analysis.catalog import list_runs, open_run
+from analysis.errors import NotFound
+from analysis.run import Run
+
+__all__ = ["NotFound", "Run", "list_runs", "open_run"]

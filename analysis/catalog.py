@@ -1,0 +1,68 @@
+"""Finds stores, and the runs in them."""
+
+import os
+import sys
+from pathlib import Path
+
+import pandas as pd
+
+from analysis.errors import NotFound, near
+from analysis.info import RunInfo, read_info
+from analysis.run import Run
+from analysis.source import Source
+from tracer.protocol import endpoints, paths
+from tracer.protocol.text import printable
+
+Directory = str | os.PathLike[str] | None
+_COLUMNS = ["id", "name", "state", "start", "steps", "ranks", "size_bytes", "host", "dir"]
+
+
+def open_run(dir: Directory = None, run: str | None = None) -> Run:
+    """The run with this id or name, or else the latest. With no `dir`, looks in ./traces and in the daemon's store."""
+    found = sources(dir)
+    if not found:
+        places = " or ".join(map(str, stores(dir)))
+        raise NotFound(f"there is no run in {places}. A run opens at the first step after tracer.set_trace_level().")
+    source = found[-1] if run is None else _find(found, run)
+    if dir is None:
+        print(printable(f"run {source.id} in {source.dir}"), file=sys.stderr)
+    return Run(source)
+
+
+def list_runs(dir: Directory = None) -> pd.DataFrame:
+    """A row for each run, oldest first."""
+    return pd.DataFrame([_row(source, read_info(source)) for source in sources(dir)], columns=_COLUMNS)
+
+
+def stores(dir: Directory) -> list[Path]:
+    if dir is None:
+        return list(dict.fromkeys(filter(None, [Path(paths.DEFAULT_DIR).absolute(), endpoints.daemon_dir()])))
+    store = Path(os.path.abspath(os.path.expanduser(dir)))
+    if not store.is_dir():
+        raise NotFound(f"there is no directory {store}")
+    return [store]
+
+
+def sources(dir: Directory) -> list[Source]:
+    found = {run: Source(store, run) for store in stores(dir) for run in paths.run_ids(store)}
+    return [found[run] for run in sorted(found) if found[run].files("runs")]
+
+
+def _find(found: list[Source], run: str) -> Source:
+    if not isinstance(run, str):
+        raise TypeError(f"run must be an id or a name, not {run!r}")
+    names = []
+    for source in [source for source in found if source.id == run] or reversed(found):
+        if source.id == run or (name := read_info(source).name) == run:
+            return source
+        names += filter(None, [name, source.id])
+    raise NotFound(
+        f"there is no run {run!r} in {' or '.join({str(source.dir) for source in found})}. {near(run, names)}"
+    )
+
+
+def _row(source: Source, info: RunInfo) -> list[object]:
+    steps = len(source.read("steps", columns=["step"])["step"].unique())
+    start = pd.Timestamp(info.start_ns, tz="UTC")
+    size_bytes = source.retrying(lambda: sum(file.stat().st_size for file in paths.run_files(source.dir, source.id)))
+    return [source.id, info.name, info.state, start, steps, len(info.ranks), size_bytes, info.host, str(source.dir)]

@@ -1,0 +1,110 @@
+"""One run: its tables, its tensors and its plots."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, Unpack
+
+import pandas as pd
+from numpy.typing import NDArray
+
+from analysis import tensors, timing
+from analysis.info import RunInfo, read_info
+from analysis.selection import Filters, select
+from analysis.source import Source
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+Engine = Literal["pandas", "dask"]
+_EXECUTION_ORDER = ("step", "rank", "position", "output", "time_ns", "offset_bytes")
+
+
+class Run:
+    """Each table is a method. It takes the filters `steps`, `nodes`, `phase` and `rank`, applied before loading."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self.id: str = source.id
+        self.dir: Path = source.dir
+        self.name: str | None = self.info.name
+
+    def __repr__(self) -> str:
+        return f"<Run {self.id}{f' {self.name!r}' if self.name else ''} in {self.dir}>"
+
+    @property
+    def info(self) -> RunInfo:
+        """The command line, host, versions and git commit, and the state as it is now."""
+        return read_info(self._source)
+
+    def nodes(self, *, engine: Engine = "pandas", **filters: Unpack[Filters]) -> pd.DataFrame:
+        """Each node, once for each rank, with the step that first ran it."""
+        return self._table("nodes", engine, filters)
+
+    def shapes(self, *, engine: Engine = "pandas", **filters: Unpack[Filters]) -> pd.DataFrame:
+        """Each tensor when it is first seen, and when its shape changes."""
+        return self._table("shapes", engine, filters)
+
+    def values(self, *, engine: Engine = "pandas", **filters: Unpack[Filters]) -> pd.DataFrame:
+        """The statistics of each tensor in each step."""
+        return self._table("values", engine, filters)
+
+    def tensors(self, *, engine: Engine = "pandas", **filters: Unpack[Filters]) -> pd.DataFrame:
+        """The chunks of full tensors, with their bytes. `tensor` puts one together."""
+        return self._table("tensors", engine, filters)
+
+    def timings(self, *, engine: Engine = "pandas", **filters: Unpack[Filters]) -> pd.DataFrame:
+        """The time of each node and phase in each step."""
+        return self._table("timings", engine, filters)
+
+    def steps(self, *, engine: Engine = "pandas", **filters: Unpack[Filters]) -> pd.DataFrame:
+        """Each step's time and loss."""
+        return self._table("steps", engine, filters)
+
+    def system(self, *, engine: Engine = "pandas", **filters: Unpack[Filters]) -> pd.DataFrame:
+        """CPU, memory and I/O, each second."""
+        return self._table("system", engine, filters)
+
+    def notes(self, *, engine: Engine = "pandas", **filters: Unpack[Filters]) -> pd.DataFrame:
+        """What was dropped, or could not be seen."""
+        return self._table("notes", engine, filters)
+
+    def tensor(self, node: str, step: int, phase: str = "forward", output: int = 0, rank: int = 0) -> NDArray[Any]:
+        """A tensor from level 1000000, bit for bit. bfloat16 and float8 come as the types of `ml_dtypes`."""
+        return tensors.read_tensor(self._source, node, step, phase, output, rank)
+
+    def sql(self, query: str, parameters: Any = None) -> pd.DataFrame:
+        """Runs DuckDB's SQL on this run's tables, without loading them."""
+        return self._source.sql(query, parameters)
+
+    def timing_summary(self, **filters: Unpack[Filters]) -> pd.DataFrame:
+        """Each node's calls and mean times. The node that took the most time of its own comes first."""
+        return timing.timing_summary(self._source, filters)
+
+    def plot_timing(
+        self,
+        ax: "Axes | None" = None,
+        *,
+        time: Literal["self", "total"] = "self",
+        top: int = 8,
+        **filters: Unpack[Filters],
+    ) -> "Axes":
+        """The time of the `top` slowest nodes in each step."""
+        from analysis import plots
+
+        return plots.plot_timing(self._source, ax, time, top, filters)
+
+    def plot_values(
+        self, ax: "Axes | None" = None, *, statistic: str = "abs_sum", top: int = 8, **filters: Unpack[Filters]
+    ) -> "Axes":
+        """A column of `values` in each step, for the first output of the `top` nodes where it is largest."""
+        from analysis import plots
+
+        return plots.plot_values(self._source, ax, statistic, top, filters)
+
+    def _table(self, table: str, engine: Engine, filters: Filters) -> Any:
+        if engine not in ("pandas", "dask"):
+            raise ValueError(f"engine must be 'pandas' or 'dask', not {engine!r}")
+        where = select(self._source, table, filters).for_arrow()
+        if engine == "dask":
+            return self._source.read_with_dask(table, where)
+        rows = self._source.read(table, where)
+        return rows.sort_by([(name, "ascending") for name in _EXECUTION_ORDER if name in rows.column_names]).to_pandas()

@@ -1,0 +1,97 @@
+"""The filters `steps`, `nodes`, `phase` and `rank`, for Arrow and for SQL."""
+
+import operator
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any, TypedDict
+
+import pyarrow.dataset as ds
+
+from analysis.errors import NotFound, near
+from analysis.source import Source
+from tracer.protocol import globs
+from tracer.protocol.tables import PHASES, TABLES
+
+
+class Filters(TypedDict, total=False):
+    steps: int | slice | Iterable[int] | None
+    nodes: str | Iterable[str] | None
+    phase: str | None
+    rank: int | Iterable[int] | None
+
+
+@dataclass
+class Selection:
+    bounds: dict[str, tuple[int, int]]
+    """Inclusive. Parquet's statistics skip most of a run by these."""
+    choices: dict[str, list[Any]]
+
+    def for_arrow(self) -> Any:
+        tests = [(ds.field(name) >= low) & (ds.field(name) <= high) for name, (low, high) in self.bounds.items()]
+        tests += [ds.field(name).isin(items) if items else ds.scalar(False) for name, items in self.choices.items()]
+        return reduce(operator.and_, tests) if tests else None
+
+    def for_sql(self) -> tuple[str, dict[str, Any]]:
+        """A condition, and its parameters."""
+        tests = [f'"{name}" BETWEEN {low} AND {high}' for name, (low, high) in self.bounds.items()]
+        tests += [f'"{name}" IN (SELECT unnest(${name}))' for name in self.choices]
+        return " AND ".join(tests) or "true", dict(self.choices)
+
+
+def select(source: Source, table: str, filters: Filters) -> Selection:
+    selection = Selection({}, {})
+    for name, value in dict(filters).items():
+        column = {"steps": "step", "nodes": "node", "phase": "phase", "rank": "rank"}.get(name)
+        if column is None:
+            raise TypeError(f"{name!r} is no filter: they are steps, nodes, phase and rank")
+        if value is None:
+            continue
+        if column not in TABLES[table].columns:
+            raise TypeError(f"the table `{table}` has no {column} to filter by")
+        if column == "node":
+            selection.choices[column] = _node_names(source, value)
+        elif column == "phase":
+            if value not in PHASES:
+                raise ValueError(f"phase must be {' or '.join(map(repr, PHASES))}, not {value!r}")
+            selection.choices[column] = [value]
+        else:
+            _add_numbers(selection, column, name, value)
+    return selection
+
+
+def _add_numbers(selection: Selection, column: str, name: str, value: Any) -> None:
+    if isinstance(value, slice) and value.step is None:
+        value = range(
+            value.start or 0, (1 << 31 if column == "rank" else 1 << 62) if value.stop is None else value.stop
+        )
+    if isinstance(value, range) and value.step == 1:
+        low, high = value.start, value.stop - 1
+    else:
+        try:
+            numbers = [operator.index(number) for number in (value if isinstance(value, Iterable) else [value])]
+        except TypeError:
+            raise TypeError(f"{name} must be an integer, a range or a list of integers, not {value!r}") from None
+        selection.choices[column] = numbers
+        low, high = min(numbers, default=0), max(numbers, default=0)
+    if low < 0 or high < -1:
+        raise ValueError(f"{name} count from 0, so they cannot be negative: {value!r}")
+    selection.bounds[column] = low, high
+
+
+def node_names(source: Source) -> list[str]:
+    return list(dict.fromkeys(source.read("nodes", columns=["node"])["node"].to_pylist()))
+
+
+def _node_names(source: Source, value: Any) -> list[str]:
+    patterns = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+    known = node_names(source)
+    exact, found = set(known), []
+    for pattern in patterns:
+        if not isinstance(pattern, str):
+            raise TypeError(f"nodes must be a name, a glob or a list of them, not {pattern!r}")
+        matching = [pattern] if pattern in exact else [name for name in known if globs.matches(name, [pattern])]
+        if not matching:
+            raise NotFound(f"run {source.id} has no node {pattern!r}. {near(pattern, known)}")
+        found += matching
+    return found

@@ -1,0 +1,109 @@
+"""Reads one run's Parquet files, live and sealed, while a collector may be replacing them."""
+
+import glob
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import duckdb
+import pandas as pd
+import pyarrow as pa
+import pyarrow.dataset as ds
+
+from tracer.protocol import paths
+from tracer.protocol.tables import TABLES
+
+_T = TypeVar("_T")
+_ATTEMPTS = 10
+_SQL_MEMORY = "600MB"
+
+
+@dataclass(frozen=True)
+class Source:
+    dir: Path
+    id: str
+
+    def files(self, table: str) -> list[paths.StoreFile]:
+        return paths.table_files(self.dir, table, self.id)
+
+    def retrying(self, read: Callable[[], _T]) -> _T:
+        """`read` lists files and reads them. A live one vanishes when it is sealed, and then we start again."""
+        for _ in range(_ATTEMPTS - 1):
+            try:
+                return read()
+            except (FileNotFoundError, duckdb.IOException):
+                continue
+        return read()
+
+    def read(self, table: str, where: Any = None, columns: list[str] | None = None) -> pa.Table:
+        return self.retrying(lambda: read_files([file.path for file in self.files(table)], table, where, columns))
+
+    def read_with_dask(self, table: str, where: Any) -> Any:
+        import dask.dataframe as dd
+
+        def read() -> Any:
+            # The live files are read now, since they will be gone by the time that a worker gets to them.
+            files = self.files(table)
+            live = read_files([file.path for file in files if not file.sealed], table, where)
+            parts = [*_grouped([file.path for file in files if file.sealed]), live]
+            return dd.from_map(_load_part, parts, args=[table, where], meta=_to_nullable(live.slice(0, 0)))
+
+        return self.retrying(read)
+
+    def sql(self, query: str, parameters: Any = None) -> pd.DataFrame:
+        def read() -> pd.DataFrame:
+            with duckdb.connect(config={"memory_limit": _SQL_MEMORY}) as connection:
+                connection.execute("SET enable_progress_bar = false")
+                for name, table in TABLES.items():
+                    if name not in query.lower():
+                        continue
+                    if files := [glob.escape(str(file.path)) for file in self.files(name)]:
+                        connection.read_parquet(files, hive_partitioning=False).create_view(name)
+                    else:
+                        connection.register(name, table.arrow_schema(pa).empty_table())
+                return connection.execute(_quote_values(query), parameters).df()
+
+        return self.retrying(read)
+
+
+def dataset(files: list[Path], table: str) -> Any:
+    return ds.dataset(list(map(str, files)), TABLES[table].arrow_schema(pa), format="parquet")
+
+
+def read_files(files: list[Path], table: str, where: Any = None, columns: list[str] | None = None) -> pa.Table:
+    return dataset(files, table).to_table(columns, filter=where)
+
+
+def _grouped(files: list[Path]) -> list[list[Path]]:
+    """Dask pays for each partition, so small files share one."""
+    groups: list[list[Path]] = []
+    room_bytes = 0
+    for file in files:
+        if room_bytes <= 0:
+            groups.append([])
+            room_bytes = 16 << 20
+        groups[-1].append(file)
+        room_bytes -= file.stat().st_size
+    return groups
+
+
+def _load_part(part: Any, table: str, where: Any) -> pd.DataFrame:
+    return _to_nullable(read_files(part, table, where) if isinstance(part, list) else part)
+
+
+def _to_nullable(rows: pa.Table) -> pd.DataFrame:
+    """So that a column has one type in every partition, with or without nulls."""
+    types = {pa.int32(): pd.Int32Dtype(), pa.int64(): pd.Int64Dtype()}
+    return pd.DataFrame(rows.to_pandas(types_mapper=types.get))
+
+
+def _quote_values(query: str) -> str:
+    """VALUES is a keyword of SQL. Where no list follows it, it means our table."""
+    text = query.encode()
+    starts = [start for start, _ in duckdb.tokenize(query)]
+    for start, end in reversed(list(zip(starts, [*starts[1:], len(text)], strict=False))):
+        word = text[start:end].split(maxsplit=1)[:1]
+        if word and word[0].lower() == b"values" and text[end : end + 1] != b"(":
+            text = text[:start] + b'"values"' + text[start + len(b"values") :]
+    return text.decode()

@@ -1,0 +1,1 @@
+"""The server that receives rows, the store that it writes, and the `collector` command."""

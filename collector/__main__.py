@@ -1,0 +1,5 @@
+"""python -m collector"""
+
+from collector.commands import main
+
+main()

@@ -1,0 +1,26 @@
+"""The `collector` command. Each subcommand imports what it needs only when it runs, so that help is quick."""
+
+import sys
+
+import typer
+
+from collector.commands import deliver, runs, serve, show
+from collector.commands.terminal import complain
+
+app = typer.Typer(
+    help="Receives what the tracer sends, and shows the runs.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (serve.serve, runs.runs, show.show, deliver.deliver):
+    app.command()(command)
+
+
+def main() -> None:
+    try:
+        app()
+    except (OSError, ValueError) as error:
+        complain(str(error))
+        sys.exit(2)

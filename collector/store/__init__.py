@@ -1,0 +1,1 @@
+"""Writes a store: commits that survive a crash, and sealed files that plain readers can trust."""

@@ -1,0 +1,118 @@
+"""One writer's share of one table of one run: pending rows, live commits and sealed files."""
+
+import contextlib
+import time
+
+import pyarrow as pa
+
+from collector.store import parquet
+from collector.store.parquet import StreamMarks
+from collector.store.writers import Writer, claim
+from tracer.protocol import paths
+
+COMMIT_AFTER_S = 1.0
+COMMIT_BYTES = 32 << 20
+SEAL_ROWS = 1_000_000
+SEAL_AFTER_S = 2.0, 300.0
+"""Live files are sealed at a twentieth of the run's age, within these bounds."""
+
+
+class TableWriter:
+    def __init__(self, writer: Writer, run: str, table: str) -> None:
+        self._writer = writer
+        self._run = run
+        self._table = table
+        self._live_dir = paths.live_dir(writer.root, table, run)
+        self._sealed_dir = paths.sealed_dir(writer.root, table, run)
+        self._opened_at = self._pending_since = self._live_since = time.monotonic()
+        self._pending: list[pa.Table] = []
+        self.pending_bytes = 0
+        self._live_rows = 0
+
+        # What a predecessor with our number left.
+        files = [file for file in paths.table_files(writer.root, table, run) if file.writer == writer.number]
+        self._live = [file for file in files if not file.sealed]
+        self._last_commit = files[-1].last if files else 0
+        self.committed: StreamMarks = parquet.read_marks(files[-1].path) if files else {}
+        self.received = dict(self.committed)
+        self.sealed: StreamMarks = {} if self._live else dict(self.committed)
+        for file in paths.files_in(self._live_dir, sealed=False):
+            if file.writer == writer.number and file not in self._live:
+                file.path.unlink()  # sealed, and it died before deleting them
+
+    def recover(self, stream: str) -> None:
+        """Finds how far `stream` had got with any earlier writer."""
+        while True:
+            latest = {file.writer: file for file in paths.table_files(self._writer.root, self._table, self._run)}
+            latest.pop(self._writer.number, None)
+            with contextlib.suppress(FileNotFoundError):
+                seq = max((parquet.read_marks(file.path).get(stream, 0) for file in latest.values()), default=0)
+                break
+        if seq > self.received.get(stream, 0):
+            self.received[stream] = self.committed[stream] = self.sealed[stream] = seq
+
+    def append(self, stream: str, seq: int, rows: pa.Table) -> None:
+        if not self._pending:
+            self._pending_since = time.monotonic()
+        self._pending.append(rows)
+        self.pending_bytes += rows.get_total_buffer_size()
+        self.received[stream] = seq
+
+    def is_commit_due(self, now: float) -> bool:
+        return bool(self._pending) and (
+            self.pending_bytes >= COMMIT_BYTES or now - self._pending_since >= COMMIT_AFTER_S
+        )
+
+    def is_seal_due(self, now: float) -> bool:
+        after_s = min(max((now - self._opened_at) / 20, SEAL_AFTER_S[0]), SEAL_AFTER_S[1])
+        return bool(self._live) and (self._live_rows >= SEAL_ROWS or now - self._live_since >= after_s)
+
+    def commit(self) -> None:
+        # Tensors are too large to write twice, and gain nothing by it.
+        self._write(sealed=self._table == "tensors")
+
+    def seal(self) -> None:
+        """Commits too."""
+        self._write(sealed=True)
+
+    def close(self) -> None:
+        self.seal()
+        with contextlib.suppress(OSError):  # another writer has files there
+            self._live_dir.rmdir()
+
+    def _write(self, sealed: bool) -> None:
+        replaced = self._live if sealed else []
+        pending, self._pending, self.pending_bytes = self._pending, [], 0
+        if not pending and not replaced:
+            return
+        last = self._last_commit + bool(pending)
+        first = replaced[0].first if replaced else last
+        path = (self._sealed_dir if sealed else self._live_dir) / paths.file_name(self._writer.number, first, last)
+        try:
+            earlier = [parquet.read(file.path) for file in replaced]
+            parquet.write(path, self._writer.draft, earlier + pending, self.received, compact=sealed)
+        except OSError:
+            if not path.exists():
+                self.received = dict(self.committed)  # none of it was acknowledged, so the senders still have it
+                raise
+        self._last_commit = last
+        self.committed = dict(self.received)
+        if sealed:
+            self.sealed, self._live, self._live_rows = dict(self.committed), [], 0
+            for file in replaced:
+                file.path.unlink()
+        else:
+            if not self._live:
+                self._live_since = time.monotonic()
+            self._live.append(paths.StoreFile(self._writer.number, first, last, path, False))
+            self._live_rows += sum(map(len, pending))
+
+
+def seal_leftovers(own: Writer) -> None:
+    """Seals the live files of every writer that is gone."""
+    for directory in own.root.glob("_live/*/run=*"):
+        table, run = directory.parent.name, directory.name.removeprefix("run=")
+        for number in {file.writer for file in paths.files_in(directory, sealed=False)}:
+            if writer := own if number == own.number else claim(own.root, number):
+                with contextlib.nullcontext() if writer is own else writer.lock:
+                    TableWriter(writer, run, table).close()

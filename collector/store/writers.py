@@ -1,0 +1,46 @@
+"""Several collectors can share a store. Each holds a writer number, by a lock that dies with it."""
+
+import fcntl
+import itertools
+from pathlib import Path
+from typing import IO, NamedTuple
+
+
+def try_lock(path: Path) -> IO[bytes] | None:
+    """The lock lasts until the file is closed."""
+    file = path.open("ab")
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        file.close()
+        return None
+    return file
+
+
+class Writer(NamedTuple):
+    root: Path
+    number: int
+    lock: IO[bytes]
+
+    @property
+    def draft(self) -> Path:
+        return _directory(self.root) / f".w{self.number}.draft"
+
+
+def claim(root: Path, number: int) -> Writer | None:
+    _directory(root).mkdir(parents=True, exist_ok=True)
+    try:
+        lock = try_lock(_directory(root) / f"w{number}.lock")
+    except PermissionError:
+        if not (_directory(root) / f"w{number}.lock").exists():
+            raise
+        return None  # another user's, in a shared directory
+    return lock and Writer(root, number, lock)
+
+
+def claim_lowest(root: Path) -> Writer:
+    return next(filter(None, (claim(root, number) for number in itertools.count())))
+
+
+def _directory(root: Path) -> Path:
+    return root / "_live" / "_writers"

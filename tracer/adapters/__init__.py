@@ -1,0 +1,1 @@
+"""Adapters turn a framework's events into node events."""

@@ -1,0 +1,158 @@
+"""Credits backward time to the call whose forward made each op.
+
+Autograd numbers its nodes as the forward pass makes them, and the engine runs them in falling order. So the
+backward pass falls into stretches that each belong to one call, and one hook at the end of each stretch times it.
+"""
+
+from bisect import bisect_right
+from collections.abc import Iterable
+from functools import partial
+from time import perf_counter_ns
+from typing import Any
+
+from tracer.adapters.torch import internals
+from tracer.adapters.torch.internals import GraphNode
+from tracer.core.calls import Call, Lane
+from tracer.core.nodes import Node
+from tracer.core.recorder import Recorder
+from tracer.core.steps import Step
+from tracer.protocol.tables import BACKWARD
+
+_TAPE_STEPS = 8
+"""A graph may be older than the step of its backward pass (a GAN's generator). Older ones get no backward times."""
+
+
+class Tape:
+    """Which call was running when one thread made each autograd node."""
+
+    def __init__(self) -> None:
+        self.starts: list[int] = [-1]
+        self.calls: list[Call | None] = [None]
+        self._steps: list[tuple[Step, int]] = []
+
+    def mark(self, sequence: int, call: Call | None) -> None:
+        if self.starts[-1] == sequence:
+            self.calls[-1] = call
+        else:
+            self.starts.append(sequence)
+            self.calls.append(call)
+
+    def owner(self, sequence: int) -> Call | None:
+        return self.calls[bisect_right(self.starts, sequence) - 1]
+
+    def begin(self, step: Step) -> None:
+        if self._steps and self._steps[-1][0] is step:
+            return
+        self._steps.append((step, self.starts[-1]))
+        if len(self._steps) > _TAPE_STEPS:
+            del self._steps[0]
+            kept = max(bisect_right(self.starts, self._steps[0][1]) - 1, 1)
+            del self.starts[1:kept], self.calls[1:kept]
+
+
+def tape_of(lane: Lane) -> Tape:
+    tape: Tape = lane.tape or Tape()
+    lane.tape = tape
+    return tape
+
+
+class Stopwatch:
+    """Times one backward pass, with any that are nested in it."""
+
+    def __init__(self, lane: Lane, spent: dict[Call, list[int]], step: Step, builds_graph: bool) -> None:
+        self.tape = tape_of(lane)
+        self._lane = lane
+        self._spent = spent
+        self._step = step
+        self._sequence = internals.next_sequence() if builds_graph else None
+        self._handles: list[Any] = []
+        self._last_ns = perf_counter_ns()
+        self._last_own_ns = lane.own_ns
+
+    def hook(self, roots: Iterable[GraphNode], every_node: bool) -> None:
+        """`every_node` is for a pass that runs only a part of the graph."""
+        nodes, leaves = _walk(roots)
+        owners = list(map(self.tape.owner, (sequence for sequence, _ in nodes)))
+        for at, (sequence, node) in enumerate(nodes):
+            call = owners[at]
+            if every_node or at + 1 == len(nodes) or owners[at + 1] is not call:
+                # A leaf accumulates its gradient right after its last consumer has run.
+                last = leaves.get(sequence, [])
+                credit = partial(self.credit, call)
+                self._handles += [
+                    end.register_hook(credit) for end in ([node, *last] if every_node else last or [node])
+                ]
+
+    def credit(self, call: Call | None, *_: Any) -> None:
+        """The time since the last credit belongs to `call`."""
+        now_ns, own_ns = perf_counter_ns(), self._lane.own_ns
+        if call is not None:
+            elapsed_ns = max(now_ns - self._last_ns - (own_ns - self._last_own_ns), 0)
+            if spent := self._spent.get(call):
+                spent[1] += elapsed_ns
+            else:
+                self._spent[call] = [self._last_ns, elapsed_ns]
+                if call.backward_position < 0:
+                    self._place(call)
+        if self._sequence is not None:  # the nodes that this pass makes, for a double backward
+            self.tape.mark(max(self._sequence, self.tape.starts[-1]), call)
+            self._sequence = internals.next_sequence()
+        self._last_own_ns = own_ns
+        self._last_ns = perf_counter_ns()
+
+    def credit_running_node(self) -> None:
+        if (node := internals.running_graph_node()) is not None:
+            self.credit(self.tape.owner(node._sequence_nr()))
+
+    def stop(self) -> None:
+        for handle in self._handles:
+            handle.remove()
+        if self._sequence is not None:
+            self.tape.mark(internals.next_sequence(), self._lane.top)
+
+    def _place(self, call: Call) -> None:
+        if call.parent and call.parent.backward_position < 0:
+            self._place(call.parent)
+        call.backward_position = next(self._step.positions)
+
+
+def _walk(roots: Iterable[GraphNode]) -> tuple[list[tuple[int, GraphNode]], dict[int, list[GraphNode]]]:
+    """The graph's nodes in the order in which they will run, and the leaves that follow each."""
+    nodes, last_consumer = [], dict[GraphNode, int]()
+    pending = [root for root in dict.fromkeys(roots) if type(root) is not internals.AccumulateGrad]
+    seen = set(pending)
+    for node in pending:
+        sequence = node._sequence_nr()
+        nodes.append((sequence, node))
+        for following, _ in node.next_functions:
+            if type(following) is internals.AccumulateGrad:
+                if last_consumer.setdefault(following, sequence) > sequence:
+                    last_consumer[following] = sequence
+            elif following is not None and following not in seen:
+                seen.add(following)
+                pending.append(following)
+    nodes.sort(key=_first, reverse=True)
+    leaves: dict[int, list[GraphNode]] = {}
+    for leaf, sequence in last_consumer.items():
+        leaves.setdefault(sequence, []).append(leaf)
+    return nodes, leaves
+
+
+def _first(pair: tuple[int, GraphNode]) -> int:
+    return pair[0]
+
+
+def write_rows(recorder: Recorder, step: Step, spent: dict[Call, list[int]]) -> None:
+    """Adds each call's own time to its ancestors' totals."""
+    rows: dict[Node, list[int]] = {}
+    for owner, (start_ns, self_ns) in spent.items():
+        call: Call | None = owner
+        while call:
+            row = rows.get(call.node) or rows.setdefault(call.node, [call.backward_position, start_ns, 0, 0])
+            row[2] += self_ns
+            call = call.parent
+        rows[owner.node][3] += self_ns
+    for node, (position, start_ns, total_ns, self_ns) in rows.items():
+        if node.selected:
+            recorder.time(step, node, position, BACKWARD, start_ns, total_ns, self_ns)
+    spent.clear()

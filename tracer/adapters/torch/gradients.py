@@ -1,0 +1,122 @@
+"""Records the gradients of node outputs. Hooks sit on the graph, since a module's backward hook forbids in-place ops."""
+
+from collections.abc import Callable
+from time import perf_counter_ns
+from typing import Any
+
+import torch
+
+from tracer.adapters.torch import internals, tensors
+from tracer.core.adapter import Reading
+from tracer.core.calls import Call
+from tracer.core.nodes import Node
+from tracer.core.recorder import Recorder
+from tracer.core.steps import Step
+from tracer.protocol.tables import BACKWARD
+
+Target = tuple[Node, int, Call | None]
+"""Whose gradient it is: a node, the index of its output, and its call."""
+
+
+def transient(hook: Callable[..., None]) -> Callable[..., None]:
+    """Marks a tensor hook, so that saving the tensor does not warn that the hook is left out."""
+    hook.__torch_unserializable__ = True  # type: ignore[attr-defined]
+    return hook
+
+
+class Gradients:
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self.divisor = 1.0
+        self.provisional = False
+        """True inside `autograd.grad`, whose gradients count only if `backward` brings no others in the step."""
+        self._held: dict[tuple[Node, int], tuple[int, Reading]] = {}
+        self._leaf_hooks: list[Any] = []
+        self._last: tuple[Any, int, list[Target]] = (None, 0, [])
+
+    def watch(self, call: Call, index: int, tensor: torch.Tensor) -> None:
+        graph_node, target = tensors.graph_node_of(tensor), (call.node, index, call)
+        if graph_node is None:
+            if tensor._base is None:
+                hook = transient(lambda gradient: self.record(gradient, [target]))
+                self._leaf_hooks.append(tensor.register_hook(hook))
+            return
+        slot = tensor.output_nr
+        if self._last[0] is graph_node and self._last[1] == slot:
+            self._last[2].insert(0, target)  # a parent returns its child's output: one reading serves both
+            return
+        targets: list[Target] = [target]
+        self._last = graph_node, slot, targets
+        base = tensor._base
+        if base is not None and _is_plain_view(tensor, base):
+            self._watch_view(tensor, base, targets)
+        else:
+            graph_node.register_prehook(lambda gradients: self.record(gradients[slot], targets))
+
+    def _watch_view(self, view: torch.Tensor, base: torch.Tensor, targets: list[Target]) -> None:
+        """An in-place op on a view takes the view's node out of the graph. The gradient then reaches only the base."""
+        version, first = internals.version_of(view), view._version
+        view_slot, base_slot = view.output_nr, base.output_nr
+        base_layout = base.shape, base.stride()
+        window = view.shape, view.stride(), int(view.storage_offset() - base.storage_offset())
+
+        def on_view(gradients: Any) -> None:
+            if version() == first:
+                self.record(gradients[view_slot], targets)
+
+        def cut_window(gradient: torch.Tensor) -> torch.Tensor:
+            with internals.unseen():
+                return gradient.new_empty_strided(*base_layout).copy_(gradient).as_strided(*window)
+
+        def on_base(gradients: Any) -> None:
+            if version() != first:
+                self.record(gradients[base_slot], targets, cut_window)
+
+        view.grad_fn.register_prehook(on_view)  # type: ignore[union-attr]
+        base.grad_fn.register_prehook(on_base)  # type: ignore[union-attr]
+
+    def record(self, gradient: torch.Tensor | None, targets: list[Target], prepare: Any = None) -> None:
+        began_ns, recorder = perf_counter_ns(), self._recorder
+        step = recorder.steps.current
+        if gradient is None or step is None or not step.level or (self.provisional and step.has_backward):
+            return
+        try:
+            if prepare and not internals.is_wrapped(gradient) and not internals.is_legacy_batched(gradient):
+                gradient = prepare(gradient)
+            reading = tensors.read(gradient, step.level, self.divisor, recorder.skip)  # type: ignore[arg-type]
+            for node, index, call in targets:
+                if call is None:
+                    position = next(step.positions)
+                elif (position := call.backward_position) < 0:
+                    position = call.backward_position = next(step.positions)
+                if self.provisional:
+                    form, packed, array = reading
+                    self._held[node, index] = position, (form, packed, None if array is None else array.copy())
+                    continue
+                if self._held:
+                    self._held.pop((node, index), None)
+                recorder.value(step, node, position, BACKWARD, index, reading)
+        except Exception as error:
+            recorder.fault("values", error)
+        if step.timing:
+            recorder.lanes.lane.own_ns += perf_counter_ns() - began_ns
+
+    def after_forward(self) -> None:
+        self._last = (None, 0, [])  # holding a graph node would keep the whole graph alive
+
+    def release(self, step: Step) -> None:
+        held, self._held = self._held, {}
+        for (node, index), (position, reading) in held.items():
+            self._recorder.value(step, node, position, BACKWARD, index, reading)
+
+    def remove_leaf_hooks(self) -> None:
+        while self._leaf_hooks:
+            self._leaf_hooks.pop().remove()
+
+
+def _is_plain_view(view: torch.Tensor, base: torch.Tensor) -> bool:
+    plain = all(
+        type(tensor) is torch.Tensor and tensor.layout == torch.strided and not tensor.is_nested
+        for tensor in (view, base)
+    )
+    return plain and base.dtype == view.dtype and base.grad_fn is not None and not internals.is_wrapped(view)

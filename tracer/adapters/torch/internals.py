@@ -1,0 +1,79 @@
+"""All of PyTorch's private API that the adapter uses. A version that lacks any of it fails here, on import."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import torch
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+GraphNode = Any
+
+if tuple(map(int, torch.__version__.split(".")[:2])) < (2, 11):
+    raise ImportError(f"nodetrace needs torch 2.11 or newer, and this is {torch.__version__}")
+
+try:
+    _c: Any = torch._C
+    next_sequence: Callable[[], int] = _c._autograd._get_sequence_nr
+    """The number that this thread's next autograd node will get. The engine runs nodes in falling order of it."""
+    running_graph_node: Callable[[], GraphNode] = _c._current_autograd_node
+    is_jit_tracing: Callable[[], bool] = _c._is_tracing
+    is_wrapped: Callable[[torch.Tensor], bool] = _c._functorch.is_functorch_wrapped_tensor
+    is_batched: Callable[[torch.Tensor], bool] = _c._functorch.is_batchedtensor
+    is_legacy_batched: Callable[[torch.Tensor], bool] = _c._functorch.is_legacy_batchedtensor
+    unwrap: Callable[[torch.Tensor], torch.Tensor] = _c._functorch.get_unwrapped
+    AccumulateGrad: type = _c._functions.AccumulateGrad
+    CustomBackward: type = torch.autograd.function.BackwardCFunction
+    ENGINE = torch.autograd, "_engine_run_backward"
+    """Both `backward` and `grad` call this as (roots, gradients, retain, create, inputs, _, accumulate_grad=)."""
+    HAS_GLOBAL_HOOK = torch.nn.modules.module, "_has_any_global_hook"
+    getattr(*ENGINE), getattr(*HAS_GLOBAL_HOOK)
+    _frames = _c._dynamo.eval_frame
+    _SKIP = _frames._FrameExecStrategy(_frames._FrameAction.SKIP, _frames._FrameAction.SKIP)
+except AttributeError as error:
+    raise ImportError(f"nodetrace does not know torch {torch.__version__}: {error}") from error
+
+WRAPPERS = {
+    "DistributedDataParallel": "module",
+    "DataParallel": "module",
+    "OptimizedModule": "_orig_mod",
+    "FullyShardedDataParallel": "_fsdp_wrapped_module",
+    "ActivationWrapper": "_checkpoint_wrapped_module",
+}
+"""For each class that only wraps a module, the attribute that holds it."""
+
+
+def never_compiled(function: _Function) -> _Function:
+    """Keeps Dynamo from compiling a hook, or what it calls, when it runs between compiled regions."""
+    _frames.set_code_exec_strategy(function.__code__, _SKIP)
+    return function
+
+
+def count_global_hooks() -> int:
+    tables = ("forward_pre_hooks", "forward_hooks", "backward_pre_hooks", "backward_hooks")
+    return sum(len(getattr(torch.nn.modules.module, f"_global_{table}")) for table in tables)
+
+
+def has_compiled_graphs() -> bool:
+    counters = getattr(sys.modules.get("torch._dynamo.utils"), "counters", {})
+    return "stats" in counters and counters["stats"]["unique_graphs"] > 0
+
+
+@contextlib.contextmanager
+def unseen() -> Iterator[None]:
+    """Our own ops pass by autograd, `torch.func`, and any mode of the program's."""
+    with torch.no_grad(), _c._DisableFuncTorch(), _c.DisableTorchFunction(), _c._DisableTorchDispatch():
+        yield
+
+
+def version_of(tensor: torch.Tensor) -> Callable[[], int]:
+    """Follows the count of in-place writes to `tensor`, without keeping its memory alive."""
+    with unseen():
+        witness = tensor.detach()
+        witness.data = tensor.new_empty(0)
+    return lambda: witness._version
+
+
+def loss_scale(scaler: Any) -> torch.Tensor | None:
+    return scaler._scale if scaler.is_enabled() else None  # type: ignore[no-any-return]

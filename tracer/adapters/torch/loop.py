@@ -1,0 +1,146 @@
+"""Follows the training loop: backward passes, loss scaling and updates. These hooks stay on at level 0."""
+
+import sys
+import threading
+from collections.abc import Callable
+from time import perf_counter_ns
+from types import FrameType
+from typing import Any
+
+import torch
+from torch.compiler import is_compiling
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from tracer.adapters.torch import backward_timing, internals, tensors
+from tracer.adapters.torch.backward_timing import Stopwatch
+from tracer.adapters.torch.gradients import Gradients
+from tracer.adapters.torch.parameters import Parameters
+from tracer.adapters.torch.patch import Patch
+from tracer.core.calls import Call
+from tracer.core.recorder import Recorder
+from tracer.core.steps import Step
+
+PROBE = "step counting"
+
+
+class Loop:
+    def __init__(self, recorder: Recorder, gradients: Gradients, parameters: Parameters) -> None:
+        self._recorder = recorder
+        self._gradients = gradients
+        self._parameters = parameters
+        self.passes = 0
+        """How many backward passes are running, on any thread."""
+        self.stopwatches: dict[int, Stopwatch] = {}
+        self._spent: dict[Call, list[int]] = {}
+        self._scale: float | None = None
+
+    def install(self) -> list[Any]:
+        return [
+            Patch(*internals.ENGINE, self._wrap_engine),
+            Patch(torch.amp.GradScaler, "scale", self._wrap_scale),
+            register_optimizer_step_pre_hook(self._before_update),
+            register_optimizer_step_post_hook(self._after_update),
+        ]
+
+    def stopwatch(self) -> Stopwatch | None:
+        return self.stopwatches.get(threading.get_ident())
+
+    def release(self, step: Step) -> None:
+        self._gradients.release(step)
+        backward_timing.write_rows(self._recorder, step, self._spent)
+
+    def _wrap_engine(self, run_backward: Any) -> Any:
+        def traced_backward(roots: Any, *args: Any, **kwargs: Any) -> Any:
+            if is_compiling() or not self._recorder.works(PROBE):
+                return run_backward(roots, *args, **kwargs)
+            nested, final = internals.running_graph_node() is not None, kwargs.get("accumulate_grad", False)
+            self._guarded(self._before_backward, roots, args, nested, final)
+            self.passes += 1
+            try:
+                return run_backward(roots, *args, **kwargs)
+            finally:
+                self.passes -= 1
+                if not nested:
+                    self._guarded(self._after_backward, final)
+
+        return traced_backward
+
+    def _before_backward(self, roots: Any, args: Any, nested: bool, final: bool) -> None:
+        steps = self._recorder.steps
+        step = steps.at_backward() if final and not nested else steps.current
+        if step is None:
+            return
+        if not nested:
+            self._gradients.provisional = not final
+            self._gradients.divisor = self._scale or 1.0
+        if final and not nested:
+            step.loss_scale, self._scale = self._scale, None
+            step.recorded_level = max(step.recorded_level, step.level)
+            for loss in map(tensors.scalar, roots):
+                if loss is not None:
+                    step.loss = (step.loss or 0.0) + loss / self._gradients.divisor
+        if step.timing and step.has_graph | step.has_gradless_call and (final or not step.has_backward or nested):
+            try:
+                self._start_stopwatch(step, roots, nested, builds_graph=args[2], is_partial=bool(args[3]))
+            except Exception as error:
+                self._recorder.fault("timing", error)
+
+    def _start_stopwatch(self, step: Step, roots: Any, nested: bool, builds_graph: bool, is_partial: bool) -> None:
+        if not nested:
+            stopwatch = Stopwatch(self._recorder.lanes.lane, self._spent, step, builds_graph)
+            self.stopwatches[threading.get_ident()] = stopwatch
+        if running := self.stopwatch():
+            running.credit_running_node()
+            nodes = (root.grad_fn if isinstance(root, torch.Tensor) else root.node for root in roots)
+            running.hook([node for node in nodes if node is not None], every_node=is_partial)
+            running.credit(None)
+
+    def _after_backward(self, final: bool) -> None:
+        if stopwatch := self.stopwatches.pop(threading.get_ident(), None):
+            stopwatch.stop()
+        self._gradients.provisional = False
+        self._gradients.after_forward()
+        if final and (step := self._recorder.steps.current):
+            self._parameters.after_backward()
+            self.release(step)
+            self._recorder.steps.after_backward()
+
+    def _wrap_scale(self, scale: Any) -> Any:
+        def traced_scale(scaler: Any, *args: Any, **kwargs: Any) -> Any:
+            scaled = scale(scaler, *args, **kwargs)
+            if not is_compiling():
+                self._guarded(self._note_scale, scaler)
+            return scaled
+
+        return traced_scale
+
+    def _note_scale(self, scaler: Any) -> None:
+        self._scale = tensors.scalar(internals.loss_scale(scaler))
+
+    @internals.never_compiled
+    def _before_update(self, optimizer: Any, args: Any, kwargs: Any) -> None:
+        if not is_compiling() and (step := self._recorder.steps.current):
+            self._guarded(self._parameters.before_update, step)
+
+    @internals.never_compiled
+    def _after_update(self, optimizer: Any, args: Any, kwargs: Any) -> None:
+        if not is_compiling() and not _is_inner_update(sys._getframe(1)):
+            self._guarded(self._recorder.steps.after_update, id(optimizer))
+
+    def _guarded(self, handler: Callable[..., None], *args: Any) -> None:
+        recorder, began_ns = self._recorder, perf_counter_ns()
+        if recorder.works(PROBE):
+            try:
+                handler(*args)
+            except Exception as error:
+                recorder.fault(PROBE, error)
+            if (lane := recorder.lanes.lane).top and not self.stopwatches:
+                lane.own_ns += perf_counter_ns() - began_ns
+
+
+def _is_inner_update(hook_caller: FrameType) -> bool:
+    """Whether another optimizer's `step` called this one, as a wrapper or a subclass does."""
+    frame = hook_caller.f_back
+    while frame and frame.f_code is not hook_caller.f_code:
+        frame = frame.f_back
+    return frame is not None

@@ -1,0 +1,154 @@
+"""Gives each module its place in a model, and each model its name. Holds modules only weakly."""
+
+import gc
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any
+
+from torch.nn import Module
+
+from tracer.adapters.torch import owners
+from tracer.core import source
+from tracer.core.nodes import Names, Site, suffixed
+from tracer.core.notebook import current_cell
+
+
+class Member:
+    """A module's place in one model. A wrapper has the place of the module that it wraps."""
+
+    __slots__ = ("child_ids", "has_parameters", "is_wrapper", "model", "ref", "site")
+
+    def __init__(self, module: Module, model: "Model", site: Site) -> None:
+        self.ref = weakref.ref(module)
+        self.model = model
+        self.site = site
+        self.is_wrapper = owners.wrapped_by(module) is not None
+        self.has_parameters = next(module.parameters(), None) is not None
+        self.child_ids = child_ids(module)
+
+
+def child_ids(module: Module) -> list[int]:
+    # A scripted module makes new objects for its children at each look.
+    return [*map(id, module._modules.values())] if type(module._modules) is dict else []
+
+
+class Model:
+    """An outermost module with all that it owns. Without parameters, as a loss is, it does not drive steps."""
+
+    def __init__(self, root: Module, name: str) -> None:
+        self.ref: Callable[[], Module | None] = weakref.ref(root)
+        self.name = name
+        self.class_name = owners.class_name(root)
+        self.cell = current_cell()
+        self.members: dict[int, Member] = {}
+        self.has_parameters = False
+        self.has_trained = False
+
+
+class Models:
+    def __init__(self, names: Names, watched: Callable[[Any], str | None], on_retire: Callable[[Model], None]) -> None:
+        self._names = names
+        self._watched = watched
+        self._on_retire = on_retire
+        self._models: dict[str, Model] = {}
+        self._used_names: set[str] = set()
+        self._ownerless: set[tuple[str, str | None, int | None]] = set()
+        self._lock = threading.RLock()
+
+    def find(self, module: Module, running: Model | None, frame: FrameType) -> Member | None:
+        """Where a called module belongs; None for one without parameters of its own that `running` makes on the fly."""
+        with self._lock:
+            if member := self._known(module, running):
+                return member
+            inner = owners.unwrapped(module)
+            if inner is not module:
+                member = self.find(inner, running, frame)
+                return member and member.model.members.setdefault(id(module), Member(module, member.model, member.site))
+            if running and not self._watched(module) and _parameter_ids(module) <= _parameter_ids(running.ref()):
+                return self._reindexed(module, [running])
+            return self._reindexed(module, list(self._models.values())) or self._adopt(module, frame)
+
+    def index(self, model: Model) -> None:
+        members: dict[int, Member] = {}
+        root = model.ref()
+        for path, module in self._walk(root, "", set()) if root is not None else ():
+            name = f"{model.name}.{path}" if path else model.name
+            site = self._names.site(name, "module", path, owners.class_name(owners.unwrapped(module)))
+            members[id(module)] = Member(module, model, site)
+        model.members = members
+        model.has_parameters = any(member.has_parameters for member in members.values())
+
+    def forget(self, module: Any) -> None:
+        """Its name has changed."""
+        with self._lock:
+            if member := self._known(owners.unwrapped(module), None):
+                self._retire(member.model)
+
+    def _known(self, module: Module, running: Model | None) -> Member | None:
+        for model in (running, *self._models.values()):
+            if (
+                model
+                and (member := model.members.get(id(module)))
+                and member.ref() is module
+                and model.ref() is not None
+            ):
+                return member
+        return None
+
+    def _reindexed(self, module: Module, models: list[Model]) -> Member | None:
+        """The module may have been added to a model that we know."""
+        for model in models:
+            if (root := model.ref()) is not None and any(found is module for _, found in self._walk(root, "", set())):
+                self.index(model)
+                return model.members[id(module)]
+        return None
+
+    def _adopt(self, module: Module, frame: FrameType) -> Member:
+        # A search costs some 30 ms, so a line that makes a fresh module in every step is searched only once.
+        origin = (owners.class_name(module), *source.user_line(frame))
+        line = [module] if origin in self._ownerless or self._watched(module) else owners.lineage(module)
+        root = owners.unwrapped(next(filter(self._watched, line), line[-1]))
+        if root is module:
+            self._ownerless.add(origin)
+        del line
+        inside = {id(found) for _, found in self._walk(root, "", set())}
+        for model in list(self._models.values()):
+            if id(model.ref()) in inside:
+                self._retire(model)
+        name = self._free_name(self._watched(root) or owners.class_name(root))
+        model = self._models[name] = Model(root, name)
+        self.index(model)
+        return model.members[id(module)]
+
+    def _free_name(self, base: str) -> str:
+        # Before we coin a new suffix: the holder of an old one may be garbage that has not been collected yet.
+        for generation in (1, 2, None):
+            for model in [model for model in self._models.values() if model.ref() is None]:
+                self._retire(model)
+            name = next(name for name in suffixed(base) if name not in self._models)
+            if name == base or name in self._used_names or generation is None:
+                break
+            gc.collect(generation)
+        self._used_names.add(name)
+        return name
+
+    def _retire(self, model: Model) -> None:
+        del self._models[model.name]
+        model.ref = lambda: None
+        self._on_retire(model)
+
+    def _walk(self, module: Module, path: str, seen: set[int]) -> Iterator[tuple[str, Module]]:
+        """Like `named_modules`, less the wrappers' part of each path and the modules that `watch` made models."""
+        if id(module) in seen or (path and self._watched(module)):
+            return
+        seen.add(id(module))
+        yield path, module
+        inner = owners.wrapped_by(module)
+        for name, child in owners.children(module):
+            yield from self._walk(child, path if child is inner else f"{path}.{name}" if path else name, seen)
+
+
+def _parameter_ids(module: Module | None) -> set[int]:
+    return set() if module is None else set(map(id, module.parameters()))

@@ -1,0 +1,185 @@
+"""The global module hooks. Unlike hooks on each module, they stay out of pickles and leave fused kernels on."""
+
+import sys
+from collections.abc import Callable
+from time import perf_counter_ns
+from types import FrameType
+from typing import Any
+
+import torch
+from torch.compiler import is_compiling
+from torch.nn import Module
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+
+from tracer.adapters.torch import internals, owners
+from tracer.adapters.torch.backward_timing import tape_of
+from tracer.adapters.torch.gradients import Gradients
+from tracer.adapters.torch.internals import is_jit_tracing, next_sequence
+from tracer.adapters.torch.loop import Loop
+from tracer.adapters.torch.models import Member, Model, Models
+from tracer.adapters.torch.parameters import Parameters
+from tracer.adapters.torch.patch import Patch
+from tracer.adapters.torch.recomputation import Recomputation
+from tracer.core.calls import Call, Lane
+from tracer.core.notebook import current_cell
+from tracer.core.recorder import Recorder
+from tracer.core.steps import Step
+
+
+class ModuleHooks:
+    def __init__(
+        self,
+        recorder: Recorder,
+        gradients: Gradients,
+        parameters: Parameters,
+        loop: Loop,
+        watched: Callable[[Any], str | None],
+    ) -> None:
+        self._recorder = recorder
+        self._gradients = gradients
+        self._parameters = parameters
+        self._loop = loop
+        self.models = Models(recorder.names, watched, parameters.forget)
+        self.recomputation = Recomputation(recorder, gradients)
+        self._trained_in_cell: dict[str, int] = {}
+
+    def install(self) -> list[Any]:
+        return [
+            register_module_forward_pre_hook(self._before),
+            register_module_forward_hook(self._after, always_call=True),
+            # torch.compile(module) warns of any global hook, which would be an error under `-W error`.
+            Patch(*internals.HAS_GLOBAL_HOOK, lambda _: _has_hooks_of_others),
+        ]
+
+    @internals.never_compiled
+    def _before(self, module: Module, args: Any) -> None:
+        if is_compiling():
+            return
+        began_ns = perf_counter_ns()
+        try:
+            self.enter(module, args, sys._getframe(1), began_ns)
+        except Exception as error:
+            self._recorder.fault("tracing", error)
+
+    def enter(self, module: Module, args: Any, frame: FrameType, began_ns: int) -> None:
+        recorder = self._recorder
+        if not recorder.tracing:
+            return
+        if self._loop.passes and internals.running_graph_node() is not None:
+            self.recomputation.enter(module, self._loop.stopwatch())
+            return
+        lane = recorder.lanes.lane
+        parent = lane.innermost(frame)
+        running: Model | None = parent.scope if parent else None
+        if parent and not (parent.step.level or parent.step.timing):
+            return
+        member = running.members.get(id(module)) if running else None
+        if member is None or member.ref() is not module or member.is_wrapper:
+            if is_jit_tracing():
+                return
+            member = self._find(module, running, frame)
+        if parent is None:
+            assert member is not None
+            if self._begins_new_run(member, module):
+                successor: Any = recorder.renew().adapters["torch"]
+                successor.modules.enter(module, args, frame, perf_counter_ns())
+                return
+            step = self._step_for(lane, member, module)
+        else:
+            step = parent.step
+            if member and member.site is parent.node.site and parent.owner != id(module):
+                return  # its wrapper stands for it
+        if member is None:
+            assert parent is not None
+            name = owners.class_name(module)
+            site = recorder.names.site(f"{parent.node.name}/{name}", "module", parent.node.site.module, name)
+        else:
+            site = member.site
+            if member.model is not running and step.level:
+                self._read_parameters(member.model, step)
+        call = recorder.enter(lane, step, site, id(module), frame, args)
+        if member:
+            call.scope = member.model
+        if not call.node.announced:
+            self._describe(call, module, frame)
+        call.sequence = next_sequence()
+        if not torch.is_grad_enabled():
+            step.has_gradless_call = True
+            self.recomputation.gradless.add(call)
+        if step.timing:
+            (lane.tape or tape_of(lane)).mark(call.sequence, call)
+            recorder.start_clock(lane, call, began_ns)
+
+    @internals.never_compiled
+    def _after(self, module: Module, args: Any, result: Any) -> None:
+        if is_compiling():
+            return
+        began_ns, recorder = perf_counter_ns(), self._recorder
+        lane = recorder.lanes.lane
+        try:
+            if self._loop.passes and internals.running_graph_node() is not None:
+                self.recomputation.exit(module, result, self._loop.stopwatch())
+                return
+            call = lane.top
+            if call and call.owner != id(module):
+                call = lane.innermost(sys._getframe(1))
+            if call is None or call.owner != id(module):
+                return
+            recorder.exit(lane, call, result, began_ns)
+            if call.parent is None:
+                self._gradients.after_forward()
+                self._parameters.after_model(call.step)
+            if call.began_ns:
+                lane.tape.mark(next_sequence(), call.parent)
+                lane.own_ns += perf_counter_ns() - began_ns
+        except Exception as error:
+            recorder.fault("tracing", error)
+
+    def _find(self, module: Module, running: Model | None, frame: FrameType) -> Member | None:
+        if isinstance(module, torch.jit.ScriptModule):
+            self._recorder.notes.once("scripted", "cannot see inside a TorchScript module: it is traced as one node.")
+        return self.models.find(module, running, frame)
+
+    def _step_for(self, lane: Lane, member: Member, module: Module) -> Step:
+        recorder, graph = self._recorder, torch.is_grad_enabled()
+        if member.model.has_parameters:
+            recorder.has_model = True
+            step = recorder.steps.at_model_call(
+                member.site, training=module.training and graph, graph=graph, can_repeat=not member.has_parameters
+            )
+        else:
+            step = recorder.steps.at_node()
+        step.recorded_level = max(step.recorded_level, step.level)
+        if step.timing:
+            tape_of(lane).begin(step)
+        return step
+
+    def _begins_new_run(self, member: Member, module: Module) -> bool:
+        """In a notebook: whether this trains a new model of a class that an earlier cell trained."""
+        model = member.model
+        if model.has_trained or not (model.has_parameters and module.training and torch.is_grad_enabled()):
+            return False
+        model.has_trained = True
+        earlier = self._trained_in_cell.setdefault(model.class_name, current_cell())
+        return earlier < model.cell
+
+    def _read_parameters(self, model: Model, step: Step) -> None:
+        try:
+            self._parameters.before_model(self.models, model, step)
+        except Exception as error:
+            self._recorder.fault("values", error)
+
+    def _describe(self, call: Call, module: Module, frame: FrameType) -> None:
+        """Adds the inputs that a hook is not given: keyword arguments, and the module's own parameters."""
+        if (producers := call.step.producers) is None or not hasattr(call, "facts"):
+            return
+        keywords = self._recorder.tensors_in(frame.f_locals.get("kwargs"))
+        names = [node.name for adapter, tensor in keywords for node in adapter.sources(producers, tensor)]
+        if "/" not in call.node.site.name.removeprefix(call.scope.name):
+            own = owners.unwrapped(module).named_parameters(recurse=False)
+            names += [f"{call.node.site.name}.{attribute}" for attribute, _ in own]
+        call.facts["inputs"] = list(dict.fromkeys(call.facts["inputs"] + names))
+
+
+def _has_hooks_of_others() -> bool:
+    return internals.count_global_hooks() > 2

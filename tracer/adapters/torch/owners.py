@@ -1,0 +1,57 @@
+"""Finds the outermost module that owns a given one. A module does not know its parent, so the heap is searched."""
+
+import gc
+import itertools
+from collections import defaultdict
+
+from torch.nn import Module
+
+from tracer.adapters.torch import internals
+
+
+def children(module: Module) -> list[tuple[str, Module]]:
+    # `vars`, because a module on the heap may be only half built.
+    return [(name, child) for name, child in vars(module).get("_modules", {}).items() if child is not None]
+
+
+def wrapped_by(module: Module) -> Module | None:
+    """The module that `module` only wraps, as DDP and torch.compile do."""
+    for cls in type(module).__mro__:
+        if cls.__module__.startswith("torch.") and (attribute := internals.WRAPPERS.get(cls.__name__)):
+            return module._modules.get(attribute)
+    return None
+
+
+def unwrapped(module: Module) -> Module:
+    while (inner := wrapped_by(module)) is not None:
+        module = inner
+    return module
+
+
+def class_name(module: Module) -> str:
+    cls = getattr(type(module), "cls_to_become", None) or type(module)
+    sharded = any(base.__name__ == "FSDPModule" for base in cls.__bases__)
+    return cls.__name__.removeprefix("FSDP") if sharded else cls.__name__
+
+
+def lineage(module: Module) -> list[Module]:
+    """`module`, its owner, and so on outwards. Where it has several owners, the largest family wins."""
+    parents = defaultdict(list)
+    for candidate in _all_modules():
+        for _, child in children(candidate):
+            parents[id(child)].append(candidate)
+    lines, seen, ends = [[module]], {id(module)}, []
+    for line in lines:
+        owners = [owner for owner in parents[id(line[-1])] if id(owner) not in seen]
+        seen.update(map(id, owners))
+        lines += [[*line, owner] for owner in owners]
+        if not owners:
+            ends.append(line)
+    return max(ends, key=lambda line: (sum(1 for _ in line[-1].modules()), class_name(line[-1])))
+
+
+def _all_modules() -> list[Module]:
+    # One expression that runs wholly in C. No other thread may run while we hold every object,
+    # since a tuple that it is still building cannot be resized then.
+    objects, twins = itertools.tee(itertools.chain.from_iterable(itertools.starmap(gc.get_objects, [()])))
+    return list(itertools.compress(objects, map(Module.__subclasscheck__, map(type, twins))))

@@ -1,0 +1,161 @@
+"""Records each parameter's value when its model first runs in a step, and its gradient as it is computed."""
+
+from typing import Any
+
+import torch
+from torch.nn.parameter import UninitializedTensorMixin
+
+from tracer.adapters.torch import internals, tensors
+from tracer.adapters.torch.gradients import Gradients, Target, transient
+from tracer.adapters.torch.models import Member, Model, Models, child_ids
+from tracer.core.nodes import Node
+from tracer.core.recorder import Recorder
+from tracer.core.steps import Step
+from tracer.protocol.tables import FORWARD
+
+
+class Slot:
+    """An attribute that holds a parameter. Not even a weak reference to it is kept: `swap_tensors` forbids them."""
+
+    __slots__ = ("attribute", "gradient_step", "handle", "hooks", "is_tied", "node", "owner", "targets")
+
+    def __init__(self, owner: Member, attribute: str, node: Node) -> None:
+        self.owner = owner
+        self.attribute = attribute
+        self.node = node
+        self.targets: list[Target] = [(node, 0, None)]
+        self.handle: Any = None
+        self.hooks: Any = ()
+        """The hooked tensor's table of hooks, by which we notice that the tensor was replaced."""
+        self.is_tied = False
+        self.gradient_step = -1
+
+    def tensor(self) -> torch.Tensor | None:
+        module = self.owner.ref()
+        return None if module is None else dict(module._parameters.items()).get(self.attribute)
+
+    def unhook(self) -> None:
+        if self.handle:
+            self.handle.remove()
+        self.handle, self.hooks = None, ()
+
+
+class Parameters:
+    def __init__(self, recorder: Recorder, gradients: Gradients) -> None:
+        self._recorder = recorder
+        self._gradients = gradients
+        self._slots: dict[Model, dict[Member, dict[str, Slot]]] = {}
+        self._read: set[Model] = set()
+        self._lazy: list[Slot] = []
+        self._unread: list[tuple[Slot, bool]] = []
+        self._sums: dict[Slot, torch.Tensor] = {}
+
+    def before_model(self, models: Models, model: Model, step: Step) -> None:
+        if model in self._read:
+            return
+        self._read.add(model)
+        if any(map(_has_changed, model.members.values())):
+            models.index(model)
+        slots = self._slots.get(model)
+        if slots is None or next(iter(slots)) is not next(iter(model.members.values())):
+            self.forget(model)
+            slots = self._slots[model] = {member: {} for member in model.members.values()}
+        seen: dict[int, Slot] = {}
+        for member, owned in slots.items():
+            if (module := member.ref()) is None:
+                continue
+            for attribute, tensor in module._parameters.items():
+                if tensor is None:
+                    continue
+                if first := seen.get(id(tensor)):
+                    first.is_tied = True
+                    continue
+                slot = seen[id(tensor)] = owned.get(attribute) or self._add(owned, member, attribute)
+                self._visit(slot, tensor, step)
+
+    def after_model(self, step: Step) -> None:
+        """Lazy parameters exist only after their module's first call."""
+        waiting, self._lazy = self._lazy, []
+        for slot in waiting:
+            if step.level and (tensor := slot.tensor()) is not None:
+                self._visit(slot, tensor, step)
+
+    def after_backward(self) -> None:
+        sums, self._sums = self._sums, {}
+        for slot, gradient in sums.items():
+            self._gradients.record(gradient, slot.targets)
+
+    def before_update(self, step: Step) -> None:
+        """Reads what was out of reach earlier: under `torch.func`, or where FSDP sets the gradient itself."""
+        unread, self._unread = self._unread, []
+        for slot, needs_value in unread:
+            if step.level and (tensor := slot.tensor()) is not None and not internals.is_wrapped(tensor):
+                if needs_value:
+                    self._record_value(slot.node, tensor, step)
+                if slot.gradient_step != step.number and tensor.is_leaf:
+                    self._gradients.record(tensor.grad, slot.targets)
+
+    def begin_step(self) -> None:
+        self._read, self._lazy, self._unread, self._sums = set(), [], [], {}
+
+    def forget(self, model: Model) -> None:
+        for owned in self._slots.pop(model, {}).values():
+            for slot in owned.values():
+                slot.unhook()
+
+    def forget_all(self) -> None:
+        for model in list(self._slots):
+            self.forget(model)
+
+    def _add(self, owned: dict[str, Slot], member: Member, attribute: str) -> Slot:
+        names = self._recorder.names
+        site = names.site(f"{member.site.name}.{attribute}", "parameter", member.site.module, None)
+        owned[attribute] = Slot(member, attribute, names.node(site))
+        return owned[attribute]
+
+    def _visit(self, slot: Slot, tensor: torch.Tensor, step: Step) -> None:
+        node = slot.node
+        if not node.announced:
+            self._recorder.announce(node, step, next(step.positions), dict(parent=slot.owner.site.name, inputs=[]))
+        if not node.selected:
+            slot.unhook()
+            return
+        if type(tensor) is not torch.nn.Parameter:
+            if isinstance(tensor, UninitializedTensorMixin):
+                self._lazy.append(slot)
+                return
+            self._unread.append((slot, internals.is_wrapped(tensor)))
+            if internals.is_wrapped(tensor):
+                return
+        self._record_value(node, tensor, step)
+        if tensor._backward_hooks is not slot.hooks:
+            slot.unhook()
+            if tensor.requires_grad:
+                slot.handle = tensor.register_hook(transient(lambda gradient: self._on_gradient(slot, gradient)))
+                slot.hooks = tensor._backward_hooks
+
+    def _record_value(self, node: Node, tensor: torch.Tensor, step: Step) -> None:
+        recorder = self._recorder
+        reading = tensors.read(tensor, step.level, 1.0, recorder.skip)
+        recorder.value(step, node, next(step.positions), FORWARD, 0, reading)
+
+    def _on_gradient(self, slot: Slot, gradient: torch.Tensor | None) -> None:
+        step = self._recorder.steps.current
+        if step is None or not step.level or gradient is None:
+            return
+        slot.gradient_step = step.number
+        if (
+            step.has_gradless_call
+            and (slot.is_tied or len(slot.owner.site.nodes) > 1)
+            and not self._gradients.provisional
+        ):
+            # Reentrant checkpoints deliver a shared parameter's gradient in parts.
+            with torch.no_grad():
+                self._sums[slot] = gradient + self._sums[slot] if slot in self._sums else gradient.clone()
+        else:
+            self._gradients.record(gradient, slot.targets)
+
+
+def _has_changed(member: Member) -> bool:
+    module = member.ref()
+    return module is None or (bool(module._modules or member.child_ids) and child_ids(module) != member.child_ids)

@@ -1,0 +1,67 @@
+"""Module calls inside a backward pass. A checkpoint runs its modules again there, and they are no new nodes."""
+
+from collections import defaultdict
+from typing import Any
+
+from tracer.adapters.torch import internals
+from tracer.adapters.torch.backward_timing import Stopwatch
+from tracer.adapters.torch.gradients import Gradients
+from tracer.core.calls import Call
+from tracer.core.recorder import Recorder
+from tracer.core.steps import Step
+
+
+class Recomputation:
+    def __init__(self, recorder: Recorder, gradients: Gradients) -> None:
+        self._recorder = recorder
+        self._gradients = gradients
+        self.gradless: set[Call] = set()
+        """This step's calls that built no graph, and that a reentrant checkpoint may yet repeat."""
+        self._index: tuple[int, dict[int, list[Call]]] = (0, {})
+        self._stack: list[tuple[int, Call | None, bool]] = []
+
+    def enter(self, module: Any, stopwatch: Stopwatch | None) -> None:
+        step, graph_node = self._recorder.steps.current, internals.running_graph_node()
+        original, builds_graph = self._original(step, id(module), graph_node) if step else (None, False)
+        if original is None:
+            self._recorder.notes.once(
+                "calls in backward", "a module that runs only inside a backward pass is not traced as a node."
+            )
+        if stopwatch:
+            stopwatch.credit(self._stack[-1][1]) if self._stack else stopwatch.credit_running_node()
+            stopwatch.tape.mark(internals.next_sequence(), original)
+        self._stack.append((id(module), original, builds_graph))
+
+    def exit(self, module: Any, result: Any, stopwatch: Stopwatch | None) -> None:
+        if not self._stack or self._stack[-1][0] != id(module):
+            return
+        _, original, builds_graph = self._stack.pop()
+        if stopwatch:
+            stopwatch.credit(original)
+            stopwatch.tape.mark(internals.next_sequence(), original.parent if original else None)
+        if original and builds_graph and original.step.level and original.node.selected:
+            for index, (_, tensor) in enumerate(self._recorder.tensors_in(result)):
+                if getattr(tensor, "requires_grad", False):
+                    self._gradients.watch(original, index, tensor)
+        if stopwatch:
+            stopwatch.credit(None)
+
+    def begin_step(self) -> None:
+        self.gradless, self._index, self._stack = set(), (0, {}), []
+
+    def _original(self, step: Step, owner: int, graph_node: Any) -> tuple[Call | None, bool]:
+        """The forward call that this one repeats, and whether gradients will flow through the repeat."""
+        if self._index[0] != len(step.calls):
+            calls = defaultdict(list)
+            for call in step.calls:
+                calls[call.owner].append(call)
+            self._index = len(step.calls), calls
+        candidates, sequence = self._index[1].get(owner, []), graph_node._sequence_nr()
+        if isinstance(graph_node, internals.CustomBackward):
+            # A reentrant checkpoint's node is made just before its modules run.
+            for call in candidates:
+                if call.sequence > sequence and call in self.gradless:
+                    self.gradless.remove(call)
+                    return call, True
+        earlier = [call for call in candidates if call.sequence <= sequence]
+        return next(iter(earlier[-1:] + candidates), None), False

@@ -1,0 +1,148 @@
+"""Reads any kind of tensor, without the program noticing."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from tracer.adapters.torch import internals
+from tracer.core import statistics, twin
+from tracer.core.adapter import Reading
+from tracer.core.nodes import Form
+from tracer.core.settings import STATISTICS, TENSORS
+from tracer.protocol.dtypes import numpy_dtype
+
+MAX_DENSE_ELEMENTS = 1 << 28
+"""A sparse tensor is stored whole only up to this size."""
+
+PLAIN = (torch.Tensor, torch.nn.Parameter)
+_KERNEL_DTYPES = {getattr(torch, name): (code, name) for name, code in statistics.DTYPE_CODES.items()}
+_measure = statistics.measure
+
+
+class Unreadable(Exception):
+    """The tensor has no values to read. The message names its kind."""
+
+
+def read(tensor: torch.Tensor, level: int, divisor: float, skip: Callable[[str], None]) -> Reading:
+    """The reading's array is valid only until the program goes on."""
+    if type(tensor) in PLAIN and (known := _KERNEL_DTYPES.get(tensor.dtype)) and tensor.is_cpu:
+        try:
+            address, shape = tensor.data_ptr(), tensor.shape
+            strides = None if tensor.is_contiguous() else tensor.stride()
+        except RuntimeError:  # sparse, nested, or wrapped by torch.func
+            address = 0
+        if address and not tensor.is_neg() and (not tensor.storage_offset() or tensor.untyped_storage().nbytes()):
+            return (
+                (shape, known[1], "cpu"),
+                _measure(address, known[0], shape, strides, divisor) if level >= STATISTICS else None,
+                statistics.array_at(address, known[1], shape, strides) if level >= TENSORS else None,
+            )
+    tensor = getattr(tensor, "_local_tensor", tensor)  # a DTensor's shard, with no collective call
+    form = form_of(tensor)
+    if level < STATISTICS:
+        return form, None, None
+    try:
+        return form, *_read_slowly(tensor, level, divisor, skip)
+    except Unreadable as kind:
+        skip(str(kind))
+        return form, None, None
+
+
+def scalar(tensor: Any) -> float | None:
+    if not isinstance(tensor, torch.Tensor) or tensor.numel() != 1:
+        return None
+    array = read(tensor, TENSORS, 1.0, lambda kind: None)[2]
+    return None if array is None else float(array.real.item())
+
+
+def graph_node_of(tensor: torch.Tensor) -> internals.GraphNode:
+    try:
+        return tensor.grad_fn
+    except RuntimeError:  # a view whose base changed in a way that autograd cannot follow
+        return None
+
+
+def form_of(tensor: torch.Tensor) -> Form:
+    """A ragged axis of a nested tensor has size -1."""
+    if tensor.is_nested:
+        shape = tuple(_regular_size(tensor, axis) for axis in range(tensor.dim()))
+    else:
+        shape = tuple(size if isinstance(size, int) else -1 for size in tensor.shape)
+    return shape, str(tensor.dtype).removeprefix("torch."), str(tensor.device)
+
+
+def _regular_size(nested: torch.Tensor, axis: int) -> int:
+    try:
+        size = nested.size(axis)
+    except RuntimeError:
+        return -1
+    return size if isinstance(size, int) else -1
+
+
+def _read_slowly(
+    tensor: torch.Tensor, level: int, divisor: float, skip: Callable[[str], None]
+) -> tuple[bytes, NDArray[Any] | None]:
+    while internals.is_wrapped(tensor) and not internals.is_batched(tensor):
+        tensor = internals.unwrap(tensor)
+    if internals.is_batched(tensor) or internals.is_legacy_batched(tensor):
+        raise Unreadable("vmapped")
+    if tensor.is_nested:
+        with torch.no_grad():
+            tensor = torch.cat([part.reshape(-1) for part in tensor.detach().unbind()])
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        raise Unreadable(type(tensor).__name__)
+    if tensor.is_meta:
+        raise Unreadable("meta")
+    with internals.unseen():
+        tensor = tensor.detach()
+        if tensor.is_mkldnn:
+            tensor = tensor.to_dense()
+        if tensor.layout == torch.strided:
+            array = to_numpy(tensor)
+            return statistics.measure_array(array, divisor), array if level >= TENSORS else None
+        return _read_sparse(tensor, level, divisor, skip)
+
+
+def _read_sparse(
+    tensor: torch.Tensor, level: int, divisor: float, skip: Callable[[str], None]
+) -> tuple[bytes, NDArray[Any] | None]:
+    """The statistics of the dense tensor, without making it."""
+    tensor = tensor.to_sparse_coo().coalesce()
+    values, axes = to_numpy(tensor.values()), tensor.sparse_dim()
+    width = math.prod(tensor.shape[axes:])
+    steps = np.array([math.prod(tensor.shape[axis + 1 :]) for axis in range(axes)], np.int64)
+    index = ((steps @ to_numpy(tensor.indices()))[:, None] + np.arange(width)).reshape(-1)
+    packed = twin.measure(values, divisor, index, tensor.numel() - values.size)
+    if level < TENSORS:
+        return packed, None
+    if tensor.numel() > MAX_DENSE_ELEMENTS:
+        skip("very large sparse")
+        return packed, None
+    dense = np.zeros(tensor.shape, values.dtype)
+    dense.reshape(-1)[index] = values.reshape(-1)
+    return packed, dense
+
+
+def to_numpy(tensor: torch.Tensor) -> NDArray[Any]:
+    """A strided tensor's elements. Call it under `unseen`."""
+    if tensor._is_zerotensor():
+        tensor = torch.zeros(tensor.shape, dtype=tensor.dtype)
+    if tensor.numel() and not tensor.untyped_storage().nbytes():
+        raise Unreadable("freed")
+    if tensor.is_quantized:
+        tensor = tensor.dequantize()
+    if tensor.dtype == torch.complex32:
+        tensor = tensor.to(torch.complex64)
+    name = str(tensor.dtype).removeprefix("torch.")
+    try:
+        dtype = numpy_dtype(name)
+    except (TypeError, AttributeError):
+        raise Unreadable(name) from None
+    tensor = tensor.cpu().resolve_conj().resolve_neg()
+    # Not `.numpy()`, which would forbid the program to resize the tensor afterwards.
+    strides = tensor.stride()
+    return statistics.array_at(tensor.data_ptr(), dtype.name, tensor.shape, strides, owner=tensor)

@@ -1,0 +1,156 @@
+"""The public calls. Importing them starts nothing, and loads neither NumPy nor ZeroMQ."""
+
+import functools
+import os
+import sys
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, ParamSpec, TypeVar, overload
+
+from tracer.core import settings as options
+from tracer.core.nodes import checked_name
+
+if TYPE_CHECKING:
+    from tracer.session import Session
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+_UNCHANGED: Any = type("Unchanged", (), {"__repr__": lambda self: "<unchanged>"})()
+
+_chosen: dict[str, Any] = {}
+"""What flags, and then code, have set. It wins over the variables."""
+
+
+@dataclass(frozen=True)
+class RunInfo:
+    id: str
+    dir: Path | None
+    """The store on the collector's machine; None until a collector that was named by its endpoint has answered."""
+
+
+def set_trace_level(level: int) -> None:
+    """0 is off; 1 records shapes; 1000 also statistics of each value and gradient; 1000000 also the full tensors."""
+    choose(dict(level=options.checked("level", level)), arm=True)
+
+
+def set_node_timing(enable: bool) -> None:
+    """Records the time of each node in each step, forward and backward, at any level."""
+    choose(dict(timing=options.checked("timing", enable)), arm=True)
+
+
+def configure(
+    *,
+    dir: str | os.PathLike[str] | None = _UNCHANGED,
+    collector: str | None = _UNCHANGED,
+    run: str | None = _UNCHANGED,
+    nodes: Literal["module"] | None = _UNCHANGED,
+    include: str | Iterable[str] | None = _UNCHANGED,
+    exclude: str | Iterable[str] | None = _UNCHANGED,
+    every: int | None = _UNCHANGED,
+    when_full: Literal["drop", "block"] | None = _UNCHANGED,
+    memory_limit: int | str | None = _UNCHANGED,
+    spool_limit: int | str | None = _UNCHANGED,
+) -> None:
+    """Says where rows go and which are recorded. An option that is left out stays, and None resets it.
+
+    Changing `dir`, `collector` or `run` ends an open run and begins another.
+    """
+    given = {name: value for name, value in locals().items() if value is not _UNCHANGED}
+    defaults = {name: options.OPTIONS[name].default for name in given}
+    choose({name: defaults[name] if value is None else options.checked(name, value) for name, value in given.items()})
+
+
+def watch(model: _T, name: str) -> _T:
+    """Names `model`'s nodes `name.*` instead of after its class, and returns it."""
+    from tracer import session
+
+    if not hasattr(model, "named_modules") or isinstance(model, type):
+        raise TypeError(f"watch() takes a model, such as an nn.Module, not {type(model).__name__}")
+    session.watch(model, checked_name(name))
+    return model
+
+
+def step(number: int | None = None) -> None:
+    """Begins a step. From the first call on, only these calls begin one."""
+    if number is not None:
+        try:
+            number = options.whole_number(number)
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"a step number {error}") from None
+    if session := _session():
+        session.recorder.steps.begin_by_hand(number)
+
+
+def current_run() -> RunInfo | None:
+    """The open run. An armed run opens at its first node or step."""
+    session = _session()
+    return RunInfo(session.sender.stream.run, session.sender.dir) if session and session.sender else None
+
+
+def flush(timeout: float = 30) -> bool:
+    """Waits until plain pandas can read all rows so far, and returns whether it can."""
+    session = _session()
+    return session.flush(_seconds(timeout)) if session else True
+
+
+def finish(timeout: float = 30) -> bool:
+    """Flushes, ends the run, removes every hook and resets the settings. It runs by itself at exit."""
+    from tracer import session
+
+    timeout = _seconds(timeout)
+    _chosen.clear()
+    return session.finish(timeout)
+
+
+@overload
+def node(function: Callable[_P, _T], /) -> Callable[_P, _T]: ...
+@overload
+def node(*, name: str | None = None) -> Callable[[Callable[_P, _T]], Callable[_P, _T]]: ...
+def node(function: Any = None, /, *, name: str | None = None) -> Any:
+    """Makes each call of a function a node, whose outputs are the arrays that it returns."""
+    if name is not None:
+        checked_name(name)
+    if function is None:
+        return functools.partial(node, name=name)
+    if not callable(function):
+        raise TypeError(f"@node takes a function, not {function!r}: give a name as @node(name=...)")
+    label = name or getattr(function, "__qualname__", type(function).__name__).rpartition("<locals>.")[2]
+
+    @functools.wraps(function)
+    def traced(*args: Any, **kwargs: Any) -> Any:
+        if _is_compiling() or not ((session := _session()) and session.recorder.tracing):
+            return function(*args, **kwargs)
+        from tracer.adapters.numpy import call_as_node
+
+        return call_as_node(session.recorder, label, function, args, kwargs)
+
+    return traced
+
+
+def choose(changes: dict[str, Any], arm: bool = False) -> None:
+    """Takes checked options. Nothing changes if a variable is malformed."""
+    chosen = _chosen | changes
+    if session := _session():
+        settings = replace(session.recorder.settings, **changes)
+    else:
+        settings = options.Settings(**options.from_variables(os.environ, skip=chosen), **chosen)
+    if session or arm:
+        from tracer.session import apply
+
+        apply(settings)
+    _chosen.update(changes)
+
+
+def _session() -> "Session | None":
+    return getattr(sys.modules.get("tracer.session"), "current", None)
+
+
+def _is_compiling() -> bool:
+    return "torch.compiler" in sys.modules and bool(sys.modules["torch.compiler"].is_compiling())
+
+
+def _seconds(timeout: float) -> float:
+    if not isinstance(timeout, int | float) or not timeout >= 0:
+        raise ValueError(f"timeout must be a number of seconds, 0 or more, not {timeout!r}")
+    return timeout

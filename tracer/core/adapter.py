@@ -1,0 +1,46 @@
+"""What the recorder asks of a framework."""
+
+import abc
+import weakref
+from collections.abc import Hashable, Iterable
+from typing import Any
+
+from numpy.typing import NDArray
+
+from tracer.core.calls import Call
+from tracer.core.nodes import Form, Node
+from tracer.core.steps import Step
+
+Reading = tuple[Form, bytes | None, NDArray[Any] | None]
+"""A tensor's form, packed statistics and elements, as far as the level asks and the tensor allows."""
+
+
+class Adapter(abc.ABC):
+    tensors: tuple[type, ...]
+    records: tuple[type, ...] = ()
+    """Classes whose attributes hold a node's tensors."""
+
+    @abc.abstractmethod
+    def output(self, call: Call, position: int, index: int, tensor: Any) -> None:
+        """Records a tensor that `call` returned, and arranges to see its gradient."""
+
+    def produced(self, producers: dict[Hashable, Any], tensor: Any, node: Node) -> None:
+        if type(tensor).__weakrefoffset__:
+            producers[id(tensor)] = weakref.ref(tensor), node
+
+    def sources(self, producers: dict[Hashable, Any], tensor: Any) -> Iterable[Node]:
+        """The nodes that `tensor` came from."""
+        reference, node = producers.get(id(tensor), (None, None))
+        return [node] if reference and reference() is tensor else []
+
+    def apply(self) -> None:
+        """Installs the hooks that the recorder's settings need, and removes the others."""
+
+    def renamed(self, model: Any) -> None:
+        """`watch` has given a model a name."""
+
+    def begin_step(self) -> None:
+        """Forgets the last step."""
+
+    def end_step(self, step: Step) -> None:
+        """Hands over any rows that it held back."""

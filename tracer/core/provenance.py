@@ -1,0 +1,59 @@
+"""Rows for `runs`: what ran, where, and how it ended. Environment variables are left out, as they hold secrets."""
+
+import importlib.metadata
+import os
+import platform
+import socket
+import subprocess
+import sys
+import time
+
+from tracer.core import statistics
+from tracer.core.rows import Row
+from tracer.protocol.tables import FORMAT_VERSION
+
+_PACKAGES = ("numpy", "torch", "jax", "flax", "pytensor", "pymc", "transformers", "lightning", "accelerate")
+
+
+def new_run_id() -> str:
+    """Sorts by start time, to the millisecond, in UTC."""
+    seconds, milliseconds = divmod(time.time_ns() // 1_000_000, 1000)
+    return f"r-{time.strftime('%Y%m%d-%H%M%S', time.gmtime(seconds))}-{milliseconds:03d}{os.urandom(3).hex()}"
+
+
+def first_row(name: str | None) -> Row:
+    versions = {"python": platform.python_version(), "nodetrace": importlib.metadata.version("nodetrace")}
+    versions |= {
+        package: getattr(sys.modules[package], "__version__", "?") for package in _PACKAGES if package in sys.modules
+    }
+    return dict(
+        state="live",
+        time_ns=time.time_ns(),
+        name=name,
+        format_version=FORMAT_VERSION,
+        command=sys.orig_argv,
+        cwd=os.getcwd(),
+        host=socket.gethostname(),
+        pid=os.getpid(),
+        versions=[f"{package}=={version}" for package, version in versions.items()],
+        git_commit=_git_commit(),
+        kernel=statistics.KERNEL,
+    )
+
+
+def last_row(state: str, reason: str | None) -> Row:
+    return dict(state=state, reason=reason, time_ns=time.time_ns(), format_version=FORMAT_VERSION)
+
+
+def _git_commit() -> str | None:
+    """Of the main script's checkout, or else of the working directory's."""
+    script = getattr(sys.modules.get("__main__"), "__file__", None)
+    for directory in (script and os.path.dirname(script), "."):
+        try:
+            command = ["git", "rev-parse", "HEAD"]
+            return subprocess.check_output(
+                command, cwd=directory or ".", stderr=subprocess.DEVNULL, text=True, timeout=2
+            ).strip()
+        except (OSError, subprocess.SubprocessError):
+            continue
+    return None

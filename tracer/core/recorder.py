@@ -1,0 +1,198 @@
+"""Turns the node events of any adapter into rows."""
+
+import traceback
+from collections.abc import Callable, Iterable
+from time import perf_counter_ns
+from types import FrameType
+from typing import Any
+
+from tracer.core import source
+from tracer.core.adapter import Adapter, Reading
+from tracer.core.calls import Call, Lane, Lanes
+from tracer.core.leaves import leaves
+from tracer.core.nodes import Names, Node, Site
+from tracer.core.notes import Notes
+from tracer.core.rows import RowBuffer
+from tracer.core.settings import Settings
+from tracer.core.steps import Step, Steps
+from tracer.protocol.tables import FORWARD, PHASES, TIMING, VALUE_KEY
+
+_pack_value_key = VALUE_KEY.pack
+_pack_timing = TIMING.pack
+
+
+class Recorder:
+    def __init__(self, settings: Settings, on_step: Callable[[Step], None], renew: Callable[[], "Recorder"]) -> None:
+        self.settings = settings
+        self.renew = renew
+        """Ends this run, and returns the recorder of a new one with the same settings."""
+        self.rows = RowBuffer()
+        self.notes = Notes(self.rows, lambda: self.steps.current.number if self.steps.current else 0)
+        self.names = Names(self.rows.names, settings.selects)
+        self.steps: Steps = Steps(self.rows, self.notes, self._begin_step, self._end_step)
+        self.lanes = Lanes()
+        self.adapters: dict[str, Adapter] = {}
+        self.has_model = False
+        self.tracing = False
+        """Whether any node is to be recorded."""
+        self.closed = False
+        self._on_step = on_step
+        self._broken: set[str] = set()
+        self._adapter_of: dict[type, Adapter | None] = {}
+        self._tensors: tuple[type, ...] = ()
+        self._records: tuple[type, ...] = ()
+        self._refresh()
+
+    # Settings
+
+    def add(self, name: str, adapter: Adapter) -> None:
+        self.adapters[name] = adapter
+        self._adapter_of.clear()
+        self._tensors += adapter.tensors
+        self._records += adapter.records
+        adapter.apply()
+
+    def apply(self, settings: Settings) -> None:
+        if (settings.include, settings.exclude) != (self.settings.include, self.settings.exclude):
+            self.names.select(settings.selects)
+        self.settings = settings
+        self._refresh()
+        if not self.tracing:
+            self.lanes = Lanes()  # calls in progress will not report their end
+        for adapter in self.adapters.values():
+            adapter.apply()
+
+    def close(self) -> None:
+        self.steps.settle(final=True)
+        self.closed = True
+        self.apply(self.settings)
+
+    def fault(self, probe: str, error: Exception, message: str | None = None) -> None:
+        """A fault of our own switches `probe` off, and never reaches the program."""
+        if self.settings.strict:
+            raise error
+        self._broken.add(probe)
+        self._refresh()
+        place = "".join(f" at {f.filename}:{f.lineno}" for f in traceback.extract_tb(error.__traceback__)[-1:])
+        self.notes.once(
+            f"fault in {probe}",
+            message
+            or f"{probe} switched off by a fault{place}: {type(error).__name__}: {error}. "
+            "Training goes on; TRACER_STRICT=1 shows the traceback.",
+        )
+
+    def works(self, probe: str) -> bool:
+        return not self.closed and self._broken.isdisjoint((probe, "tracing"))
+
+    def _refresh(self) -> None:
+        self._level = self.settings.level if self.works("values") else 0
+        self._timing = self.settings.timing and self.works("timing")
+        self.tracing = bool(self._level or self._timing)
+        if step := self.steps.current:
+            sampled = step.number % self.settings.every == 0
+            step.level, step.timing = (self._level, self._timing) if sampled else (0, False)
+
+    def _begin_step(self, step: Step) -> None:
+        self._on_step(step)
+        self._refresh()
+        for adapter in self.adapters.values():
+            adapter.begin_step()
+
+    def _end_step(self, step: Step) -> None:
+        for adapter in self.adapters.values():
+            adapter.end_step(step)
+
+    # Node events
+
+    def enter(self, lane: Lane, step: Step, site: Site, owner: int, frame: FrameType | None, inputs: Any) -> Call:
+        repeat = next(step.repeats[site])
+        node = site.nodes[repeat] if repeat < len(site.nodes) else self.names.node(site, repeat)
+        call = lane.top = Call(node, step, lane.top, owner, frame)
+        step.calls.append(call)
+        if not node.announced and (step.level or step.timing):
+            call.facts = self._describe(call, inputs)
+        return call
+
+    def start_clock(self, lane: Lane, call: Call, hook_began_ns: int) -> None:
+        """The last thing that a hook does before the node runs."""
+        call.began_ns = hook_began_ns - lane.own_ns
+        now_ns = call.start_ns = perf_counter_ns()
+        lane.own_ns += now_ns - hook_began_ns
+
+    def exit(self, lane: Lane, call: Call, result: Any, hook_began_ns: int) -> None:
+        node, step, parent = call.node, call.step, call.parent
+        lane.top, call.frame = parent, None
+        position = next(step.positions)
+        if not node.announced and hasattr(call, "facts"):
+            self.announce(node, step, position, call.facts)
+        if call.began_ns:
+            total_ns = hook_began_ns - lane.own_ns - call.began_ns
+            if parent:
+                parent.children_ns += total_ns
+            if node.selected:
+                self.time(step, node, position, FORWARD, call.start_ns, total_ns, total_ns - call.children_ns)
+        if (step.level and node.selected) or step.producers is not None:
+            try:
+                if (adapter := self._adapter_of.get(type(result))) and step.producers is None:
+                    adapter.output(call, position, 0, result)
+                else:
+                    self._outputs(call, position, result)
+            except Exception as error:
+                self.fault("values", error)
+
+    def value(self, step: Step, node: Node, position: int, phase: int, index: int, reading: Reading) -> None:
+        form, statistics, array = reading
+        if statistics:
+            self.rows.add_value(_pack_value_key(step.number, position, node.index, phase, index) + statistics)
+        forms = node.forms[phase]
+        changed = forms.get(index) != form
+        if changed or array is not None:
+            row = dict(step=step.number, position=position, node=node.name, phase=PHASES[phase], output=index)
+            if changed:
+                forms[index] = form
+                self.rows.add("shapes", dict(row, shape=form[0], dtype=form[1], device=form[2]))
+            if array is not None:
+                self.rows.add_tensor(dict(row, shape=array.shape, dtype=array.dtype.name), array)
+
+    def time(
+        self, step: Step, node: Node, position: int, phase: int, start_ns: int, total_ns: int, self_ns: int
+    ) -> None:
+        start_ns += step.clock_offset_ns
+        self.rows.add_timing(_pack_timing(step.number, position, node.index, phase, start_ns, total_ns, self_ns))
+
+    def skip(self, kind: str) -> None:
+        """Counts a tensor that has no values to read."""
+        if step := self.steps.current:
+            step.skipped_tensors += 1
+        self.notes.once(f"{kind} tensors", f"{kind} tensors have no values to read; steps.skipped_tensors counts them.")
+
+    def announce(self, node: Node, step: Step, position: int, facts: dict[str, Any]) -> None:
+        """Filtered nodes are announced too, so that the graph is whole."""
+        node.announced = True
+        site = node.site
+        row = dict(step=step.number, position=position, node=node.name, kind=site.kind, module=site.module, op=site.op)
+        self.rows.add("nodes", row | facts)
+
+    def tensors_in(self, value: Any) -> Iterable[tuple[Adapter, Any]]:
+        for tensor in leaves(value, self._tensors, self._records):
+            kind = type(tensor)
+            if not (adapter := self._adapter_of.get(kind)):
+                adapter = next(adapter for adapter in self.adapters.values() if isinstance(tensor, adapter.tensors))
+                self._adapter_of[kind] = adapter
+            yield adapter, tensor
+
+    def _outputs(self, call: Call, position: int, result: Any) -> None:
+        step = call.step
+        for index, (adapter, tensor) in enumerate(self.tensors_in(result)):
+            if step.producers is not None:
+                adapter.produced(step.producers, tensor, call.node)
+            if step.level and call.node.selected:
+                adapter.output(call, position, index, tensor)
+
+    def _describe(self, call: Call, inputs: Any) -> dict[str, Any]:
+        step = call.step
+        made = step.producers = step.producers or {}
+        sources = [node.name for adapter, tensor in self.tensors_in(inputs) for node in adapter.sources(made, tensor)]
+        file, line = source.user_line(call.frame)
+        parent = call.parent.node.name if call.parent else None
+        return dict(parent=parent, inputs=list(dict.fromkeys(sources)), file=file, line=line)

@@ -1,0 +1,37 @@
+"""The row buffer: hooks append to it without a lock, and the sender empties it."""
+
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+from numpy.typing import NDArray
+
+from tracer.protocol.tables import TABLES
+
+Row = dict[str, Any]
+
+
+class RowBuffer:
+    def __init__(self) -> None:
+        self.packed = {name: bytearray() for name, table in TABLES.items() if table.packed}
+        self.add_value = self.packed["values"].extend
+        self.add_timing = self.packed["timings"].extend
+        self.names: list[str] = []
+        """What the `node` field of a packed row indexes."""
+        self._rows: dict[str, deque[Row]] = {name: deque() for name, table in TABLES.items() if not table.packed}
+        self.add_tensor: Callable[[Row, NDArray[Any]], None] = lambda row, array: None
+        """Set by the sender. A full tensor must be copied before the program overwrites it, so it cannot wait here."""
+        self.dropped = 0
+
+    def add(self, table: str, row: Row) -> None:
+        self._rows[table].append(row)
+
+    def take_packed(self, table: str) -> bytearray:
+        buffer = self.packed[table]
+        taken = buffer[:]
+        del buffer[: len(taken)]  # what another thread appended meanwhile stays
+        return taken
+
+    def take(self, table: str) -> list[Row]:
+        rows = self._rows[table]
+        return [rows.popleft() for _ in range(len(rows))]

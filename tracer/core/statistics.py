@@ -1,0 +1,75 @@
+"""Reads a tensor's memory, for any framework: through the C kernel where it was built, else through its twin."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tracer.core import twin
+from tracer.protocol.dtypes import numpy_dtype
+from tracer.protocol.tables import VALUE_STATISTICS
+
+DTYPES = (
+    *("float32", "float16", "bfloat16", "float64"),
+    *("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64", "bool"),
+)
+DTYPE_CODES = {name: code for code, name in enumerate(DTYPES)}
+
+Shape = tuple[int, ...]
+
+
+class Statistics(NamedTuple):
+    numel: int
+    abs_sum: float
+    mean: float
+    rms: float
+    min: float
+    max: float
+    zero_count: int
+    nan_count: int
+    inf_count: int
+    fingerprint: float
+
+    @classmethod
+    def unpack(cls, packed: bytes) -> "Statistics":
+        return cls(*VALUE_STATISTICS.unpack(packed))
+
+
+class _Memory:
+    def __init__(self, interface: dict[str, Any], owner: object) -> None:
+        self.__array_interface__ = interface
+        self.owner = owner
+
+
+def array_at(address: int, dtype: str, shape: Shape, strides: Shape | None, owner: object = None) -> NDArray[Any]:
+    """A view of memory that `owner` or the caller keeps alive. Strides count elements; None means contiguous."""
+    kind = numpy_dtype(dtype)
+    if not math.prod(shape):
+        return np.empty(shape, kind)
+    strides = strides and tuple(stride * kind.itemsize for stride in strides)
+    interface = dict(version=3, data=(address, True), typestr=f"V{kind.itemsize}", shape=shape, strides=strides)
+    return np.asarray(_Memory(interface, owner)).view(kind)
+
+
+def measure_with_twin(address: int, dtype: int, shape: Shape, strides: Shape | None, divisor: float, /) -> bytes:
+    return twin.measure(array_at(address, DTYPES[dtype], shape, strides), divisor)
+
+
+measure: Callable[[int, int, Shape, Shape | None, float], bytes]
+try:
+    from tracer.core._kernel import choose, measure
+
+    KERNEL = choose(True)
+except ImportError:
+    measure, KERNEL = measure_with_twin, "numpy"
+
+
+def measure_array(array: NDArray[Any], divisor: float = 1.0) -> bytes:
+    code = DTYPE_CODES.get(array.dtype.name)
+    regular = array.dtype.isnative and all(stride >= 0 and stride % array.itemsize == 0 for stride in array.strides)
+    if code is None or not regular:
+        return twin.measure(array, divisor)
+    strides = tuple(stride // array.itemsize for stride in array.strides)
+    return measure(array.__array_interface__["data"][0], code, array.shape, strides, divisor)

@@ -1,0 +1,176 @@
+"""Where one step ends and the next begins."""
+
+import itertools
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator
+from typing import TYPE_CHECKING, Any
+
+from tracer.core.nodes import Site
+from tracer.core.notes import Notes
+from tracer.core.rows import RowBuffer
+
+if TYPE_CHECKING:
+    from tracer.core.calls import Call
+
+MAX_STEP_NODES = 100_000
+
+
+class Step:
+    def __init__(self, number: int, start_ns: int) -> None:
+        self.number = number
+        self.start_ns = start_ns
+        self.clock_offset_ns = time.time_ns() - time.perf_counter_ns()
+        # What to record now: the settings, or nothing in a step that `every` passes over.
+        self.level = 0
+        self.timing = False
+        self.recorded_level = 0
+        # Counters, since `next` is atomic when threads share a step.
+        self.positions = itertools.count()
+        self.repeats: defaultdict[Site, Iterator[int]] = defaultdict(itertools.count)
+        self.calls: list[Call] = []
+        self.producers: dict[Hashable, Any] | None = None
+        """Which node made which tensor; kept only from the moment that the step shows a new node."""
+
+        self.entries: set[Hashable] = set()
+        self.has_training_call = False
+        self.has_graph = False
+        self.has_gradless_call = False
+        self.has_backward = False
+        self.optimizers: set[int] = set()
+        self.loss: float | None = None
+        self.loss_scale: float | None = None
+        self.skipped_tensors = 0
+        self.written = False
+
+    @property
+    def trained(self) -> bool:
+        return self.has_backward or bool(self.optimizers)
+
+
+class Steps:
+    """Turns a program's events into steps, by the rules in docs/steps.md, and writes the `steps` table."""
+
+    def __init__(
+        self, rows: RowBuffer, notes: Notes, on_begin: Callable[[Step], None], on_end: Callable[[Step], None]
+    ) -> None:
+        self.current: Step | None = None
+        self._rows = rows
+        self._notes = notes
+        self._on_begin = on_begin
+        self._on_end = on_end
+        self._lock = threading.RLock()
+        self._by_hand = False
+        self._train_steps = 0
+        self._updates = 0
+        self._reported_drops = 0
+        self._last_event_ns = time.time_ns()
+
+    def at_node(self) -> Step:
+        """The step for an outermost call that cannot begin one, such as a loss."""
+        with self._lock:
+            step = self.current or self._begin()
+            if len(step.calls) >= MAX_STEP_NODES:
+                self._notes.once(
+                    "long step",
+                    f"step {step.number} passed {MAX_STEP_NODES:,} nodes and was cut, as later ones will be. Mark "
+                    "each minibatch with tracer.step(), or run inference under no_grad or in eval mode.",
+                )
+                step = self._begin()
+            return step
+
+    def at_model_call(self, entry: Hashable, *, training: bool, graph: bool, can_repeat: bool = False) -> Step:
+        """The step for an outermost call of `entry`, which is a model or a part of one.
+
+        A part that `can_repeat` (a shared activation) begins a step by its return only if it led the last one.
+        """
+        with self._lock:
+            step = self.current
+            if step is None or (
+                not self._by_hand and (step.trained or (entry in step.entries and not step.has_training_call))
+            ):
+                self._begin()
+            step = self.at_node()
+            if not (can_repeat and step.entries):
+                step.entries.add(entry)
+            step.has_training_call |= training
+            step.has_graph |= graph
+            return step
+
+    def at_backward(self) -> Step:
+        with self._lock:
+            step = self.current
+            # With no model in sight (nothing is traced, or it is compiled), each backward pass is a minibatch.
+            if step is None or (step.trained and not step.has_graph and not self._by_hand):
+                step = self._begin(start_ns=self._last_event_ns)
+            step.has_backward = True
+            return step
+
+    def after_backward(self) -> None:
+        self._last_event_ns = time.time_ns()
+
+    def after_update(self, optimizer: int) -> None:
+        with self._lock:
+            step = self.current
+            if step is None or (optimizer in step.optimizers and not step.has_graph and not self._by_hand):
+                step = self._begin(start_ns=self._last_event_ns)
+            step.optimizers.add(optimizer)
+            self._updates += 1
+            self._last_event_ns = time.time_ns()
+
+    def begin_by_hand(self, number: int | None) -> None:
+        with self._lock:
+            step, counted_by_itself = self.current, not self._by_hand
+            self._by_hand = True
+            if step and number == step.number and counted_by_itself:
+                return
+            if step and number is not None and number <= step.number:
+                self._notes.once(
+                    "step number",
+                    f"tracer.step({number}) came after step {step.number}. Step numbers must rise, "
+                    f"so this is step {step.number + 1}.",
+                )
+                number = None
+            self._begin(number)
+
+    def settle(self, final: bool) -> None:
+        """Writes the current step's row early, unless its update is still to come."""
+        with self._lock:
+            step = self.current
+            if step and (final or step.optimizers or not (step.has_backward or step.has_training_call)):
+                self._end(step, time.time_ns())
+
+    def _begin(self, number: int | None = None, start_ns: int | None = None) -> Step:
+        previous = self.current
+        start_ns = max(start_ns or time.time_ns(), previous.start_ns if previous else 0)
+        if previous:
+            self._end(previous, start_ns)
+            previous.calls, previous.producers = [], None
+        if number is None:
+            number = previous.number + 1 if previous else 0
+        self.current = step = Step(number, start_ns)
+        self._on_begin(step)
+        return step
+
+    def _end(self, step: Step, end_ns: int) -> None:
+        self._on_end(step)
+        if step.written:
+            return
+        step.written = True
+        dropped = self._rows.dropped
+        row = dict(
+            step=step.number,
+            start_ns=step.start_ns,
+            duration_ns=end_ns - step.start_ns,
+            train_step=self._train_steps if step.trained else None,
+            updates=self._updates,
+            loss=step.loss,
+            loss_scale=step.loss_scale,
+            level=step.recorded_level,
+            dropped_rows=dropped - self._reported_drops,
+            skipped_tensors=step.skipped_tensors,
+        )
+        self._rows.add("steps", row)
+        self._train_steps += step.trained
+        self._reported_drops = dropped

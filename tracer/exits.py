@@ -1,0 +1,52 @@
+"""Ends the run however the process ends."""
+
+import atexit
+import multiprocessing.util
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable
+from types import FrameType
+
+
+class Exits:
+    def __init__(self, end: Callable[[str, str | None], object], flush: Callable[[], object]) -> None:
+        """`end` takes the run's last state and the reason for it."""
+        self._end = end
+        self._flush = flush
+        atexit.register(self._at_exit)
+        # A multiprocessing child leaves by os._exit, and runs only these.
+        in_child = multiprocessing.parent_process() is not None
+        self._finalizer = multiprocessing.util.Finalize(None, self._at_exit, exitpriority=0) if in_child else None
+        if _is_main_thread() and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
+            signal.signal(signal.SIGTERM, self._on_sigterm)
+
+    def remove(self) -> None:
+        atexit.unregister(self._at_exit)
+        if self._finalizer:
+            self._finalizer.cancel()
+        if _is_main_thread() and signal.getsignal(signal.SIGTERM) == self._on_sigterm:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+    def _at_exit(self) -> None:
+        # At a prompt, an uncaught exception did not end the program.
+        error = sys.exception() or (None if hasattr(sys, "ps1") else getattr(sys, "last_value", None))
+        if isinstance(error, Exception):
+            self._end("crashed", type(error).__name__)
+        else:
+            self._end("finished", "interrupted" if isinstance(error, KeyboardInterrupt) else None)
+
+    def _on_sigterm(self, number: int, frame: FrameType | None) -> None:
+        if signal.getsignal(number) != self._on_sigterm:
+            self._flush()  # a later handler (Lightning's) calls ours, and ends the program in its own way
+            return
+        signal.signal(number, signal.SIG_DFL)
+        try:
+            self._end("finished", "terminated")
+        finally:
+            os.kill(os.getpid(), number)
+
+
+def _is_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()

@@ -1,0 +1,15 @@
+"""The names in the `dtype` column, as NumPy types."""
+
+from typing import Any
+
+import numpy as np
+
+
+def numpy_dtype(name: str) -> np.dtype[Any]:
+    if name.startswith(("bfloat", "float8")):
+        import ml_dtypes
+
+        return np.dtype(getattr(ml_dtypes, name))
+    if (dtype := np.dtype(name)).kind not in "biufc":  # an object array made from stored bytes would hold pointers
+        raise TypeError(f"{name} is no type of number")
+    return dtype

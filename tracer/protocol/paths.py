@@ -1,0 +1,79 @@
+"""Where a run's files lie in a store, and which of them a reader takes."""
+
+import os
+import re
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+from tracer.protocol.tables import TABLES
+
+DEFAULT_DIR = "traces"
+_FILE_NAME = re.compile(r"w(\d+)-(\d+)-(\d+)\.parquet")
+
+
+class StoreFile(NamedTuple):
+    """A Parquet file that holds one writer's commits `first` to `last` of one table."""
+
+    writer: int
+    first: int
+    last: int
+    path: Path
+    sealed: bool
+
+
+def file_name(writer: int, first: int, last: int) -> str:
+    return f"w{writer}-{first:010d}-{last:010d}.parquet"
+
+
+def sealed_dir(root: Path, table: str, run: str) -> Path:
+    return root / table / f"run={run}"
+
+
+def live_dir(root: Path, table: str, run: str) -> Path:
+    return sealed_dir(root / "_live", table, run)
+
+
+def spool_dir(root: Path) -> Path:
+    return root / "_spool"
+
+
+def _names(directory: Path) -> list[str]:
+    try:
+        return os.listdir(directory)
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+
+
+def run_ids(root: Path) -> list[str]:
+    """The runs in a store, oldest first."""
+    names = _names(root / "_live" / "runs") + _names(root / "runs")
+    return sorted({name.removeprefix("run=") for name in names if name.startswith("run=")})
+
+
+def files_in(directory: Path, sealed: bool) -> list[StoreFile]:
+    matches = filter(None, map(_FILE_NAME.fullmatch, _names(directory)))
+    return sorted(StoreFile(int(m[1]), int(m[2]), int(m[3]), directory / m[0], sealed) for m in matches)
+
+
+def table_files(root: Path, table: str, run: str) -> list[StoreFile]:
+    """Every commit once. A live file can vanish before it is read: the caller then lists again."""
+    # Live first: a commit that is sealed between the two listings then shows in at least one.
+    live = files_in(live_dir(root, table, run), sealed=False)
+    sealed = files_in(sealed_dir(root, table, run), sealed=True)
+    covered = {file.writer: file.last for file in sealed}
+    return sorted(sealed + [file for file in live if file.first > covered.get(file.writer, 0)])
+
+
+def check_writable(directory: Path) -> None:
+    """Raises OSError unless `directory` exists or can be made, and takes files. Leaves nothing behind."""
+    try:
+        nearest = next(path for path in (directory, *directory.parents) if os.path.lexists(path))
+        os.rmdir(tempfile.mkdtemp(prefix=".probe-", dir=nearest))
+    except OSError as error:
+        raise type(error)(f"cannot write traces to {directory}: {error.strerror}") from None
+
+
+def run_files(root: Path, run: str, tables: Iterable[str] = TABLES) -> list[Path]:
+    return [file.path for table in tables for file in table_files(root, table, run)]

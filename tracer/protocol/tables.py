@@ -1,0 +1,142 @@
+"""The tables of a run and their columns. docs/format.md is tested against this file."""
+
+import enum
+import struct
+from dataclasses import dataclass
+from typing import Any
+
+FORMAT_VERSION = 1
+PHASES = ("forward", "backward")
+FORWARD, BACKWARD = range(2)
+
+
+class Priority(enum.IntEnum):
+    """What survives when a sender is full: the lowest is dropped first and sent last."""
+
+    TENSORS = 0
+    MEASUREMENTS = 1
+    FACTS = 2
+
+
+@dataclass(frozen=True)
+class Table:
+    name: str
+    columns: dict[str, str]
+    priority: Priority
+    packed: bool = False
+    """Whether rows travel as fixed-width records, which is cheap enough for a row per node and step."""
+
+    def arrow_schema(self, pa: Any) -> Any:
+        """Takes the pyarrow module, which the tracer itself never loads."""
+        lists = {"list<int64>": pa.list_(pa.int64()), "list<string>": pa.list_(pa.string())}
+        return pa.schema((name, lists.get(kind) or pa.type_for_alias(kind)) for name, kind in self.columns.items())
+
+    def record_fields(self) -> list[tuple[str, str]]:
+        """A packed row's fields as `struct` codes. The batch holds the rank; `node` indexes its names."""
+        codes = {"int32": "i", "int64": "q", "float64": "d"}
+        special = {"node": "i", "phase": "B"}
+        return [(name, special.get(name) or codes[kind]) for name, kind in self.columns.items() if name != "rank"]
+
+
+_STEP = dict(step="int64", rank="int32")
+_NODE = _STEP | dict(position="int32", node="string", phase="string")
+_TENSOR = _NODE | dict(output="int32")
+_SOURCE = dict(module="string", op="string", file="string", line="int32")
+_CHUNK = dict(shape="list<int64>", dtype="string", offset_bytes="int64", size_bytes="int64", data="binary")
+
+STATISTICS = dict(
+    numel="int64",
+    abs_sum="float64",
+    mean="float64",
+    rms="float64",
+    min="float64",
+    max="float64",
+    zero_count="int64",
+    nan_count="int64",
+    inf_count="int64",
+    fingerprint="float64",
+)
+
+# In the order of committing, so that a reader who sees a row also sees its run and its node.
+TABLES = {
+    table.name: table
+    for table in (
+        Table(
+            "runs",
+            dict(
+                rank="int32",
+                state="string",
+                reason="string",
+                time_ns="int64",
+                name="string",
+                format_version="int32",
+                command="list<string>",
+                cwd="string",
+                host="string",
+                pid="int64",
+                versions="list<string>",
+                git_commit="string",
+                kernel="string",
+            ),
+            Priority.FACTS,
+        ),
+        Table(
+            "nodes",
+            _STEP
+            | dict(position="int32", node="string", kind="string", parent="string", inputs="list<string>")
+            | _SOURCE,
+            Priority.FACTS,
+        ),
+        Table("notes", _STEP | dict(time_ns="int64", topic="string", message="string"), Priority.FACTS),
+        Table("shapes", _TENSOR | dict(shape="list<int64>", dtype="string", device="string"), Priority.MEASUREMENTS),
+        Table("values", _TENSOR | STATISTICS, Priority.MEASUREMENTS, packed=True),
+        Table(
+            "timings",
+            _NODE | dict(start_ns="int64", total_ns="int64", self_ns="int64"),
+            Priority.MEASUREMENTS,
+            packed=True,
+        ),
+        Table("tensors", _TENSOR | _CHUNK, Priority.TENSORS),
+        Table(
+            "steps",
+            _STEP
+            | dict(
+                start_ns="int64",
+                duration_ns="int64",
+                train_step="int64",
+                updates="int64",
+                loss="float64",
+                loss_scale="float64",
+                level="int64",
+                dropped_rows="int64",
+                skipped_tensors="int64",
+            ),
+            Priority.FACTS,
+        ),
+        Table(
+            "system",
+            _STEP
+            | dict(
+                time_ns="int64",
+                cpu_percent="float64",
+                host_cpu_percent="float64",
+                rss_bytes="int64",
+                host_available_bytes="int64",
+                read_bytes="int64",
+                write_bytes="int64",
+                device_memory_bytes="int64",
+            ),
+            Priority.MEASUREMENTS,
+        ),
+    )
+}
+
+
+def _layout(fields: list[tuple[str, str]]) -> struct.Struct:
+    return struct.Struct("<" + "".join(code for _, code in fields))
+
+
+_VALUE_FIELDS = TABLES["values"].record_fields()
+VALUE_KEY = _layout(_VALUE_FIELDS[: -len(STATISTICS)])
+VALUE_STATISTICS = _layout(_VALUE_FIELDS[-len(STATISTICS) :])
+TIMING = _layout(TABLES["timings"].record_fields())

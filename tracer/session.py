@@ -1,0 +1,166 @@
+"""Joins the parts of an armed run: settings, recorder, adapters and sender."""
+
+import os
+import sys
+import threading
+import weakref
+from typing import Any
+
+import wrapt
+
+from tracer.adapters.numpy import NumpyAdapter
+from tracer.core import notebook, statistics
+from tracer.core.recorder import Recorder
+from tracer.core.settings import Settings
+from tracer.core.steps import Step
+from tracer.exits import Exits
+from tracer.transport.sender import Sender
+
+_DESTINATION = ("dir", "collector", "run")
+_lock = threading.RLock()
+_watched: dict[int, tuple[weakref.ref[Any], str]] = {}
+_abandoned: list["Session"] = []
+current: "Session | None" = None
+
+
+class Session:
+    """From the first `set_*` call until `finish`. It outlives a run that a notebook or `configure` replaces."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.sender: Sender | None = None
+        self.recorder = self._new_recorder(settings)
+        self._exits = Exits(lambda state, reason: finish(None, state, reason), lambda: self.flush(None))
+        self._cell_events = {"pre_run_cell": notebook.next_cell, "post_run_cell": self._after_cell}
+        self._shell = notebook.shell()
+        for event, callback in self._cell_events.items() if self._shell else ():
+            self._shell.events.register(event, callback)
+
+    def apply(self, settings: Settings) -> None:
+        old = self.recorder.settings
+        if self.recorder.steps.current and any(getattr(old, name) != getattr(settings, name) for name in _DESTINATION):
+            self._renew(settings)
+            return
+        self.recorder.apply(settings)
+        if self.sender:
+            self.sender.apply()
+
+    def flush(self, timeout_s: float | None) -> bool:
+        self.recorder.steps.settle(final=False)
+        return self.sender.flush(timeout_s) if self.sender else self.recorder.steps.current is None
+
+    def end_run(self, timeout_s: float | None, state: str = "finished", reason: str | None = None) -> bool:
+        sender, self.sender = self.sender, None
+        self.recorder.close()
+        return sender.close(state, reason, timeout_s) if sender else self.recorder.steps.current is None
+
+    def detach(self) -> None:
+        self._exits.remove()
+        for event, callback in self._cell_events.items() if self._shell else ():
+            self._shell.events.unregister(event, callback)
+
+    def _new_recorder(self, settings: Settings) -> Recorder:
+        recorder = Recorder(settings, self._on_step, lambda: self._renew(self.recorder.settings))
+        recorder.add("numpy", NumpyAdapter(recorder))
+        if "torch" in sys.modules:
+            _add_torch(recorder)
+        return recorder
+
+    def _renew(self, settings: Settings) -> Recorder:
+        with _lock:
+            self.end_run(None)
+            self.recorder = self._new_recorder(settings)
+            return self.recorder
+
+    def _on_step(self, step: Step) -> None:
+        if self.sender:
+            self.sender.at_step()
+        elif self.recorder.works("tracing"):
+            self._open_run()
+
+    def _open_run(self) -> None:
+        recorder = self.recorder
+        if _is_data_worker():
+            recorder.closed = True
+            return
+        try:
+            self.sender = Sender(recorder)
+        except OSError as error:
+            recorder.fault("tracing", error, f"{error}. Nothing is traced: choose a place with configure(dir=...).")
+            return
+        if statistics.KERNEL == "numpy":
+            recorder.notes.once(
+                "no kernel",
+                "installed without its C kernel, so statistics are slow. Install a C compiler, then nodetrace again.",
+            )
+
+    def _after_cell(self, result: object) -> None:
+        self.recorder.steps.settle(final=False)
+
+
+def apply(settings: Settings) -> None:
+    global current
+    with _lock:
+        if current:
+            current.apply(settings)
+        else:
+            current = Session(settings)
+
+
+def finish(timeout_s: float | None, state: str = "finished", reason: str | None = None) -> bool:
+    global current
+    with _lock:
+        session, current = current, None
+        _watched.clear()
+        if session is None:
+            return True
+        try:
+            return session.end_run(timeout_s, state, reason)
+        finally:
+            session.detach()
+
+
+def watch(model: Any, name: str) -> None:
+    if watched_name(model) == name:
+        return
+    key = id(model)
+    _watched[key] = weakref.ref(model, lambda _: _watched.pop(key, None)), name
+    for adapter in current.recorder.adapters.values() if current else ():
+        adapter.renamed(model)
+
+
+def watched_name(model: Any) -> str | None:
+    return _watched.get(id(model), (None, None))[1]
+
+
+def _add_torch(recorder: Recorder) -> None:
+    try:
+        from tracer.adapters.torch import TorchAdapter
+
+        recorder.add("torch", TorchAdapter(recorder, watched_name))
+    except Exception as error:
+        recorder.fault("the PyTorch adapter", error)
+
+
+def _on_torch_import(torch: object) -> None:
+    if current and "torch" not in current.recorder.adapters:
+        _add_torch(current.recorder)
+
+
+def _is_data_worker() -> bool:
+    """A spawned DataLoader worker runs the script's top level again, and so arms a run of its own."""
+    data = sys.modules.get("torch.utils.data")
+    return data is not None and data.get_worker_info() is not None
+
+
+def _after_fork() -> None:
+    global current, _lock
+    session, current, _lock = current, None, threading.RLock()
+    if session:
+        _abandoned.append(session)  # closing an inherited socket would hang, so it must never be collected
+        session.recorder.closed = True
+        session.recorder.apply(session.recorder.settings)
+        session.detach()
+
+
+wrapt.register_post_import_hook(_on_torch_import, "torch")
+os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,1 @@
+"""Takes rows from the row buffer to a collector, exactly once."""

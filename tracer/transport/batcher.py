@@ -1,0 +1,101 @@
+"""Turns the row buffer into batches that a collector can read with no other knowledge, and counts what is dropped."""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tracer.core.notes import Notes
+from tracer.core.rows import Row, RowBuffer
+from tracer.protocol.messages import CHUNK_BYTES, encode
+from tracer.protocol.tables import TABLES
+from tracer.transport.outbox import Outbox
+
+_MAX_JSON_ROWS = 10_000
+_RECORDS = {
+    name: np.dtype([(field, "<" + code) for field, code in table.record_fields()])
+    for name, table in TABLES.items()
+    if table.packed
+}
+
+
+class Batcher:
+    def __init__(self, rows: RowBuffer, notes: Notes, outbox: Outbox, wake: Callable[[], None]) -> None:
+        self._rows = rows
+        self._notes = notes
+        self._outbox = outbox
+        self._wake = wake
+        self.wait_for_room: Callable[[str], None] | None = None
+        """Set under when_full="block", where nothing is dropped."""
+        self._lock = threading.RLock()
+        self._chunks: list[tuple[Row, bytes]] = []
+        self._chunk_bytes = 0
+
+    def drain(self, wait: bool) -> None:
+        """The sender's thread must not `wait`: the holder of the lock may be waiting for it."""
+        if not self._lock.acquire(blocking=wait):
+            return
+        try:
+            for name, table in TABLES.items():
+                if table.packed:
+                    self._put_packed(name)
+                elif rows := self._rows.take(name):
+                    self._put_json(name, rows)
+            self._put_chunks()
+        finally:
+            self._lock.release()
+
+    def add_tensor(self, row: Row, array: NDArray[Any]) -> None:
+        """A tensor is taken whole or not at all."""
+        if not self.wait_for_room and not self._outbox.has_room("tensors", array.nbytes + self._chunk_bytes):
+            self._drop("tensors", max(-(-array.nbytes // CHUNK_BYTES), 1))
+            return
+        elements = np.ascontiguousarray(array, array.dtype.newbyteorder("=")).reshape(-1).view(np.uint8)
+        for offset in range(0, max(elements.size, 1), CHUNK_BYTES):
+            if self.wait_for_room:
+                self.wait_for_room("tensors")
+            data = elements[offset : offset + CHUNK_BYTES].tobytes()
+            with self._lock:
+                if self._chunk_bytes + len(data) > CHUNK_BYTES or len(self._chunks) >= _MAX_JSON_ROWS:
+                    self._put_chunks()
+                    self._wake()
+                self._chunks.append((dict(row, offset_bytes=offset, size_bytes=len(data)), data))
+                self._chunk_bytes += len(data)
+
+    def _put_chunks(self) -> None:
+        chunks, self._chunks, self._chunk_bytes = self._chunks, [], 0
+        if chunks:
+            rows, data = zip(*chunks, strict=True)
+            self._put("tensors", len(rows), encode(rows), b"".join(data))
+
+    def _put_packed(self, table: str) -> None:
+        records = np.frombuffer(self._rows.take_packed(table), _RECORDS[table])
+        step = CHUNK_BYTES // records.itemsize
+        for start in range(0, len(records), step):
+            part = records[start : start + step]
+            used = np.bincount(part["node"]) > 0
+            part["node"] = (np.cumsum(used) - 1)[part["node"]]
+            names = [self._rows.names[index] for index in np.flatnonzero(used).tolist()]
+            self._put(table, len(part), encode(names), part.tobytes())
+
+    def _put_json(self, table: str, rows: list[Row]) -> None:
+        if len(rows) <= _MAX_JSON_ROWS and (len(meta := encode(rows)) <= CHUNK_BYTES or len(rows) == 1):
+            self._put(table, len(rows), meta, b"")
+        else:
+            self._put_json(table, rows[: len(rows) // 2])
+            self._put_json(table, rows[len(rows) // 2 :])
+
+    def _put(self, table: str, count: int, meta: bytes, data: bytes) -> None:
+        # A run's own first and last rows always go, or nobody could open it.
+        if not self._outbox.put(table, meta, data, force=bool(self.wait_for_room) or table in ("runs", "notes")):
+            self._drop(table, count)
+
+    def _drop(self, table: str, count: int) -> None:
+        self._rows.dropped += count
+        self._notes.once(
+            f"dropped {table}",
+            f"memory and spool are full, so rows of `{table}` are being dropped; steps.dropped_rows counts them. "
+            'Raise spool_limit, record less, or set when_full="block".',
+        )

@@ -1,0 +1,115 @@
+"""One stream's side of the conversation with a collector: sends the outbox, and resends what did not arrive."""
+
+import contextlib
+import json
+import math
+import os
+import time
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import zmq
+
+from tracer.protocol import endpoints, messages
+from tracer.protocol.messages import Marks, covers
+from tracer.transport.outbox import Outbox
+
+_PING_EVERY_S = 0.5
+_PAUSE_IN_TROUBLE_S = 2.0
+
+
+@dataclass
+class Stream:
+    run: str
+    stream: str
+    rank: int
+
+
+class Link:
+    """Belongs to one thread; others may only `wake` it, set `seal`, and read."""
+
+    def __init__(self, endpoint: str, stream: Stream, outbox: Outbox, on_status: Callable[[dict[str, Any]], None]):
+        self.stream = stream
+        self.seal: Marks = {}
+        """What someone is waiting to see in sealed files."""
+        self.sealed: Marks = {}
+        self.heard_at = time.monotonic()
+        """When a collector that can write last answered."""
+        self.is_fresh = outbox.is_empty
+        """True until a batch goes out, so that a collector need not search the store for this stream."""
+        self._outbox = outbox
+        self._on_status = on_status
+        self._context = zmq.Context()
+        self._socket = endpoints.connect(self._context, endpoint)
+        self._woken, self._waker = os.pipe()
+        os.set_blocking(self._waker, False)
+        self._epoch = 0
+        self._ping_at = 0.0
+        self._asked_to_seal: Marks = {}
+        self._send_from = math.inf  # nothing is sent before the first answer
+
+    def wake(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            os.write(self._waker, b".")
+
+    def exchange(self, timeout_s: float) -> None:
+        """Sends what it can, waits up to `timeout_s` for something to happen, and handles the answers."""
+        poller = zmq.Poller()
+        poller.register(self._woken, zmq.POLLIN)
+        try:
+            self._transmit()
+            poller.register(self._socket, zmq.POLLIN)
+        except zmq.Again:
+            poller.register(self._socket, zmq.POLLIN | zmq.POLLOUT)
+        if self._woken in dict(poller.poll(math.ceil(timeout_s * 1000))):
+            os.read(self._woken, 4096)
+        while self._socket.poll(0):
+            self._handle(json.loads(self._socket.recv()))
+
+    def close(self) -> None:
+        self._context.destroy()
+        os.close(self._woken)
+        os.close(self._waker)
+
+    def _transmit(self) -> None:
+        now = time.monotonic()
+        if now >= self._ping_at:
+            self._ping({})
+        if now < self._send_from:
+            return
+        seal = self.seal
+        while found := self._outbox.next_batch():
+            batch, is_oldest = found
+            header = messages.header("batch", **asdict(self.stream), table=batch.table, seq=batch.seq, oldest=is_oldest)
+            self._socket.send_multipart([header, *batch.frames()], zmq.NOBLOCK, copy=False)
+            self._outbox.mark_sent(batch)
+            self.is_fresh = False
+        if not covers(self.sealed, seal) and seal != self._asked_to_seal:
+            self._ping(seal)
+
+    def _ping(self, seal: Marks) -> None:
+        echo = dict(epoch=self._epoch, sent=self._outbox.sent_marks())
+        header = messages.header("ping", **asdict(self.stream), fresh=self.is_fresh, seal=seal, echo=echo)
+        self._socket.send(header, zmq.NOBLOCK)
+        self._ping_at = time.monotonic() + _PING_EVERY_S
+        self._asked_to_seal = seal
+
+    def _handle(self, status: dict[str, Any]) -> None:
+        self._on_status(status)
+        if status["type"] != "status":
+            return
+        now = time.monotonic()
+        if self._send_from == math.inf:
+            self._send_from = now
+        if not status.get("trouble"):
+            self.heard_at = now
+        self.sealed = status["sealed"]
+        self._outbox.acknowledge(status["committed"])
+        # A connection keeps order, so what was sent before the ping and has not been received never will be.
+        if (echo := status.get("echo")) and echo["epoch"] == self._epoch:
+            for table, seq in echo["sent"].items():
+                if status["received"].get(table, 0) < seq:
+                    self._outbox.rewind(table)
+                    self._epoch += 1
+                    self._send_from = now + _PAUSE_IN_TROUBLE_S * bool(status.get("trouble"))

@@ -1,0 +1,129 @@
+"""Holds each batch until a collector has committed it: in bounded memory, then in a bounded spool."""
+
+import threading
+from collections import deque
+from dataclasses import dataclass
+
+from tracer.protocol.messages import Marks
+from tracer.protocol.tables import TABLES, Priority
+from tracer.transport.spool import Place, Spool
+
+_SHARE = {Priority.TENSORS: 0.75, Priority.MEASUREMENTS: 0.9, Priority.FACTS: 1.0}
+"""How much of each limit a batch may fill. The rest is kept for what matters more."""
+_WINDOW_BYTES = 64 << 20
+"""What one table may have on its way at a time."""
+_SPARE_DISK_BYTES = 256 << 20
+"""The spool leaves this much free, for the job's own checkpoints and logs."""
+_BATCH_OVERHEAD_BYTES = 300
+
+
+@dataclass(slots=True)
+class Batch:
+    table: str
+    seq: int
+    size_bytes: int
+    content: tuple[bytes, bytes] | Place
+
+    def frames(self) -> tuple[bytes, bytes]:
+        return self.content.read() if isinstance(self.content, Place) else self.content
+
+
+class Outbox:
+    def __init__(self, spool: Spool, memory_limit: int, spool_limit: int) -> None:
+        self.spool = spool
+        self.memory_limit = memory_limit
+        self.spool_limit = spool_limit
+        self.changed = threading.Condition()
+        self.last: Marks = {}
+        self._memory_bytes = 0
+        self._unsent: dict[str, deque[Batch]] = {table: deque() for table in TABLES}
+        self._sent: dict[str, deque[Batch]] = {table: deque() for table in TABLES}
+        self._sent_bytes = dict.fromkeys(TABLES, 0)
+
+    @property
+    def is_empty(self) -> bool:
+        return not any(self._unsent.values()) and not any(self._sent.values())
+
+    def has_room(self, table: str, size_bytes: int) -> bool:
+        return size_bytes <= self._memory_room(table) or size_bytes <= self._spool_room(table)
+
+    def put(self, table: str, meta: bytes, data: bytes, force: bool = False) -> bool:
+        """False if there was no room. A batch that is put by `force` may exceed the memory limit."""
+        size_bytes = len(meta) + len(data) + _BATCH_OVERHEAD_BYTES
+        with self.changed:
+            batch = Batch(table, self.last.get(table, 0) + 1, size_bytes, (meta, data))
+            if size_bytes <= self._memory_room(table) or not self._spill(batch):
+                if size_bytes > self._memory_room(table) and not force:
+                    return False
+                self._memory_bytes += size_bytes
+            self.last[table] = batch.seq
+            self._unsent[table].append(batch)
+        return True
+
+    def adopt_spool(self) -> None:
+        for table, seq, place in sorted(self.spool.scan(), key=lambda found: found[:2]):
+            self._unsent[table].append(Batch(table, seq, place.meta_bytes + place.data_bytes, place))
+            self.last[table] = seq
+
+    def spill_all(self) -> int:
+        """Moves what is in memory to the spool. Returns how many batches could not be written."""
+        with self.changed:
+            self.spool_limit += 2 * self._memory_bytes + self.spool_limit
+            batches = [batch for table in TABLES for batch in (*self._sent[table], *self._unsent[table])]
+            return sum(not self._spill(batch) for batch in batches if not isinstance(batch.content, Place))
+
+    def next_batch(self) -> tuple[Batch, bool] | None:
+        """What to send next, and whether it is the oldest of its table that is still held."""
+        for table in _SENDING_ORDER:
+            if self._unsent[table] and self._sent_bytes[table] < _WINDOW_BYTES:
+                return self._unsent[table][0], not self._sent[table]
+        return None
+
+    def mark_sent(self, batch: Batch) -> None:
+        self._sent[batch.table].append(batch)
+        self._unsent[batch.table].popleft()
+        self._sent_bytes[batch.table] += batch.size_bytes
+
+    def sent_marks(self) -> Marks:
+        return {table: batches[-1].seq for table, batches in self._sent.items() if batches}
+
+    def rewind(self, table: str) -> None:
+        self._unsent[table].extendleft(reversed(self._sent[table]))
+        self._sent[table].clear()
+        self._sent_bytes[table] = 0
+
+    def acknowledge(self, committed: Marks) -> None:
+        with self.changed:
+            for table in TABLES:
+                for queue in (self._sent[table], self._unsent[table]):
+                    while queue and queue[0].seq <= committed.get(table, 0):
+                        batch = queue.popleft()
+                        if queue is self._sent[table]:
+                            self._sent_bytes[table] -= batch.size_bytes
+                        if isinstance(batch.content, Place):
+                            self.spool.release(batch.content)
+                        else:
+                            self._memory_bytes -= batch.size_bytes
+            self.changed.notify_all()
+
+    def _memory_room(self, table: str) -> float:
+        return self.memory_limit * _SHARE[TABLES[table].priority] - self._memory_bytes
+
+    def _spool_room(self, table: str) -> float:
+        allowed = self.spool_limit * _SHARE[TABLES[table].priority] - self.spool.size_bytes
+        try:
+            return min(allowed, self.spool.free_bytes() - _SPARE_DISK_BYTES)
+        except OSError:
+            return 0
+
+    def _spill(self, batch: Batch) -> bool:
+        if batch.size_bytes > self._spool_room(batch.table):
+            return False
+        try:
+            batch.content = self.spool.write(batch.table, batch.seq, *batch.frames())
+        except OSError:
+            return False
+        return True
+
+
+_SENDING_ORDER = sorted(TABLES, key=lambda table: -TABLES[table].priority)

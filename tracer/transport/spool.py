@@ -1,0 +1,100 @@
+"""Batches on the sender's own disk, for when memory is full or the job ends before a collector has them."""
+
+import json
+import os
+import shutil
+import struct
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tracer.protocol.tables import TABLES
+
+_RECORD = struct.Struct("<QII")  # the batch's number, then the sizes of its two frames
+_SEGMENT_BYTES = 64 << 20
+_LABEL = "stream.json"
+
+
+class Segment:
+    """A file of one table's batches. It is deleted when the last of them is acknowledged."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.size_bytes = 0
+        self.batches = 0
+
+
+class Place(NamedTuple):
+    segment: Segment
+    offset: int
+    meta_bytes: int
+    data_bytes: int
+
+    def read(self) -> tuple[bytes, bytes]:
+        with self.segment.path.open("rb") as file:
+            file.seek(self.offset)
+            return file.read(self.meta_bytes), file.read(self.data_bytes)
+
+
+class Spool:
+    def __init__(self, directory: Path, label: dict[str, Any]) -> None:
+        """`label` says whose batches these are, for delivering them later."""
+        self.directory = directory
+        self.label = label
+        self.size_bytes = 0
+        self._open: dict[str, Segment] = {}
+
+    @classmethod
+    def load(cls, directory: Path) -> "Spool":
+        if not (directory / _LABEL).is_file():
+            raise FileNotFoundError(f"{directory} is no spool, or it has been delivered already")
+        return cls(directory, json.loads((directory / _LABEL).read_bytes()))
+
+    def free_bytes(self) -> int:
+        nearest = next(path for path in (self.directory, *self.directory.parents) if path.exists())
+        return shutil.disk_usage(nearest).free
+
+    def write(self, table: str, seq: int, meta: bytes, data: bytes) -> Place:
+        segment = self._open.get(table)
+        if segment is None or not segment.batches or segment.size_bytes >= _SEGMENT_BYTES:
+            self.directory.mkdir(parents=True, exist_ok=True)
+            if not (self.directory / _LABEL).exists():
+                self.write_label()
+            segment = self._open[table] = Segment(self.directory / f"{table}.{seq}")
+        with open(os.open(segment.path, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
+            file.seek(segment.size_bytes)  # over whatever a failed write left
+            file.writelines((_RECORD.pack(seq, len(meta), len(data)), meta, data))
+        return self._add(segment, len(meta), len(data))
+
+    def write_label(self) -> None:
+        draft = self.directory / f".{_LABEL}"
+        draft.write_text(json.dumps(self.label))
+        draft.rename(self.directory / _LABEL)
+
+    def release(self, place: Place) -> None:
+        place.segment.batches -= 1
+        if not place.segment.batches:
+            place.segment.path.unlink(missing_ok=True)
+            self.size_bytes -= place.segment.size_bytes
+
+    def scan(self) -> Iterator[tuple[str, int, Place]]:
+        """The whole batches that an earlier process left."""
+        for table in TABLES:
+            for path in self.directory.glob(f"{table}.*"):
+                segment, size_bytes = Segment(path), path.stat().st_size
+                with path.open("rb") as file:
+                    while len(head := file.read(_RECORD.size)) == _RECORD.size:
+                        seq, meta_bytes, data_bytes = _RECORD.unpack(head)
+                        if file.seek(meta_bytes + data_bytes, os.SEEK_CUR) > size_bytes:
+                            break
+                        yield table, seq, self._add(segment, meta_bytes, data_bytes)
+
+    def remove(self) -> None:
+        shutil.rmtree(self.directory, ignore_errors=True)
+
+    def _add(self, segment: Segment, meta_bytes: int, data_bytes: int) -> Place:
+        place = Place(segment, segment.size_bytes + _RECORD.size, meta_bytes, data_bytes)
+        segment.size_bytes += _RECORD.size + meta_bytes + data_bytes
+        self.size_bytes += _RECORD.size + meta_bytes + data_bytes
+        segment.batches += 1
+        return place
