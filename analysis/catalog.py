@@ -51,7 +51,7 @@ def sources(dir: Directory) -> list[Source]:
 def _find(found: list[Source], run: str) -> Source:
     if not isinstance(run, str):
         raise TypeError(f"run must be an id or a name, not {run!r}")
-    names = []
+    names: list[str] = []
     for source in [source for source in found if source.id == run] or reversed(found):
         if source.id == run or (name := read_info(source).name) == run:
             return source

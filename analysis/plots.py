@@ -14,7 +14,7 @@ from analysis.source import Source
 from tracer.protocol.tables import STATISTICS
 
 _POINTS = 1000
-_STYLES = {"forward": "-", "backward": "--"}
+_STYLES: dict[str, Any] = {"forward": "-", "backward": "--"}
 
 
 def plot_timing(source: Source, ax: Axes | None, time: str, top: int, filters: Filters) -> Axes:

@@ -1,7 +1,7 @@
 """One run: its tables, its tensors and its plots."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Unpack
+from typing import TYPE_CHECKING, Any, Literal, Unpack, cast
 
 import pandas as pd
 from numpy.typing import NDArray
@@ -100,11 +100,12 @@ class Run:
 
         return plots.plot_values(self._source, ax, statistic, top, filters)
 
-    def _table(self, table: str, engine: Engine, filters: Filters) -> Any:
+    def _table(self, table: str, engine: Engine, filters: Filters) -> pd.DataFrame:
         if engine not in ("pandas", "dask"):
             raise ValueError(f"engine must be 'pandas' or 'dask', not {engine!r}")
         where = select(self._source, table, filters).for_arrow()
         if engine == "dask":
-            return self._source.read_with_dask(table, where)
+            return cast(pd.DataFrame, self._source.read_with_dask(table, where))
         rows = self._source.read(table, where)
-        return rows.sort_by([(name, "ascending") for name in _EXECUTION_ORDER if name in rows.column_names]).to_pandas()
+        order = [(name, "ascending") for name in _EXECUTION_ORDER if name in rows.column_names]
+        return cast(pd.DataFrame, rows.sort_by(order).to_pandas())

@@ -10,7 +10,8 @@ def timing_summary(source: Source, filters: Filters) -> pd.DataFrame:
     where, parameters = select(source, "timings", filters).for_sql()
     query = f"""
         WITH phases AS (
-            SELECT node, phase = 'forward' AS is_forward, count(*) AS n, sum(total_ns)::DOUBLE AS total, sum(self_ns)::DOUBLE AS own
+            SELECT node, phase = 'forward' AS is_forward, count(*) AS n,
+                sum(total_ns)::DOUBLE AS total, sum(self_ns)::DOUBLE AS own
             FROM timings WHERE {where} GROUP BY node, phase
         )
         SELECT

@@ -155,7 +155,8 @@ class Server:
         return wanted
 
     def _close(self, run: OpenRun) -> None:
-        if all([self._attempt(table.close) for table in run.tables.values()]):
+        closed = [self._attempt(table.close) for table in run.tables.values()]
+        if all(closed):
             del self._runs[run.id]
         else:
             for stream in run.streams.values():

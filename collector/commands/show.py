@@ -15,7 +15,8 @@ if TYPE_CHECKING:
 _STEPS = """
     SELECT count(DISTINCT step) AS count, median(duration_ns) AS median_ns,
         arg_min(loss, step) AS first_loss, arg_max(loss, step) AS last_loss,
-        coalesce(sum(dropped_rows), 0)::BIGINT AS dropped_rows, coalesce(sum(skipped_tensors), 0)::BIGINT AS skipped_tensors
+        coalesce(sum(dropped_rows), 0)::BIGINT AS dropped_rows,
+        coalesce(sum(skipped_tensors), 0)::BIGINT AS skipped_tensors
     FROM steps
 """
 _TIMES = {

@@ -35,7 +35,7 @@ def claim(root: Path, number: int) -> Writer | None:
         if not (_directory(root) / f"w{number}.lock").exists():
             raise
         return None  # another user's, in a shared directory
-    return lock and Writer(root, number, lock)
+    return Writer(root, number, lock) if lock else None
 
 
 def claim_lowest(root: Path) -> Writer:

@@ -59,6 +59,8 @@ class Recorder:
         self._refresh()
         if not self.tracing:
             self.lanes = Lanes()  # calls in progress will not report their end
+            if self.steps.current:
+                self.steps.current.has_graph = False  # nor will we see the next minibatch's call
         for adapter in self.adapters.values():
             adapter.apply()
 

@@ -15,7 +15,7 @@ def _mix(x: NDArray[np.int64]) -> NDArray[np.uint32]:
     bits = x.astype(np.uint32)
     bits = (bits ^ (bits >> 16)) * np.uint32(0x85EBCA6B)
     bits = (bits ^ (bits >> 13)) * np.uint32(0xC2B2AE35)
-    return bits ^ (bits >> 16)
+    return bits ^ (bits >> np.uint32(16))
 
 
 def signs(index: NDArray[np.int64]) -> NDArray[np.float64]:

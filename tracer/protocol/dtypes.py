@@ -9,7 +9,8 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
     if name.startswith(("bfloat", "float8")):
         import ml_dtypes
 
-        return np.dtype(getattr(ml_dtypes, name))
+        extended: np.dtype[Any] = np.dtype(getattr(ml_dtypes, name))
+        return extended
     if (dtype := np.dtype(name)).kind not in "biufc":  # an object array made from stored bytes would hold pointers
         raise TypeError(f"{name} is no type of number")
     return dtype

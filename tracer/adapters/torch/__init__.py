@@ -33,6 +33,8 @@ class TorchAdapter(Adapter):
         self._parameters = Parameters(recorder, self._gradients)
         self._loop = Loop(recorder, self._gradients, self._parameters)
         self.modules = ModuleHooks(recorder, self._gradients, self._parameters, self._loop, watched)
+        self._graphs_before = internals.count_compiled_graphs()
+        self._was_traced = False
         self._installed: dict[Any, list[Any]] = {}
 
     def apply(self) -> None:
@@ -78,13 +80,14 @@ class TorchAdapter(Adapter):
 
     def end_step(self, step: Step) -> None:
         self._loop.release(step)
-        if self._recorder.tracing and internals.has_compiled_graphs():
-            self._recorder.notes.once(
-                "compiled",
-                "cannot see inside torch.compile: a compiled region stays compiled, and its nodes are missing.",
-            )
+        # No hook fires in a compiled region. Its signs are a new graph, or training with no model in sight.
+        graphs = internals.count_compiled_graphs()
+        is_blind = step.has_backward and not step.calls and self._was_traced
+        if self._recorder.tracing and (graphs > self._graphs_before or (graphs and is_blind)):
+            self.modules.note_compiled()
 
     def begin_step(self) -> None:
+        self._was_traced = self._recorder.tracing
         self._gradients.remove_leaf_hooks()
         self._parameters.begin_step()
         self.modules.recomputation.begin_step()

@@ -1,4 +1,4 @@
-"""Records the gradients of node outputs. Hooks sit on the graph, since a module's backward hook forbids in-place ops."""
+"""Records the gradients of node outputs, by hooks on the graph: a module's backward hook forbids in-place ops."""
 
 from collections.abc import Callable
 from time import perf_counter_ns
@@ -83,7 +83,7 @@ class Gradients:
         try:
             if prepare and not internals.is_wrapped(gradient) and not internals.is_legacy_batched(gradient):
                 gradient = prepare(gradient)
-            reading = tensors.read(gradient, step.level, self.divisor, recorder.skip)  # type: ignore[arg-type]
+            reading = tensors.read(gradient, step.level, self.divisor, recorder.skip)
             for node, index, call in targets:
                 if call is None:
                     position = next(step.positions)

@@ -55,9 +55,13 @@ def count_global_hooks() -> int:
     return sum(len(getattr(torch.nn.modules.module, f"_global_{table}")) for table in tables)
 
 
-def has_compiled_graphs() -> bool:
+def count_compiled_graphs() -> int:
     counters = getattr(sys.modules.get("torch._dynamo.utils"), "counters", {})
-    return "stats" in counters and counters["stats"]["unique_graphs"] > 0
+    return int(counters["stats"]["unique_graphs"]) if "stats" in counters else 0
+
+
+def is_compiled(module: Any) -> bool:
+    return type(module).__name__ == "OptimizedModule" or module._compiled_call_impl is not None
 
 
 @contextlib.contextmanager
@@ -76,4 +80,4 @@ def version_of(tensor: torch.Tensor) -> Callable[[], int]:
 
 
 def loss_scale(scaler: Any) -> torch.Tensor | None:
-    return scaler._scale if scaler.is_enabled() else None  # type: ignore[no-any-return]
+    return scaler._scale if scaler.is_enabled() else None

@@ -135,9 +135,15 @@ class ModuleHooks:
         except Exception as error:
             recorder.fault("tracing", error)
 
+    def note_compiled(self) -> None:
+        message = "cannot see inside torch.compile: a compiled region stays compiled, and its nodes are missing."
+        self._recorder.notes.once("compiled", message)
+
     def _find(self, module: Module, running: Model | None, frame: FrameType) -> Member | None:
         if isinstance(module, torch.jit.ScriptModule):
             self._recorder.notes.once("scripted", "cannot see inside a TorchScript module: it is traced as one node.")
+        if internals.is_compiled(module):
+            self.note_compiled()
         return self.models.find(module, running, frame)
 
     def _step_for(self, lane: Lane, member: Member, module: Module) -> Step:

@@ -1,8 +1,9 @@
 """Finds the outermost module that owns a given one. A module does not know its parent, so the heap is searched."""
 
 import gc
-import itertools
 from collections import defaultdict
+from itertools import chain, compress, starmap
+from typing import Any
 
 from torch.nn import Module
 
@@ -51,7 +52,10 @@ def lineage(module: Module) -> list[Module]:
 
 
 def _all_modules() -> list[Module]:
-    # One expression that runs wholly in C. No other thread may run while we hold every object,
+    # Lazy steps that one call of `list` runs wholly in C. No other thread may run while we hold every object,
     # since a tuple that it is still building cannot be resized then.
-    objects, twins = itertools.tee(itertools.chain.from_iterable(itertools.starmap(gc.get_objects, [()])))
-    return list(itertools.compress(objects, map(Module.__subclasscheck__, map(type, twins))))
+    heap: list[Any] = []
+    fill = map(heap.extend, starmap(gc.get_objects, [()]))
+    modules = compress(heap, map(Module.__subclasscheck__, map(type, heap)))
+    clear = starmap(heap.clear, [()])
+    return [found for found in list(chain(fill, modules, clear)) if found is not None]

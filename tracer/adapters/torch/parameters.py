@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch.nn.parameter import UninitializedTensorMixin
+from torch.nn.parameter import is_lazy
 
 from tracer.adapters.torch import internals, tensors
 from tracer.adapters.torch.gradients import Gradients, Target, transient
@@ -91,7 +91,7 @@ class Parameters:
         for slot, needs_value in unread:
             if step.level and (tensor := slot.tensor()) is not None and not internals.is_wrapped(tensor):
                 if needs_value:
-                    self._record_value(slot.node, tensor, step)
+                    self._record_value(slot.node, tensor, step, next(step.positions))
                 if slot.gradient_step != step.number and tensor.is_leaf:
                     self._gradients.record(tensor.grad, slot.targets)
 
@@ -114,30 +114,30 @@ class Parameters:
         return owned[attribute]
 
     def _visit(self, slot: Slot, tensor: torch.Tensor, step: Step) -> None:
-        node = slot.node
+        node, position = slot.node, next(step.positions)
         if not node.announced:
-            self._recorder.announce(node, step, next(step.positions), dict(parent=slot.owner.site.name, inputs=[]))
+            self._recorder.announce(node, step, position, dict(parent=slot.owner.site.name, inputs=[]))
         if not node.selected:
             slot.unhook()
             return
         if type(tensor) is not torch.nn.Parameter:
-            if isinstance(tensor, UninitializedTensorMixin):
+            if is_lazy(tensor):
                 self._lazy.append(slot)
                 return
             self._unread.append((slot, internals.is_wrapped(tensor)))
             if internals.is_wrapped(tensor):
                 return
-        self._record_value(node, tensor, step)
+        self._record_value(node, tensor, step, position)
         if tensor._backward_hooks is not slot.hooks:
             slot.unhook()
             if tensor.requires_grad:
                 slot.handle = tensor.register_hook(transient(lambda gradient: self._on_gradient(slot, gradient)))
                 slot.hooks = tensor._backward_hooks
 
-    def _record_value(self, node: Node, tensor: torch.Tensor, step: Step) -> None:
+    def _record_value(self, node: Node, tensor: torch.Tensor, step: Step, position: int) -> None:
         recorder = self._recorder
         reading = tensors.read(tensor, step.level, 1.0, recorder.skip)
-        recorder.value(step, node, next(step.positions), FORWARD, 0, reading)
+        recorder.value(step, node, position, FORWARD, 0, reading)
 
     def _on_gradient(self, slot: Slot, gradient: torch.Tensor | None) -> None:
         step = self._recorder.steps.current

@@ -1,0 +1,25 @@
+"""Resident memory of the training process and of its private collector, over 10,000 steps of `tiny`."""
+
+import tempfile
+
+import psutil
+import torch
+from workloads import tiny
+
+import tracer
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    with tempfile.TemporaryDirectory() as folder:
+        tracer.configure(dir=folder)
+        tracer.set_trace_level(1000)
+        tracer.set_node_timing(True)
+        model, step = tiny()
+        for number in range(1, 10_001):
+            step()
+            if number % 1000 == 0:
+                trainer, collector = (
+                    p.memory_info().rss / 1e6 for p in (psutil.Process(), *psutil.Process().children())
+                )
+                print(f"step {number:6,}: trainer {trainer:.1f} MB, collector {collector:.1f} MB", flush=True)
+        assert tracer.finish()

@@ -1,0 +1,69 @@
+import os
+import tempfile
+
+import hypothesis
+import matplotlib
+import pytest
+from support import Daemon
+
+import analysis
+import tracer
+
+matplotlib.use("agg")
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture
+def runtime_dir():
+    with tempfile.TemporaryDirectory(dir="/tmp") as directory:  # short, as socket paths must be
+        yield directory
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, runtime_dir, monkeypatch):
+    """Each test has its own directory, and sees neither the user's daemon nor their variables."""
+    for name in [name for name in os.environ if name.startswith("TRACER_")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("TRACER_STRICT", "1")
+    monkeypatch.setenv("XDG_RUNTIME_DIR", runtime_dir)
+    monkeypatch.setenv("XDG_CONFIG_HOME", runtime_dir)
+    monkeypatch.chdir(tmp_path)
+    yield
+    tracer.finish(timeout=5)
+
+
+@pytest.fixture(scope="session")
+def shared_daemon():
+    with tempfile.TemporaryDirectory(dir="/tmp") as directory:
+        daemon = Daemon(f"{directory}/store", env={"XDG_RUNTIME_DIR": directory, "XDG_CONFIG_HOME": directory})
+        yield daemon
+        daemon.stop()
+
+
+@pytest.fixture
+def finished(isolated, shared_daemon, monkeypatch):
+    """Sends this test's rows to a running daemon. Calling it ends the run and opens it."""
+    monkeypatch.setenv("TRACER_COLLECTOR", shared_daemon.endpoint)
+
+    def finish():
+        run = tracer.current_run()
+        assert tracer.finish()
+        return analysis.open_run(shared_daemon.store, run=run.id)
+
+    return finish
+
+
+@pytest.fixture
+def start_daemon(isolated, tmp_path):
+    daemons = []
+
+    def start(endpoint=None, store=tmp_path / "store", **options):
+        daemons.append(Daemon(store, endpoint, **options))
+        return daemons[-1]
+
+    yield start
+    for daemon in daemons:
+        if daemon.process.returncode is None:
+            daemon.kill()

@@ -1,0 +1,263 @@
+"""Programs end with the same parameters, traced or not."""
+
+import copy
+import io
+import json
+import threading
+import warnings
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils import parametrizations, rnn
+from torch.utils.flop_counter import FlopCounterMode
+from torch_support import CASES, Apply, Net, batch, run_case, sgd, steps_of, train
+
+import tracer
+
+
+def trace_everything():
+    tracer.set_trace_level(1_000_000)
+    tracer.set_node_timing(True)
+
+
+MODES = {"modules": trace_everything}
+
+
+@pytest.fixture(params=MODES)
+def switch_on(request):
+    return MODES[request.param]
+
+
+@pytest.mark.parametrize("name", json.loads((CASES / "cases.json").read_text()))
+def test_sample_programs(finished, switch_on, name):
+    expected = run_case(name)
+    switch_on()
+    assert run_case(name) == expected
+    run = finished()
+    values, timings = run.values(), run.timings()
+    assert not values.empty and not timings.empty
+    assert not values.duplicated(["step", "node", "phase", "output"]).any()
+    assert not timings.duplicated(["step", "node", "phase"]).any()
+
+
+def packed_sequences():
+    model = nn.LSTM(4, 3, bidirectional=True)
+    return train(
+        model, 3, inputs=lambda: rnn.pack_sequence([batch(5), batch(2)]), loss=lambda y: y[0].data.sum() + y[1][0].sum()
+    )
+
+
+def sparse_gradients():
+    model = nn.EmbeddingBag(50, 4, sparse=True)
+    return train(model, 3, torch.optim.SparseAdam(model.parameters()), inputs=lambda: torch.randint(50, (3, 4)))
+
+
+def double_backward():
+    model = Net()
+
+    def penalty(output):
+        (slope,) = torch.autograd.grad(output.sum(), model.fc.weight, create_graph=True)
+        return slope.square().sum() + output.mean()
+
+    return train(model, 3, loss=penalty)
+
+
+def lazy_modules():
+    model = nn.Sequential(nn.LazyLinear(3), nn.LazyBatchNorm1d())
+    model(batch())
+    return train(model, 2)
+
+
+def meta_modules():
+    with torch.device("meta"):
+        model = Net()
+        model(batch()).sum().backward()
+    model.zero_grad()
+    model.to_empty(device="cpu").load_state_dict(Net().state_dict())
+    return train(model, 2)
+
+
+def threads():
+    model, x, results = Net(), batch(), {}
+
+    def work(index):
+        for _ in range(30):
+            results[index] = torch.autograd.grad(model(x * index).sum(), model.fc.weight)[0]
+
+    workers = [threading.Thread(target=work, args=[index]) for index in range(4)]
+    [worker.start() for worker in workers], [worker.join() for worker in workers]
+    model.fc.weight.grad = sum(results[index] for index in range(4))
+    sgd(model).step()
+    return model
+
+
+def a_module_that_raises():
+    model = Net()
+    with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
+        model(torch.ones(3, 7))
+    return train(model, 2)
+
+
+def a_backward_that_raises():
+    model = Net()
+    output = model(batch())
+    output.register_hook(lambda gradient: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        output.sum().backward()
+    return train(model, 2)
+
+
+def retained_graph():
+    model = Net()
+    output = model(batch())
+    torch.autograd.grad(output.sum(), model.fc.bias, retain_graph=True)
+    output.sum().backward(inputs=[model.fc.weight])
+    sgd(model).step()
+    return model
+
+
+def lbfgs():
+    model, x = Net(), batch()
+    optimizer = torch.optim.LBFGS(model.parameters(), max_iter=3)
+
+    def closure():
+        optimizer.zero_grad()
+        loss = model(x).square().sum()
+        loss.backward()
+        return loss
+
+    optimizer.step(closure)
+    return model
+
+
+def parametrized():
+    model = Net()
+    parametrizations.spectral_norm(model.fc)
+    parametrizations.weight_norm(model.head)
+    return train(model, 3)
+
+
+def swapped_tensors():
+    model = train(Net())
+    torch.__future__.set_swap_module_params_on_conversion(True)
+    try:
+        model.double().float()
+    finally:
+        torch.__future__.set_swap_module_params_on_conversion(False)
+    return train(model)
+
+
+def scripted_traced_and_exported():
+    model = Net()
+    with warnings.catch_warnings(action="ignore"):
+        copies = [torch.jit.script(model), torch.jit.trace(model, batch()), torch.fx.symbolic_trace(model)]
+        copies.append(torch.export.export(model, (batch(),)).module())
+    for duplicate in copies:
+        train(duplicate)
+    return model
+
+
+def jacobians():
+    model, x = Net(), batch(1)
+    slopes = torch.func.jacrev(model)(x) + torch.func.jacfwd(model)(x)
+    slopes = slopes + torch.autograd.functional.jacobian(model, x, vectorize=True, create_graph=True)
+    slopes.square().sum().backward()
+    sgd(model).step()
+    return model
+
+
+def under_the_program_s_own_mode():
+    model = nn.Sequential(Net(), Apply(lambda x: x.view(-1)))
+    with FlopCounterMode(display=False) as counter:
+        train(model, inputs=lambda: torch.randn(2, 3, 4))
+    model[0].fc.bias.data += counter.get_total_flops()
+    return model
+
+
+def saved_outputs_warn_of_nothing():
+    model = Net()
+    with warnings.catch_warnings(action="error"):
+        output = model(batch())
+        torch.save([model, output, model.fc.weight.grad], io.BytesIO())
+    return train(copy.deepcopy(model))
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        *(packed_sequences, sparse_gradients, double_backward, lazy_modules, meta_modules, threads),
+        *(a_module_that_raises, a_backward_that_raises, retained_graph, lbfgs, parametrized, swapped_tensors),
+        *(scripted_traced_and_exported, jacobians, under_the_program_s_own_mode, saved_outputs_warn_of_nothing),
+    ],
+)
+def test_their_relatives(finished, switch_on, program):
+    def result():
+        torch.manual_seed(0)
+        return [parameter.tolist() for parameter in program().parameters()], torch.rand(1).item()
+
+    expected = result()
+    switch_on()
+    assert result() == expected
+    values = finished().values(phase="forward")
+    assert not values.empty and not values.duplicated(["step", "node", "output"]).any()
+
+
+def compile_module(model, **options):
+    return torch.compile(model, **options)
+
+
+def compile_in_place(model, **options):
+    model.compile(**options)
+    return model
+
+
+def compile_function(model, **options):
+    return torch.compile(lambda x: model(x), **options)
+
+
+@pytest.mark.parametrize("how", [compile_module, compile_in_place, compile_function])
+def test_a_compiled_region_stays_compiled(finished, switch_on, how, capsys):
+    graphs, calls = [], []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return lambda *args: calls.append(graph) or graph(*args)
+
+    torch.compiler.reset()
+    switch_on()
+    model = Net()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", message=".*global hooks")
+        train(how(model, backend=backend, fullgraph=True), 3, sgd(model))
+    run = finished()
+    assert len(graphs) == 1 and len(calls) == 3
+    assert list(run.steps().train_step) == [0, 1, 2]
+    assert list(run.notes().topic) == ["compiled"]
+    assert capsys.readouterr().err.count("cannot see inside torch.compile") == 1
+
+
+def test_a_compiled_model_with_a_graph_break(finished, switch_on):
+    torch.compiler.reset()
+    switch_on()
+    model = nn.Sequential(Net(), Apply(lambda x: torch._dynamo.graph_break() or x), nn.Linear(2, 2))
+    train(torch.compile(model, backend="aot_eager"), 3)
+    run = finished()
+    assert steps_of(run, "Sequential") == steps_of(run, "Sequential.0.fc.weight", "backward") == [0, 1, 2]
+
+
+def test_finish_leaves_torch_as_it_was(finished, switch_on):
+    def state():
+        hooks = nn.modules.module
+        return [
+            *(torch.autograd._engine_run_backward, torch.amp.GradScaler.scale, hooks._has_any_global_hook),
+            *(hooks._has_any_global_hook(), torch._C._len_torch_dispatch_stack()),
+            len(torch.optim.Optimizer.profile_hook_step.__globals__["_global_optimizer_post_hooks"]),
+        ]
+
+    before = state()
+    switch_on()
+    model = train(Net())
+    finished()
+    assert state() == before
+    assert not model.fc.weight._backward_hooks

@@ -1,0 +1,193 @@
+"""One suite for every adapter. A program is `Net`, which doubles its input twice through one shared `double`."""
+
+import time
+
+import numpy as np
+import pytest
+import torch
+from torch_support import Apply
+
+import tracer
+
+
+class NumpyProgram:
+    root, inner = "Net", "double"
+
+    def __init__(self, pause_s=0.0):
+        @tracer.node
+        def double(x):
+            time.sleep(pause_s)
+            return 2 * x
+
+        self.run = tracer.node(name="Net")(lambda x: double(double(x)))
+
+
+class TorchProgram:
+    root, inner = "Net", "Net.twice"
+
+    def __init__(self, pause_s=0.0):
+        class Net(torch.nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.unused = torch.nn.Parameter(torch.zeros(1))
+                self.twice = Apply(lambda x: time.sleep(pause_s) or 2 * x)
+
+            def forward(self, x):
+                return self.twice(self.twice(x))
+
+        self.model = Net().eval()
+        tracer.configure(exclude="*.unused")
+
+    def run(self, x):
+        return self.model(torch.from_numpy(x)).numpy()
+
+
+@pytest.fixture(params=[NumpyProgram, TorchProgram])
+def build(request):
+    return request.param
+
+
+X = np.array([[1.0, -2.0, 0.0]], np.float32)
+
+
+def test_names_order_and_values(build, finished):
+    program = build()
+    tracer.set_trace_level(1000)
+    results = [program.run(X * step) for step in (1, 2)]
+    run = finished()
+    names = [program.inner, f"{program.inner}#2", program.root]
+    values = run.values()
+    assert list(values.node) == names * 2
+    assert list(values.step) == [0, 0, 0, 1, 1, 1]
+    assert list(values.abs_sum) == [6, 12, 12, 12, 24, 24]
+    np.testing.assert_array_equal(results[1], 8 * X)
+    nodes = run.nodes(nodes=names).set_index("node")
+    assert list(nodes.parent[names[:2]]) == [program.root] * 2
+    assert list(nodes.inputs[names[1]]) == [program.inner]
+    assert set(nodes.file) == {__file__}
+
+
+@pytest.mark.parametrize(("level", "tables"), [(1, 1), (999, 1), (1000, 2), (999_999, 2), (1_000_000, 3)])
+def test_levels_are_cumulative(build, finished, level, tables):
+    program = build()
+    tracer.set_trace_level(level)
+    program.run(X)
+    run = finished()
+    assert [len(rows) for rows in (run.shapes(), run.values(), run.tensors())] == [3] * tables + [0] * (3 - tables)
+    assert run.timings().empty
+    assert list(run.steps().level) == [level]
+
+
+def test_shapes_are_stored_when_they_change(build, finished):
+    program = build()
+    tracer.set_trace_level(1)
+    for rows in (2, 2, 3, 3, 2):
+        program.run(np.ones((rows, 4), np.float32))
+    shapes = finished().shapes(nodes=program.root)
+    assert [(row.step, list(row.shape)) for row in shapes.itertuples()] == [(0, [2, 4]), (2, [3, 4]), (4, [2, 4])]
+    assert set(zip(shapes.dtype, shapes.device, strict=True)) == {("float32", "cpu")}
+
+
+def test_full_tensors(build, finished):
+    program = build()
+    tracer.set_trace_level(1_000_000)
+    large = np.random.default_rng(0).standard_normal((1500, 1000), np.float32).T  # two chunks, and strided
+    for x in (large, np.empty((0, 3), np.float32)):
+        program.run(x)
+    run = finished()
+    np.testing.assert_array_equal(run.tensor(program.root, 0), 4 * large, strict=True)
+    assert run.tensor(program.root, 1).shape == (0, 3)
+
+
+def test_timing_at_level_0(build, finished):
+    program = build(pause_s=0.02)
+    tracer.set_node_timing(True)
+    before_ns = time.time_ns()
+    program.run(X)
+    run = finished()
+    first, second, root = run.timings().itertuples()
+    assert min(first.self_ns, second.self_ns) >= 20e6
+    assert root.total_ns == root.self_ns + first.total_ns + second.total_ns
+    assert before_ns < root.start_ns < first.start_ns < second.start_ns < time.time_ns()
+    assert run.values().empty and run.shapes().empty
+
+
+def test_filters_and_every(build, finished):
+    program = build()
+    tracer.set_trace_level(1000)
+    tracer.configure(include=f"{program.inner}*", exclude=["*#2"], every=3)
+    for _ in range(7):
+        program.run(X)
+    run = finished()
+    assert list(zip(run.values().step, run.values().node, strict=True)) == [(n, program.inner) for n in (0, 3, 6)]
+    assert list(run.steps().level) == [1000, 0, 0, 1000, 0, 0, 1000]
+
+
+def test_steps_by_hand(build, finished):
+    program = build()
+    tracer.set_trace_level(1000)
+    for number in (100, None, 50):
+        tracer.step(number)
+        program.run(X)
+        program.run(X)
+    run = finished()
+    assert list(run.values(nodes=f"{program.root}#2").step) == [100, 101, 102]
+    assert "must rise" in run.notes().message.item()
+
+
+def test_a_node_that_raises(build, finished):
+    program = build(pause_s=-1)
+    tracer.set_trace_level(1000)
+    with pytest.raises(ValueError, match="non-negative"):
+        program.run(X)
+    del program
+    program = build()
+    program.run(X)
+    assert list(finished().values().step) == [1, 1, 1]
+
+
+def test_a_step_that_never_ends_is_cut(build, finished, monkeypatch):
+    monkeypatch.setattr("tracer.core.steps.MAX_STEP_NODES", 6)
+    program = build()
+    tracer.set_trace_level(1000)
+    tracer.step()
+    for _ in range(6):
+        program.run(X)
+    run = finished()
+    assert list(run.values().groupby("step").size()) == [6, 6, 6]
+    assert list(run.notes().topic) == ["long step"]
+
+
+def test_our_own_fault_switches_one_probe_off(build, finished, monkeypatch, capsys):
+    monkeypatch.delenv("TRACER_STRICT")
+    program = build()
+    tracer.set_trace_level(1000)
+    tracer.set_node_timing(True)
+    monkeypatch.setattr("tracer.core.recorder._pack_value_key", lambda *_: 1 / 0)
+    for _ in range(3):
+        np.testing.assert_array_equal(program.run(X), 4 * X)
+    run = finished()
+    assert capsys.readouterr().err.count("values switched off") == 1
+    assert "ZeroDivisionError" in run.notes().message.item()
+    assert len(run.timings()) == 9
+
+
+def test_our_own_fault_raises_when_strict(build, finished, monkeypatch):
+    program = build()
+    tracer.set_trace_level(1000)
+    monkeypatch.setattr("tracer.core.recorder._pack_value_key", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        program.run(X)
+
+
+def test_what_a_numpy_node_can_return(finished):
+    tracer.set_trace_level(1_000_000)
+    masked = np.ma.array([1.0, 100.0], mask=[False, True])
+    tracer.node(name="mixed")(
+        lambda: {"a": (np.ones(3), None), "b": np.float32(-2), "c": np.array(["x"]), "d": masked}
+    )()
+    tracer.node(name="number")(lambda: -1.5)()
+    run = finished()
+    assert run.values()[["output", "abs_sum"]].to_numpy().tolist() == [[0, 3], [1, 2], [3, 1], [0, 1.5]]
+    assert run.tensor("number", 0).shape == ()
+    assert run.steps().skipped_tensors.item() == 1
