@@ -102,7 +102,8 @@ def test_timing_summary(run):
 
 
 def test_sql(run):
-    query = "SELECT 'é', max(abs_sum) AS top FROM values JOIN (VALUES ('Net')) AS v(node) USING (node) WHERE values.step < ?"
+    query = """SELECT 'é', max(abs_sum) AS top FROM values JOIN (VALUES ('Net')) AS v(node) USING (node)
+            WHERE values.step < ?"""
     assert run.sql(query, [3]).top.item() == 12
     assert run.sql("SELECT count(*) AS n FROM notes").n.item() == 0
 

@@ -124,7 +124,7 @@ def test_a_new_name_begins_a_new_run(finished):
 
 
 def test_code_wins_over_flags_and_flags_over_variables(tmp_path):
-    code = "tracer.configure(run='code'); print(sys.argv[1:], __name__, sys.path[0]); [layer(np.ones(2)) for _ in range(4)]"
+    code = "tracer.configure(run='code'); print(sys.argv[1:], __name__, sys.path[0]); [*map(layer, np.ones(4))]"
     (tmp_path / "src").mkdir()
     script = write_script(tmp_path / "src", NUMPY_PROGRAM, code)
     variables = {"TRACER_RUN": "variable", "TRACER_EVERY": "3", "TRACER_DIR": "from variable"}

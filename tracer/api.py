@@ -90,8 +90,8 @@ def current_run() -> RunInfo | None:
 
 def flush(timeout: float = 30) -> bool:
     """Waits until plain pandas can read all rows so far, and returns whether it can."""
-    session = _session()
-    return session.flush(_seconds(timeout)) if session else True
+    session, timeout = _session(), _seconds(timeout)
+    return session.flush(timeout) if session else True
 
 
 def finish(timeout: float = 30) -> bool:

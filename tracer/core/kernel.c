@@ -34,6 +34,12 @@ typedef struct {
     int64_t numel, size[MAX_AXES], stride_bytes[MAX_AXES];
 } Tensor;
 
+/* An element's sign in the fingerprint is the product of these two. */
+typedef struct {
+    const float *of_element;
+    double of_block;
+} Signs;
+
 static _Alignas(32) float SIGNS[BLOCK + 8 * SIGN_OFFSETS];
 static int use_avx2;
 
@@ -99,8 +105,8 @@ static void to_doubles(const char *data, int dtype, int n, double *out) {
 }
 
 /* The sums are of x * unit. */
-static void careful_portable(const double *x, const float *signs, int n, double unit, Totals *totals) {
-    Totals t = *totals;
+static Totals careful_portable(const double *x, const float *signs, int n, double unit) {
+    Totals t = NOTHING;
     for (int i = 0; i < n; i++) {
         if (!isfinite(x[i])) {
             isnan(x[i]) ? t.nans++ : t.infs++;
@@ -115,7 +121,7 @@ static void careful_portable(const double *x, const float *signs, int n, double 
         t.max = x[i] > t.max ? x[i] : t.max;
         t.zeros += x[i] == 0;
     }
-    *totals = t;
+    return t;
 }
 
 /* ---- AVX2 passes ---- */
@@ -134,48 +140,70 @@ REDUCE(total, _mm_add_pd)
 REDUCE(lowest, _mm_min_pd)
 REDUCE(highest, _mm_max_pd)
 
-/* n is a multiple of 16. Returns 0 if the block needs the careful pass. */
-AVX2 __attribute__((noinline)) static int fast_avx2(const float *x, const float *signs, size_t n, Totals *t) {
+/* What the fast pass has summed so far, lane by lane. */
+typedef struct {
+    __m256d abs_sum, sum, squares, fingerprint, zeros;
+    __m256 min, max;
+} Lanes;
+
+AVX2 static void clear_lanes(Lanes *lanes) {
+    lanes->abs_sum = lanes->sum = lanes->squares = lanes->fingerprint = lanes->zeros = _mm256_setzero_pd();
+    lanes->min = _mm256_set1_ps(INFINITY);
+    lanes->max = _mm256_set1_ps(-INFINITY);
+}
+
+AVX2 static Totals sum_lanes(const Lanes *l) {
+    __m128 low = _mm_min_ps(_mm256_castps256_ps128(l->min), _mm256_extractf128_ps(l->min, 1));
+    __m128 high = _mm_max_ps(_mm256_castps256_ps128(l->max), _mm256_extractf128_ps(l->max, 1));
+    return (Totals){total(l->abs_sum), total(l->sum), total(l->squares), total(l->fingerprint),
+                    lowest(_mm256_cvtps_pd(low)), highest(_mm256_cvtps_pd(high)), (int64_t)total(l->zeros)};
+}
+
+/* n is a multiple of 16. Adds nothing, and returns 0, if the block needs the careful pass. */
+AVX2 __attribute__((noinline)) static int fast_avx2(const float *x, Signs signs, size_t n, Lanes *lanes) {
     const __m256 zero = _mm256_setzero_ps(), magnitude = _mm256_castsi256_ps(_mm256_set1_epi32(0x7FFFFFFF));
     __m256 sum = zero, squares0 = zero, squares1 = zero, print0 = zero, print1 = zero;
-    __m256 low = _mm256_set1_ps(INFINITY), high = _mm256_set1_ps(-INFINITY);
+    __m256 low = lanes->min, high = lanes->max;
     __m256i zeros = _mm256_setzero_si256();
-    __m256 abs_parts[BLOCK / 256] = {0}; /* in memory: the loop needs every register */
-    for (size_t start = 0; start < n; start += 256) {
+    __m256 abs_parts[BLOCK / 256]; /* in memory: the loop needs every register */
+    for (size_t start = 0; start < BLOCK; start += 256) {
         /* At most 16 roundings reach an element, so abs_sum is within 16 * 2^-24 < 1e-6 for any input. */
         __m256 abs_part = zero;
         for (size_t i = start, end = start + 256 < n ? start + 256 : n; i < end; i += 16) {
-            __builtin_prefetch(x + i + 512);
+            __builtin_prefetch(x + i + 128);
             __m256 a = _mm256_loadu_ps(x + i), b = _mm256_loadu_ps(x + i + 8);
             __m256 abs_a = _mm256_and_ps(a, magnitude), abs_b = _mm256_and_ps(b, magnitude);
             abs_part = _mm256_add_ps(abs_part, _mm256_add_ps(abs_a, abs_b));
             sum = _mm256_add_ps(sum, _mm256_add_ps(a, b));
             squares0 = _mm256_fmadd_ps(a, a, squares0);
             squares1 = _mm256_fmadd_ps(b, b, squares1);
-            print0 = _mm256_fmadd_ps(a, _mm256_load_ps(signs + i), print0);
-            print1 = _mm256_fmadd_ps(b, _mm256_load_ps(signs + i + 8), print1);
+            print0 = _mm256_fmadd_ps(a, _mm256_load_ps(signs.of_element + i), print0);
+            print1 = _mm256_fmadd_ps(b, _mm256_load_ps(signs.of_element + i + 8), print1);
             low = _mm256_min_ps(low, _mm256_min_ps(a, b));
             high = _mm256_max_ps(high, _mm256_max_ps(a, b));
-            zeros = _mm256_sub_epi32(zeros, _mm256_cmpeq_epi32(_mm256_castps_si256(abs_a), _mm256_setzero_si256()));
-            zeros = _mm256_sub_epi32(zeros, _mm256_cmpeq_epi32(_mm256_castps_si256(abs_b), _mm256_setzero_si256()));
+            /* Packing saturates, so only a zero packs to zero. */
+            __m256i packed = _mm256_packs_epi32(_mm256_castps_si256(abs_a), _mm256_castps_si256(abs_b));
+            zeros = _mm256_sub_epi16(zeros, _mm256_cmpeq_epi16(packed, _mm256_setzero_si256()));
         }
         abs_parts[start / 256] = abs_part;
     }
-    double size = total(widen(abs_parts[0]) + widen(abs_parts[1]) + widen(abs_parts[2]) + widen(abs_parts[3]));
-    double squares = total(widen(_mm256_add_ps(squares0, squares1)));
-    if (size != 0 && !(squares > 1e-30 && squares < INFINITY)) return 0;
-    t->abs_sum = size;
-    t->squares = squares;
-    t->sum = total(widen(sum));
-    t->fingerprint = total(widen(_mm256_add_ps(print0, print1)));
-    t->min = lowest(_mm256_cvtps_pd(_mm_min_ps(_mm256_castps256_ps128(low), _mm256_extractf128_ps(low, 1))));
-    t->max = highest(_mm256_cvtps_pd(_mm_max_ps(_mm256_castps256_ps128(high), _mm256_extractf128_ps(high, 1))));
-    t->zeros = (int64_t)total(widen(_mm256_cvtepi32_ps(zeros)));
+    __m256 squares = _mm256_add_ps(squares0, squares1);
+    __m256d abs_sum = (widen(abs_parts[0]) + widen(abs_parts[1])) + (widen(abs_parts[2]) + widen(abs_parts[3]));
+    int overflows = _mm256_movemask_ps(_mm256_cmp_ps(squares, _mm256_set1_ps(INFINITY), _CMP_NLT_UQ));
+    int vanishes = !_mm256_movemask_ps(_mm256_cmp_ps(squares, _mm256_set1_ps(1e-30f), _CMP_GT_OQ));
+    if (overflows || (vanishes && total(abs_sum) != 0)) return 0;
+    lanes->abs_sum += abs_sum;
+    lanes->squares += widen(squares);
+    lanes->sum += widen(sum);
+    lanes->fingerprint += widen(_mm256_add_ps(print0, print1)) * signs.of_block;
+    lanes->zeros += widen(_mm256_cvtepi32_ps(_mm256_madd_epi16(zeros, _mm256_set1_epi16(1))));
+    lanes->min = low;
+    lanes->max = high;
     return 1;
 }
 
 /* n is a multiple of 4. */
-AVX2 static void careful_avx2(const double *x, const float *signs, int n, double unit, Totals *t) {
+AVX2 static Totals careful_avx2(const double *x, const float *signs, int n, double unit) {
     const __m256d zero = _mm256_setzero_pd(), sign_bit = _mm256_set1_pd(-0.0), infinity = _mm256_set1_pd(INFINITY);
     __m256d abs_sum = zero, sum = zero, squares = zero, print = zero, low = infinity, high = -infinity;
     __m256i zeros = _mm256_setzero_si256(), nans = zeros, finites = zeros;
@@ -194,9 +222,8 @@ AVX2 static void careful_avx2(const double *x, const float *signs, int n, double
         finites = _mm256_sub_epi64(finites, _mm256_castpd_si256(finite));
     }
 #define COUNT(v) (v[0] + v[1] + v[2] + v[3])
-    *t = (Totals){total(abs_sum), total(sum),   total(squares), total(print),
-                  lowest(low),    highest(high), COUNT(zeros),   COUNT(nans),
-                  n - COUNT(finites) - COUNT(nans)};
+    return (Totals){total(abs_sum), total(sum), total(squares), total(print), lowest(low), highest(high),
+                    COUNT(zeros), COUNT(nans), n - COUNT(finites) - COUNT(nans)};
 }
 
 /* n is a positive multiple of 8. */
@@ -212,18 +239,19 @@ AVX2 static const float *to_floats_avx2(const char *data, int dtype, int n, floa
 }
 
 /* Takes the leading multiple of 16 elements, and returns how many that is. */
-AVX2 static int block_avx2(const char *data, int dtype, int n, const float *signs, double unit, Totals *t) {
+AVX2 static int block_avx2(const char *data, int dtype, int n, Signs signs, double unit, Lanes *lanes, Totals *totals) {
     float floats[BLOCK];
     double doubles[BLOCK];
     if (!(n &= ~15)) return 0;
     if (dtype <= BF16) {
         const float *x = to_floats_avx2(data, dtype, n, floats);
-        if (fast_avx2(x, signs, n, t)) return n;
+        if (fast_avx2(x, signs, n, lanes)) return n;
         for (int i = 0; i < n; i += 4) _mm256_storeu_pd(doubles + i, _mm256_cvtps_pd(_mm_loadu_ps(x + i)));
     } else if (dtype != F64) {
         to_doubles(data, dtype, n, doubles);
     }
-    careful_avx2(dtype == F64 ? (const double *)data : doubles, signs, n, unit, t);
+    Totals part = careful_avx2(dtype == F64 ? (const double *)data : doubles, signs.of_element, n, unit);
+    merge(totals, &part, signs.of_block);
     return n;
 }
 #endif
@@ -257,22 +285,31 @@ static Totals scan(const Tensor *x, double unit) {
     double staged[BLOCK], doubles[BLOCK];
     const int item = ITEM_BYTES[x->dtype];
     memset(index, 0, x->axes * sizeof *index);
+#ifdef HAVE_AVX2
+    _Alignas(32) Lanes lanes;
+    if (use_avx2) clear_lanes(&lanes);
+#endif
     for (int64_t start = 0; start < x->numel; start += BLOCK) {
         int n = x->numel - start < BLOCK ? (int)(x->numel - start) : BLOCK, done = 0;
         const char *data = x->axes ? (const char *)staged : x->data + start * item;
         if (x->axes) gather(x, index, n, (char *)staged);
         uint32_t key = mix((uint32_t)(start / BLOCK) + 1);
-        const float *signs = SIGNS + 8 * (key % SIGN_OFFSETS);
-        Totals part = NOTHING;
+        Signs signs = {SIGNS + 8 * (key % SIGN_OFFSETS), 1 - 2.0 * (key >> 31)};
 #ifdef HAVE_AVX2
-        if (use_avx2) done = block_avx2(data, x->dtype, n, signs, unit, &part);
+        if (use_avx2) done = block_avx2(data, x->dtype, n, signs, unit, &lanes, &totals);
 #endif
         if (done < n) {
             to_doubles(data + done * item, x->dtype, n - done, doubles);
-            careful_portable(doubles, signs + done, n - done, unit, &part);
+            Totals part = careful_portable(doubles, signs.of_element + done, n - done, unit);
+            merge(&totals, &part, signs.of_block);
         }
-        merge(&totals, &part, key >> 31 ? -1 : 1);
     }
+#ifdef HAVE_AVX2
+    if (use_avx2) {
+        Totals fast = sum_lanes(&lanes);
+        merge(&totals, &fast, 1);
+    }
+#endif
     return totals;
 }
 

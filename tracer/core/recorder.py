@@ -107,7 +107,8 @@ class Recorder:
     # Node events
 
     def enter(self, lane: Lane, step: Step, site: Site, owner: int, frame: FrameType | None, inputs: Any) -> Call:
-        repeat = next(step.repeats[site])
+        repeats = step.repeats
+        repeat = repeats[site] = repeats[site] + 1 if site in repeats else 0  # no call, so no other thread gets between
         node = site.nodes[repeat] if repeat < len(site.nodes) else self.names.node(site, repeat)
         call = lane.top = Call(node, step, lane.top, owner, frame)
         step.calls.append(call)

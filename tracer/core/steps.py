@@ -3,8 +3,7 @@
 import itertools
 import threading
 import time
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any
 
 from tracer.core.nodes import Site
@@ -26,9 +25,9 @@ class Step:
         self.level = 0
         self.timing = False
         self.recorded_level = 0
-        # Counters, since `next` is atomic when threads share a step.
+        # A counter, since `next` is atomic when threads share a step.
         self.positions = itertools.count()
-        self.repeats: defaultdict[Site, Iterator[int]] = defaultdict(itertools.count)
+        self.repeats: dict[Site, int] = {}
         self.calls: list[Call] = []
         self.producers: dict[Hashable, Any] | None = None
         """Which node made which tensor; kept only from the moment that the step shows a new node."""

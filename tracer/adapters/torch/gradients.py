@@ -1,6 +1,7 @@
 """Records the gradients of node outputs, by hooks on the graph: a module's backward hook forbids in-place ops."""
 
 from collections.abc import Callable
+from functools import partial
 from time import perf_counter_ns
 from typing import Any
 
@@ -38,7 +39,7 @@ class Gradients:
         graph_node, target = tensors.graph_node_of(tensor), (call.node, index, call)
         if graph_node is None:
             if tensor._base is None:
-                hook = transient(lambda gradient: self.record(gradient, [target]))
+                hook = transient(partial(self.record, [target]))
                 self._leaf_hooks.append(tensor.register_hook(hook))
             return
         slot = tensor.output_nr
@@ -51,35 +52,35 @@ class Gradients:
         if base is not None and _is_plain_view(tensor, base):
             self._watch_view(tensor, base, targets)
         else:
-            graph_node.register_prehook(lambda gradients: self.record(gradients[slot], targets))
+            internals.on_gradient(tensor, graph_node, partial(self.record, targets))
 
     def _watch_view(self, view: torch.Tensor, base: torch.Tensor, targets: list[Target]) -> None:
         """An in-place op on a view takes the view's node out of the graph. The gradient then reaches only the base."""
         version, first = internals.version_of(view), view._version
-        view_slot, base_slot = view.output_nr, base.output_nr
         base_layout = base.shape, base.stride()
         window = view.shape, view.stride(), int(view.storage_offset() - base.storage_offset())
 
-        def on_view(gradients: Any) -> None:
+        def on_view(gradient: Any) -> None:
             if version() == first:
-                self.record(gradients[view_slot], targets)
+                self.record(targets, gradient)
 
         def cut_window(gradient: torch.Tensor) -> torch.Tensor:
             with internals.unseen():
                 return gradient.new_empty_strided(*base_layout).copy_(gradient).as_strided(*window)
 
-        def on_base(gradients: Any) -> None:
+        def on_base(gradient: Any) -> None:
             if version() != first:
-                self.record(gradients[base_slot], targets, cut_window)
+                self.record(targets, gradient, cut_window)
 
-        view.grad_fn.register_prehook(on_view)  # type: ignore[union-attr]
-        base.grad_fn.register_prehook(on_base)  # type: ignore[union-attr]
+        internals.on_gradient(view, view.grad_fn, on_view)
+        internals.on_gradient(base, base.grad_fn, on_base)
 
-    def record(self, gradient: torch.Tensor | None, targets: list[Target], prepare: Any = None) -> None:
-        began_ns, recorder = perf_counter_ns(), self._recorder
+    def record(self, targets: list[Target], gradient: torch.Tensor | None, prepare: Any = None) -> None:
+        recorder = self._recorder
         step = recorder.steps.current
         if gradient is None or step is None or not step.level or (self.provisional and step.has_backward):
             return
+        began_ns = step.timing and perf_counter_ns()
         try:
             if prepare and not internals.is_wrapped(gradient) and not internals.is_legacy_batched(gradient):
                 gradient = prepare(gradient)
@@ -98,7 +99,7 @@ class Gradients:
                 recorder.value(step, node, position, BACKWARD, index, reading)
         except Exception as error:
             recorder.fault("values", error)
-        if step.timing:
+        if began_ns:
             recorder.lanes.lane.own_ns += perf_counter_ns() - began_ns
 
     def after_forward(self) -> None:

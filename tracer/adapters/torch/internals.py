@@ -71,6 +71,17 @@ def unseen() -> Iterator[None]:
         yield
 
 
+def on_gradient(tensor: torch.Tensor, graph_node: GraphNode, hook: Callable[[Any], None]) -> None:
+    """Like `register_hook` for a tensor that is no leaf, at a fifth of the cost, and leaving nothing on the tensor."""
+    if tensor._backward_hooks is None:
+        tensor._backward_hooks = {0: hook}  # type: ignore[assignment]
+        graph_node._register_hook_dict(tensor)
+        tensor._backward_hooks = None
+    else:
+        slot = tensor.output_nr
+        graph_node.register_prehook(lambda gradients: hook(gradients[slot]))
+
+
 def version_of(tensor: torch.Tensor) -> Callable[[], int]:
     """Follows the count of in-place writes to `tensor`, without keeping its memory alive."""
     with unseen():

@@ -55,13 +55,12 @@ class ModuleHooks:
     def _before(self, module: Module, args: Any) -> None:
         if is_compiling():
             return
-        began_ns = perf_counter_ns()
         try:
-            self.enter(module, args, sys._getframe(1), began_ns)
+            self.enter(module, args, perf_counter_ns(), sys._getframe(1))
         except Exception as error:
             self._recorder.fault("tracing", error)
 
-    def enter(self, module: Module, args: Any, frame: FrameType, began_ns: int) -> None:
+    def enter(self, module: Module, args: Any, began_ns: int, frame: FrameType) -> None:
         recorder = self._recorder
         if not recorder.tracing:
             return
@@ -82,7 +81,7 @@ class ModuleHooks:
             assert member is not None
             if self._begins_new_run(member, module):
                 successor: Any = recorder.renew().adapters["torch"]
-                successor.modules.enter(module, args, frame, perf_counter_ns())
+                successor.modules.enter(module, args, perf_counter_ns(), frame)
                 return
             step = self._step_for(lane, member, module)
         else:

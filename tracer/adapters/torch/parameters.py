@@ -1,5 +1,6 @@
 """Records each parameter's value when its model first runs in a step, and its gradient as it is computed."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -83,7 +84,7 @@ class Parameters:
     def after_backward(self) -> None:
         sums, self._sums = self._sums, {}
         for slot, gradient in sums.items():
-            self._gradients.record(gradient, slot.targets)
+            self._gradients.record(slot.targets, gradient)
 
     def before_update(self, step: Step) -> None:
         """Reads what was out of reach earlier: under `torch.func`, or where FSDP sets the gradient itself."""
@@ -91,9 +92,10 @@ class Parameters:
         for slot, needs_value in unread:
             if step.level and (tensor := slot.tensor()) is not None and not internals.is_wrapped(tensor):
                 if needs_value:
-                    self._record_value(slot.node, tensor, step, next(step.positions))
+                    reading = tensors.read(tensor, step.level, 1.0, self._recorder.skip)
+                    self._recorder.value(step, slot.node, next(step.positions), FORWARD, 0, reading)
                 if slot.gradient_step != step.number and tensor.is_leaf:
-                    self._gradients.record(tensor.grad, slot.targets)
+                    self._gradients.record(slot.targets, tensor.grad)
 
     def begin_step(self) -> None:
         self._read, self._lazy, self._unread, self._sums = set(), [], [], {}
@@ -114,9 +116,9 @@ class Parameters:
         return owned[attribute]
 
     def _visit(self, slot: Slot, tensor: torch.Tensor, step: Step) -> None:
-        node, position = slot.node, next(step.positions)
+        recorder, node, position = self._recorder, slot.node, next(step.positions)
         if not node.announced:
-            self._recorder.announce(node, step, position, dict(parent=slot.owner.site.name, inputs=[]))
+            recorder.announce(node, step, position, dict(parent=slot.owner.site.name, inputs=[]))
         if not node.selected:
             slot.unhook()
             return
@@ -127,17 +129,12 @@ class Parameters:
             self._unread.append((slot, internals.is_wrapped(tensor)))
             if internals.is_wrapped(tensor):
                 return
-        self._record_value(node, tensor, step, position)
+        recorder.value(step, node, position, FORWARD, 0, tensors.read(tensor, step.level, 1.0, recorder.skip))
         if tensor._backward_hooks is not slot.hooks:
             slot.unhook()
             if tensor.requires_grad:
-                slot.handle = tensor.register_hook(transient(lambda gradient: self._on_gradient(slot, gradient)))
+                slot.handle = tensor.register_hook(transient(partial(self._on_gradient, slot)))
                 slot.hooks = tensor._backward_hooks
-
-    def _record_value(self, node: Node, tensor: torch.Tensor, step: Step, position: int) -> None:
-        recorder = self._recorder
-        reading = tensors.read(tensor, step.level, 1.0, recorder.skip)
-        recorder.value(step, node, position, FORWARD, 0, reading)
 
     def _on_gradient(self, slot: Slot, gradient: torch.Tensor | None) -> None:
         step = self._recorder.steps.current
@@ -153,7 +150,7 @@ class Parameters:
             with torch.no_grad():
                 self._sums[slot] = gradient + self._sums[slot] if slot in self._sums else gradient.clone()
         else:
-            self._gradients.record(gradient, slot.targets)
+            self._gradients.record(slot.targets, gradient)
 
 
 def _has_changed(member: Member) -> bool:
