@@ -70,7 +70,7 @@ def _draw(ax: Axes | None, rows: pd.DataFrame, y_label: str, title: str, remark:
     for number, (node, of_node) in enumerate(rows.groupby("node", sort=False)):
         for phase, line in of_node.groupby("phase", sort=False):
             style = dict(color=f"C{number}", linestyle=_STYLES[str(phase)], marker="." if len(line) < 30 else None)
-            ax.plot(line.step, line.y, linewidth=1, label=f"{node} {phase}", **style)  # type: ignore[arg-type]
+            ax.plot(line.step, line.y, linewidth=1, label=f"{node} {phase}", **style)
         handles.append(Line2D([], [], color=f"C{number}", linewidth=3, label=_shortened(str(node))))
     handles += [Line2D([], [], color="0.3", linestyle=_STYLES[phase], label=phase) for phase in rows.phase.unique()]
     legend = ax.legend(

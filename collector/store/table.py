@@ -9,6 +9,7 @@ from collector.store import parquet
 from collector.store.parquet import StreamMarks
 from collector.store.writers import Writer, claim
 from tracer.protocol import paths
+from tracer.protocol.tables import TABLES
 
 COMMIT_AFTER_S = 1.0
 COMMIT_BYTES = 32 << 20
@@ -69,7 +70,7 @@ class TableWriter:
 
     def commit(self) -> None:
         # Tensors are too large to write twice, and gain nothing by it.
-        self._write(sealed=self._table == "tensors")
+        self._write(sealed="data" in TABLES[self._table].columns)
 
     def seal(self) -> None:
         """Commits too."""

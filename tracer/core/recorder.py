@@ -155,7 +155,7 @@ class Recorder:
                 forms[index] = form
                 self.rows.add("shapes", dict(row, shape=form[0], dtype=form[1], device=form[2]))
             if array is not None:
-                self.rows.add_tensor(dict(row, shape=array.shape, dtype=array.dtype.name), array)
+                self.rows.add_tensor("tensors", dict(row, shape=array.shape, dtype=array.dtype.name), array)
 
     def time(
         self, step: Step, node: Node, position: int, phase: int, start_ns: int, total_ns: int, self_ns: int

@@ -19,7 +19,7 @@ class RowBuffer:
         self.names: list[str] = []
         """What the `node` field of a packed row indexes."""
         self._rows: dict[str, deque[Row]] = {name: deque() for name, table in TABLES.items() if not table.packed}
-        self.add_tensor: Callable[[Row, NDArray[Any]], None] = lambda row, array: None
+        self.add_tensor: Callable[[str, Row, NDArray[Any]], None] = lambda table, row, array: None
         """Set by the sender. A full tensor must be copied before the program overwrites it, so it cannot wait here."""
         self.dropped = 0
 

@@ -97,6 +97,7 @@ def _option(default: Any, check: Callable[[Any], Any], help: str, read: Callable
 class Settings:
     level: int = _option(0, whole_number, "0 off, 1 shapes, 1000 statistics, 1000000 full tensors", _read_integer)
     timing: bool = _option(False, _switch, "time each node", _read_switch)
+    checked: bool = _option(False, _switch, "raise alarms for NaN, Inf, shapes and padding", _read_switch)
     dir: Path | None = _option(None, _directory, "where a private collector writes (default ./traces)")
     collector: str | None = _option(None, _endpoint, "the endpoint of a `collector serve`")
     run: str | None = _option(None, _text, "the run's name")

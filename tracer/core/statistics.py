@@ -59,9 +59,9 @@ def measure_with_twin(address: int, dtype: int, shape: Shape, strides: Shape | N
 
 measure: Callable[[int, int, Shape, Shape | None, float], bytes]
 try:
-    from tracer.core._kernel import choose, measure
+    from tracer.core import _kernel
 
-    KERNEL = choose(True)
+    measure, KERNEL = _kernel.measure, _kernel.choose(True)
 except ImportError:
     measure, KERNEL = measure_with_twin, "numpy"
 

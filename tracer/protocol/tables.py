@@ -88,6 +88,15 @@ TABLES = {
             Priority.FACTS,
         ),
         Table("notes", _STEP | dict(time_ns="int64", topic="string", message="string"), Priority.FACTS),
+        Table(
+            "alarms",
+            _NODE
+            | dict(alarm_id="int64", count="int64", kind="string")
+            | _SOURCE
+            | dict(message="string", reached="string", index="list<int64>", time_ns="int64", replay="string"),
+            Priority.FACTS,
+        ),
+        Table("evidence", _STEP | dict(alarm_id="int64", name="string") | _CHUNK, Priority.MEASUREMENTS),
         Table("shapes", _TENSOR | dict(shape="list<int64>", dtype="string", device="string"), Priority.MEASUREMENTS),
         Table("values", _TENSOR | STATISTICS, Priority.MEASUREMENTS, packed=True),
         Table(

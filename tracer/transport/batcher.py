@@ -32,6 +32,7 @@ class Batcher:
         self._lock = threading.RLock()
         self._chunks: list[tuple[Row, bytes]] = []
         self._chunk_bytes = 0
+        self._chunk_table = "tensors"
 
     def drain(self, wait: bool) -> None:
         """The sender's thread must not `wait`: the holder of the lock may be waiting for it."""
@@ -47,19 +48,21 @@ class Batcher:
         finally:
             self._lock.release()
 
-    def add_tensor(self, row: Row, array: NDArray[Any]) -> None:
+    def add_tensor(self, table: str, row: Row, array: NDArray[Any]) -> None:
         """A tensor is taken whole or not at all."""
-        if not self.wait_for_room and not self._outbox.has_room("tensors", array.nbytes + self._chunk_bytes):
-            self._drop("tensors", max(-(-array.nbytes // CHUNK_BYTES), 1))
+        if not self.wait_for_room and not self._outbox.has_room(table, array.nbytes + self._chunk_bytes):
+            self._drop(table, max(-(-array.nbytes // CHUNK_BYTES), 1))
             return
         elements = np.ascontiguousarray(array, array.dtype.newbyteorder("=")).reshape(-1).view(np.uint8)
         for offset in range(0, max(elements.size, 1), CHUNK_BYTES):
             if self.wait_for_room:
-                self.wait_for_room("tensors")
+                self.wait_for_room(table)
             data = elements[offset : offset + CHUNK_BYTES].tobytes()
             with self._lock:
-                if self._chunk_bytes + len(data) > CHUNK_BYTES or len(self._chunks) >= _MAX_JSON_ROWS:
+                is_full = self._chunk_bytes + len(data) > CHUNK_BYTES or len(self._chunks) >= _MAX_JSON_ROWS
+                if is_full or table != self._chunk_table:
                     self._put_chunks()
+                    self._chunk_table = table
                     self._wake()
                 self._chunks.append((dict(row, offset_bytes=offset, size_bytes=len(data)), data))
                 self._chunk_bytes += len(data)
@@ -68,7 +71,7 @@ class Batcher:
         chunks, self._chunks, self._chunk_bytes = self._chunks, [], 0
         if chunks:
             rows, data = zip(*chunks, strict=True)
-            self._put("tensors", len(rows), encode(rows), b"".join(data))
+            self._put(self._chunk_table, len(rows), encode(rows), b"".join(data))
 
     def _put_packed(self, table: str) -> None:
         records = np.frombuffer(self._rows.take_packed(table), _RECORDS[table])

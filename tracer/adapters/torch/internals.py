@@ -74,7 +74,7 @@ def unseen() -> Iterator[None]:
 def on_gradient(tensor: torch.Tensor, graph_node: GraphNode, hook: Callable[[Any], None]) -> None:
     """Like `register_hook` for a tensor that is no leaf, at a fifth of the cost, and leaving nothing on the tensor."""
     if tensor._backward_hooks is None:
-        tensor._backward_hooks = {0: hook}  # type: ignore[assignment]
+        tensor._backward_hooks = {0: hook}
         graph_node._register_hook_dict(tensor)
         tensor._backward_hooks = None
     else:
