@@ -22,7 +22,7 @@ def plot_timing(source: Source, ax: Axes | None, time: str, top: int, filters: F
         raise ValueError(f"time must be 'self' or 'total', not {time!r}")
     rows, count = _series(source, "timings", f"{time}_ns / 1e6", "sum(y)", top, filters)
     if rows.empty:
-        raise NotFound(f"run {source.id} has no timings here. tracer.set_node_timing(True) records them.")
+        raise NotFound(f"run {source.id} has no timings{_among(filters)}. tracer.set_node_timing(True) records them.")
     ax = _draw(
         ax, rows, f"{time} time (ms)", "Node time per minibatch", f"the {top} slowest of {count} nodes" * (count > top)
     )
@@ -35,7 +35,7 @@ def plot_values(source: Source, ax: Axes | None, statistic: str, top: int, filte
         raise ValueError(f"statistic must be one of {', '.join(STATISTICS)}, not {statistic!r}")
     rows, count = _series(source, "values", f'"{statistic}"::DOUBLE', "avg(abs(y))", top, filters)
     if rows.empty:
-        raise NotFound(f"run {source.id} has no values here. tracer.set_trace_level(1000) records them.")
+        raise NotFound(f"run {source.id} has no values{_among(filters)}. tracer.set_trace_level(1000) records them.")
     ax = _draw(ax, rows, statistic, f"{statistic} per minibatch", f"the {top} largest of {count} nodes" * (count > top))
     _choose_scale(ax, rows)
     return ax
@@ -64,6 +64,10 @@ def _series(source: Source, table: str, y: str, weight: str, top: int, filters: 
 
 
 def _draw(ax: Axes | None, rows: pd.DataFrame, y_label: str, title: str, remark: str) -> Axes:
+    has_neighbours = ax is not None and len(ax.figure.axes) > 1
+    place: dict[str, Any] = (
+        dict(loc="best") if has_neighbours else dict(loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
+    )
     if ax is None:
         ax = plt.figure(figsize=(10, 4.5), layout="constrained").add_subplot()
     handles: list[Any] = []
@@ -73,14 +77,7 @@ def _draw(ax: Axes | None, rows: pd.DataFrame, y_label: str, title: str, remark:
             ax.plot(line.step, line.y, linewidth=1, label=f"{node} {phase}", **style)
         handles.append(Line2D([], [], color=f"C{number}", linewidth=3, label=_shortened(str(node))))
     handles += [Line2D([], [], color="0.3", linestyle=_STYLES[phase], label=phase) for phase in rows.phase.unique()]
-    legend = ax.legend(
-        handles,
-        [line.get_label() for line in handles],
-        loc="upper left",
-        bbox_to_anchor=(1, 1),
-        frameon=False,
-        fontsize="small",
-    )
+    legend = ax.legend(handles, [line.get_label() for line in handles], fontsize="small", **place)
     for text in legend.get_texts():
         text.set_parse_math(False)
     ax.set_title(f"{title}: {remark}" if remark else title, loc="left")
@@ -101,3 +98,7 @@ def _choose_scale(ax: Axes, rows: pd.DataFrame) -> None:
 
 def _shortened(name: str) -> str:
     return name if len(name) <= 48 else f"{name[:14]}…{name[-33:]}"
+
+
+def _among(filters: Filters) -> str:
+    return "".join(f" with {name}={value!r}" for name, value in filters.items())

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Literal, Unpack, cast
 import pandas as pd
 from numpy.typing import NDArray
 
-from analysis import tensors, timing
+from analysis import evidence, tensors, timing
 from analysis.info import RunInfo, read_info
 from analysis.selection import Filters, select
 from analysis.source import Source
@@ -54,6 +54,14 @@ class Run:
     def timings(self, *, engine: Engine = "pandas", **filters: Unpack[Filters]) -> pd.DataFrame:
         """The time of each node and phase in each step."""
         return self._table("timings", engine, filters)
+
+    def alarms(self, *, engine: Engine = "pandas", **filters: Unpack[Filters]) -> pd.DataFrame:
+        """Each cause, and again each time that its count doubles."""
+        return self._table("alarms", engine, filters)
+
+    def evidence(self, alarm_id: int, rank: int = 0) -> dict[str, NDArray[Any]]:
+        """The guilty op's inputs (`input 0`, ...) and the model's (`batch 0`, ...) at an alarm's first row."""
+        return evidence.read_evidence(self._source, alarm_id, rank)
 
     def steps(self, *, engine: Engine = "pandas", **filters: Unpack[Filters]) -> pd.DataFrame:
         """Each step's time and loss."""

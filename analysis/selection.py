@@ -50,10 +50,10 @@ def select(source: Source, table: str, filters: Filters) -> Selection:
         if column not in TABLES[table].columns:
             raise TypeError(f"the table `{table}` has no {column} to filter by")
         if column == "node":
-            selection.choices[column] = _node_names(source, value)
+            selection.choices[column] = _node_names(source, table, value)
         elif column == "phase":
-            if value not in PHASES:
-                raise ValueError(f"phase must be {' or '.join(map(repr, PHASES))}, not {value!r}")
+            if value not in (phases := (*PHASES, "input", "update") if table == "alarms" else PHASES):
+                raise ValueError(f"phase must be {' or '.join(map(repr, phases))}, not {value!r}")
             selection.choices[column] = [value]
         else:
             _add_numbers(selection, column, name, value)
@@ -61,6 +61,7 @@ def select(source: Source, table: str, filters: Filters) -> Selection:
 
 
 def _add_numbers(selection: Selection, column: str, name: str, value: Any) -> None:
+    given = value
     if isinstance(value, slice) and value.step is None:
         value = range(
             value.start or 0, (1 << 31 if column == "rank" else 1 << 62) if value.stop is None else value.stop
@@ -75,7 +76,7 @@ def _add_numbers(selection: Selection, column: str, name: str, value: Any) -> No
         selection.choices[column] = numbers
         low, high = min(numbers, default=0), max(numbers, default=0)
     if low < 0 or high < -1:
-        raise ValueError(f"{name} count from 0, so they cannot be negative: {value!r}")
+        raise ValueError(f"{name} count from 0, so they cannot be negative: {given!r}")
     selection.bounds[column] = low, high
 
 
@@ -83,9 +84,11 @@ def node_names(source: Source) -> list[str]:
     return list(dict.fromkeys(source.read("nodes", columns=["node"])["node"].to_pylist()))
 
 
-def _node_names(source: Source, value: Any) -> list[str]:
+def _node_names(source: Source, table: str, value: Any) -> list[str]:
     patterns = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
     known = node_names(source)
+    if table == "alarms":  # an op has an alarm whether or not ops are nodes
+        known += source.read(table, columns=["node"])["node"].to_pylist()
     exact, found = set(known), []
     for pattern in patterns:
         if not isinstance(pattern, str):

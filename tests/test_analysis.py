@@ -81,7 +81,7 @@ def test_dask_gives_the_same_rows(run):
         (lambda run: run.values(step=1), "'step' is no filter"),
         (lambda run: run.steps(nodes="Net"), "`steps` has no node"),
         (lambda run: run.plot_values(statistic="norm"), "statistic must be one of numel, abs_sum"),
-        (lambda run: run.plot_timing(steps=99), "has no timings here"),
+        (lambda run: run.plot_timing(steps=99), "has no timings with steps=99"),
         (lambda run: analysis.open_run(run.dir, run="baselin"), "there is no run 'baselin'.*Did you mean 'baseline'"),
         (lambda run: analysis.open_run("nowhere"), "there is no directory .*nowhere"),
         (lambda run: analysis.open_run(), "there is no run in .*traces"),

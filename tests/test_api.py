@@ -13,9 +13,10 @@ layer = tracer.node(name="layer")(np.abs)
 
 
 def test_the_public_surface():
-    assert sorted(tracer.__all__) == [
-        *("configure", "current_run", "finish", "flush", "node", "set_node_timing", "set_trace_level", "step", "watch")
-    ]
+    assert set(tracer.__all__) == {
+        *("set_trace_level", "set_node_timing", "set_checked_mode", "configure", "watch", "step", "node"),
+        *("current_run", "flush", "finish", "expect_shape", "mark_gaps", "AlarmError"),
+    }
     assert sorted(analysis.__all__) == ["NotFound", "Run", "list_runs", "open_run"]
 
 

@@ -4,6 +4,34 @@ import tracer
 tracer.set_trace_level(1000)
 """
 
-from tracer.api import configure, current_run, finish, flush, node, set_node_timing, set_trace_level, step, watch
+from tracer.api import (
+    configure,
+    current_run,
+    expect_shape,
+    finish,
+    flush,
+    mark_gaps,
+    node,
+    set_checked_mode,
+    set_node_timing,
+    set_trace_level,
+    step,
+    watch,
+)
+from tracer.errors import AlarmError
 
-__all__ = ["configure", "current_run", "finish", "flush", "node", "set_node_timing", "set_trace_level", "step", "watch"]
+__all__ = [
+    "AlarmError",
+    "configure",
+    "current_run",
+    "expect_shape",
+    "finish",
+    "flush",
+    "mark_gaps",
+    "node",
+    "set_checked_mode",
+    "set_node_timing",
+    "set_trace_level",
+    "step",
+    "watch",
+]

@@ -1,6 +1,7 @@
 """Runs a program under the tracer without editing it: python -m tracer [OPTIONS] train.py ARGS"""
 
 import argparse
+import importlib.util
 import os
 import runpy
 import sys
@@ -11,7 +12,7 @@ from typing import Any
 from tracer import api
 from tracer.core import settings
 
-_MODES = ("level", "timing")
+_MODES = ("level", "timing", "checked")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -47,6 +48,8 @@ def main() -> None:
         parser.error("name the script to run")
     if not is_module and not os.path.isfile(program[0]):
         parser.error(f"there is no script {program[0]!r}")
+    if is_module and not importlib.util.find_spec(program[0].partition(".")[0]):
+        parser.error(f"there is no module {program[0]!r}")
     try:
         texts = {name: ",".join(value) if isinstance(value, list) else str(value) for name, value in flags.items()}
         chosen = {name: settings.checked(name, text, _flag(name)) for name, text in texts.items()}

@@ -39,12 +39,46 @@ def set_node_timing(enable: bool) -> None:
     choose(dict(timing=options.checked("timing", enable)), arm=True)
 
 
+def set_checked_mode(
+    enable: bool, on_alarm: Literal["warn", "raise"] = "warn", ignore: str | Iterable[str] = ()
+) -> None:
+    """Raises alarms for NaN, Inf, shapes and padding, at any level. `ignore` takes kinds and globs on nodes."""
+    given = dict(checked=enable, on_alarm=on_alarm, ignore=ignore)
+    choose({name: options.checked(name, value) for name, value in given.items()}, arm=True)
+
+
+def expect_shape(x: _T, axes: str) -> _T:
+    """In checked mode, raises an alarm unless `x` fits `axes`, such as "batch time 256". Returns `x`.
+
+    A name must have one size throughout a step. `_` is any one axis, and `...` any number of them.
+    """
+    if not _is_compiling():
+        from tracer.checks.expectations import parse_axes
+
+        wanted = parse_axes(axes)
+        if not hasattr(x, "shape"):
+            raise TypeError(f"expect_shape() takes a tensor or an array, not {type(x).__name__}")
+        if (session := _session()) and session.recorder.checking:
+            session.checks.expect_shape(x, wanted)
+    return x
+
+
+def mark_gaps(x: _T, lengths: Any, *, batch_first: bool = True) -> _T:
+    """Says which positions of the batch `x` are padding, and returns `x`.
+
+    `lengths` has each sequence's length, or is a mask that is true (or 1) at the real positions.
+    """
+    if not _is_compiling() and (session := _session()) and session.recorder.tracing:
+        session.checks.mark_gaps(x, lengths, batch_first)
+    return x
+
+
 def configure(
     *,
     dir: str | os.PathLike[str] | None = _UNCHANGED,
     collector: str | None = _UNCHANGED,
     run: str | None = _UNCHANGED,
-    nodes: Literal["module"] | None = _UNCHANGED,
+    nodes: Literal["module", "op"] | None = _UNCHANGED,
     include: str | Iterable[str] | None = _UNCHANGED,
     exclude: str | Iterable[str] | None = _UNCHANGED,
     every: int | None = _UNCHANGED,
@@ -121,9 +155,7 @@ def node(function: Any = None, /, *, name: str | None = None) -> Any:
     def traced(*args: Any, **kwargs: Any) -> Any:
         if _is_compiling() or not ((session := _session()) and session.recorder.tracing):
             return function(*args, **kwargs)
-        from tracer.adapters.numpy import call_as_node
-
-        return call_as_node(session.recorder, label, function, args, kwargs)
+        return session.functions.call(label, function, args, kwargs)
 
     return traced
 

@@ -8,6 +8,7 @@ import sys
 import threading
 from collections.abc import Callable
 from types import FrameType
+from typing import Any
 
 
 class Exits:
@@ -19,15 +20,13 @@ class Exits:
         # A multiprocessing child leaves by os._exit, and runs only these.
         in_child = multiprocessing.parent_process() is not None
         self._finalizer = multiprocessing.util.Finalize(None, self._at_exit, exitpriority=0) if in_child else None
-        if _is_main_thread() and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
-            signal.signal(signal.SIGTERM, self._on_sigterm)
+        _replace_handlers(signal.SIG_DFL, self._on_signal)
 
     def remove(self) -> None:
         atexit.unregister(self._at_exit)
         if self._finalizer:
             self._finalizer.cancel()
-        if _is_main_thread() and signal.getsignal(signal.SIGTERM) == self._on_sigterm:
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        _replace_handlers(self._on_signal, signal.SIG_DFL)
 
     def _at_exit(self) -> None:
         # At a prompt, an uncaught exception did not end the program.
@@ -37,8 +36,8 @@ class Exits:
         else:
             self._end("finished", "interrupted" if isinstance(error, KeyboardInterrupt) else None)
 
-    def _on_sigterm(self, number: int, frame: FrameType | None) -> None:
-        if signal.getsignal(number) != self._on_sigterm:
+    def _on_signal(self, number: int, frame: FrameType | None) -> None:
+        if signal.getsignal(number) != self._on_signal:
             self._flush()  # a later handler (Lightning's) calls ours, and ends the program in its own way
             return
         signal.signal(number, signal.SIG_DFL)
@@ -48,5 +47,7 @@ class Exits:
             os.kill(os.getpid(), number)
 
 
-def _is_main_thread() -> bool:
-    return threading.current_thread() is threading.main_thread()
+def _replace_handlers(old: Any, new: Any) -> None:
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if threading.current_thread() is threading.main_thread() and signal.getsignal(number) == old:
+            signal.signal(number, new)

@@ -9,6 +9,7 @@ from typing import Any
 import wrapt
 
 from tracer.adapters.numpy import NumpyAdapter
+from tracer.checks import Checks
 from tracer.core import notebook, statistics
 from tracer.core.recorder import Recorder
 from tracer.core.settings import Settings
@@ -60,9 +61,11 @@ class Session:
 
     def _new_recorder(self, settings: Settings) -> Recorder:
         recorder = Recorder(settings, self._on_step, lambda: self._renew(self.recorder.settings))
-        recorder.add("numpy", NumpyAdapter(recorder))
+        self.checks = Checks(recorder)
+        self.functions = NumpyAdapter(recorder, self.checks)
+        recorder.add("numpy", self.functions)
         if "torch" in sys.modules:
-            _add_torch(recorder)
+            _add_torch(recorder, self.checks)
         return recorder
 
     def _renew(self, settings: Settings) -> Recorder:
@@ -87,6 +90,7 @@ class Session:
         except OSError as error:
             recorder.fault("tracing", error, f"{error}. Nothing is traced: choose a place with configure(dir=...).")
             return
+        recorder.identity = self.sender.identity
         if statistics.KERNEL == "numpy":
             recorder.notes.once(
                 "no kernel",
@@ -132,18 +136,18 @@ def watched_name(model: Any) -> str | None:
     return _watched.get(id(model), (None, None))[1]
 
 
-def _add_torch(recorder: Recorder) -> None:
+def _add_torch(recorder: Recorder, checks: Checks) -> None:
     try:
         from tracer.adapters.torch import TorchAdapter
 
-        recorder.add("torch", TorchAdapter(recorder, watched_name))
+        recorder.add("torch", TorchAdapter(recorder, checks, watched_name))
     except Exception as error:
         recorder.fault("the PyTorch adapter", error)
 
 
 def _on_torch_import(torch: object) -> None:
     if current and "torch" not in current.recorder.adapters:
-        _add_torch(current.recorder)
+        _add_torch(current.recorder, current.checks)
 
 
 def _is_data_worker() -> bool:

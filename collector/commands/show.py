@@ -32,17 +32,26 @@ def show(
     json: JsonOption = False,
     top: Annotated[int, typer.Option(min=0, help="How many nodes to list; 0 for all. JSON has all.")] = 30,
 ) -> None:
-    """Show one run: each node's mean time, slowest first, and what could not be seen."""
+    """Show one run: its alarms, each node's mean time, slowest first, and what could not be seen."""
     import analysis
 
     opened = analysis.open_run(dir, run)
     steps, timing, notes = opened.sql(_STEPS), opened.timing_summary(), opened.notes().drop_duplicates("topic")
+    counted = opened.alarms().sort_values("count", kind="stable").groupby(["rank", "alarm_id"], sort=False)
+    alarms = counted.head(1).assign(count=counted["count"].transform("max"))
     if json:
         facts = dict(id=opened.id, dir=opened.dir, **dataclasses.asdict(opened.info))
-        print_json(dict(facts, steps=records(steps)[0], timing=records(timing), notes=records(notes)))
+        print_json(
+            dict(facts, steps=records(steps)[0], timing=records(timing), alarms=records(alarms), notes=records(notes))
+        )
         return
     _print_heading(opened, steps.to_dict("records")[0])
     say()
+    for alarm in alarms.to_dict("records"):
+        repeats = f", in {alarm['count']:,} steps or more" * (alarm["count"] > 1)
+        say(f"alarm {alarm['alarm_id']} ({alarm['kind']}{repeats})")
+        for line in [*alarm["message"].split("\n"), ""]:
+            say(line)
     _print_timing(timing, top)
     if not notes.empty:
         say()

@@ -21,7 +21,11 @@ def trace_everything():
     tracer.set_node_timing(True)
 
 
-MODES = {"modules": trace_everything}
+MODES = {
+    "modules": trace_everything,
+    "checked": lambda: trace_everything() or tracer.set_checked_mode(True),
+    "ops": lambda: trace_everything() or tracer.configure(nodes="op"),
+}
 
 
 @pytest.fixture(params=MODES)

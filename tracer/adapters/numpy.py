@@ -6,10 +6,14 @@ from time import perf_counter_ns
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
+from tracer.checks import Checks, describing, origins, place_of, wants_note
+from tracer.checks.alarms import MAX_EVIDENCE_BYTES, Alarm
 from tracer.core import statistics, twin
 from tracer.core.adapter import Adapter
 from tracer.core.calls import Call
+from tracer.core.gaps import measure_outside
 from tracer.core.recorder import Recorder
 from tracer.core.settings import STATISTICS, TENSORS
 from tracer.protocol.tables import FORWARD
@@ -18,46 +22,116 @@ from tracer.protocol.tables import FORWARD
 class NumpyAdapter(Adapter):
     tensors = (np.ndarray, np.generic)
 
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, recorder: Recorder, checks: Checks) -> None:
         self._recorder = recorder
+        self._checks = checks
+        self._origins: list[tuple[Call, Alarm]] = []
 
     def output(self, call: Call, position: int, index: int, tensor: Any) -> None:
         array, level = np.asarray(tensor), call.step.level
         packed = None
         if level >= STATISTICS:
-            if not np.can_cast(array.dtype, np.clongdouble):
+            if self.to_array(array) is None:
                 self._recorder.skip("non-numeric")
-            elif np.any(mask := getattr(tensor, "mask", False)):
-                packed = twin.measure(array[~mask], index=np.flatnonzero(~mask))
+            elif (gaps := self._gaps_of(tensor)) is not None:
+                packed = measure_outside(array, gaps)
             else:
                 packed = statistics.measure_array(array)
         reading = (array.shape, array.dtype.name, "cpu"), packed, array if packed and level >= TENSORS else None
         self._recorder.value(call.step, call.node, position, FORWARD, index, reading)
 
+    def to_array(self, tensor: Any) -> NDArray[Any] | None:
+        return np.asarray(tensor) if np.can_cast(tensor.dtype, np.clongdouble) else None
 
-def call_as_node(recorder: Recorder, name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    began_ns, lane = perf_counter_ns(), recorder.lanes.lane
-    try:
-        site = recorder.names.site(name, "function", None, getattr(function, "__name__", None))
-        if parent := lane.innermost(sys._getframe()):
+    def call(self, name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        recorder, lane = self._recorder, self._recorder.lanes.lane
+        call = recorder.guarded("tracing", self._enter, name, function, (args, kwargs))
+        if call is None:
+            return function(*args, **kwargs)
+        result = error = None
+        try:
+            result = function(*args, **kwargs)
+        except Exception as raised:
+            error = raised
+            raise
+        finally:
+            began_ns = perf_counter_ns()
+            output = np.asarray(result) if type(result) in (float, complex) else result
+            recorder.exit(lane, call, output, began_ns)
+            if error and wants_note(error):
+                recorder.guarded("error notes", self._checks.note_error_of_call, error, place_of(call), (args, kwargs))
+            elif recorder.checking:
+                recorder.guarded("checked mode", self._check, call, (args, kwargs), output)
+            del error
+            lane.own_ns += perf_counter_ns() - began_ns
+        self._checks.alarms.raise_pending()
+        return result
+
+    def _enter(self, name: str, function: Callable[..., Any], inputs: Any) -> Call:
+        began_ns, recorder, lane = perf_counter_ns(), self._recorder, self._recorder.lanes.lane
+        parent = lane.innermost(sys._getframe())
+        site = recorder.names.site(
+            name, "function", parent and parent.node.site.module, getattr(function, "__name__", None)
+        )
+        if parent:
             step = parent.step
         elif recorder.has_model:
             step = recorder.steps.at_node()
         else:
+            if recorder.checking:
+                self._checks.before_model(self._arrays(inputs), recorder.steps.would_begin(site))
             step = recorder.steps.at_model_call(site, training=False, graph=False)
+            if recorder.checking:
+                self._checks.keep_batch(self._arrays(inputs))
         step.recorded_level = max(step.recorded_level, step.level)
-        call = recorder.enter(lane, step, site, id(function), None, (args, kwargs))
+        call = recorder.enter(lane, step, site, id(function), None, inputs)
         if step.timing:
             recorder.start_clock(lane, call, began_ns)
-    except Exception as error:
-        recorder.fault("tracing", error)
-        call = None
-    result = None
-    try:
-        result = function(*args, **kwargs)
-        return result
-    finally:
-        if call:
-            began_ns = perf_counter_ns()
-            recorder.exit(lane, call, np.asarray(result) if type(result) in (float, complex) else result, began_ns)
-            lane.own_ns += perf_counter_ns() - began_ns
+        return call
+
+    def _check(self, call: Call, inputs: Any, result: Any) -> None:
+        """A function is opaque, so the origin is the latest node that made a bad value out of good ones."""
+        outputs, is_outermost = self._arrays(result), call.parent is None or call.parent.node.site.kind != "function"
+        self._checks.check_ranks(call, result, outputs, None)
+        if bad := [output for output in outputs if self._worst(output)]:
+            output, arrays = max(bad, key=self._worst), self._arrays(inputs)
+            has_bad_input = any(map(self._worst, arrays))
+            is_child_s = any(_is_within(origin, call) for origin, _ in self._origins)
+            if not is_child_s and (is_outermost or not has_bad_input):
+                self._origins.append((call, self._alarm(call, arrays, output, has_bad_input)))
+            if is_outermost and self._worst(output) == twin.NAN:
+                self._checks.alarms.report(self._origins[-1][1], f"the output of {call.node.name}")
+        if is_outermost:
+            self._origins = []
+
+    def _alarm(self, call: Call, inputs: list[Any], output: Any, came_in: bool) -> Alarm:
+        worst = self._worst(output)
+        index = describing.first_bad_index(np.asarray(max(inputs, key=self._worst) if came_in else output))
+        details = [(f"input {number}", describing.ranges(np.asarray(array))) for number, array in enumerate(inputs[:8])]
+        sizes = np.cumsum([array.nbytes for array in inputs])
+        return Alarm(
+            str(origins.KINDS[worst]),
+            place_of(call, "input" if came_in else "forward"),
+            f"{origins.WORDS[worst]} {'found' if came_in else 'born'} in",
+            [*details, ("first at", str(list(index)))],
+            index,
+            {f"input {n}": np.array(array) for n, array in enumerate(inputs) if sizes[n] <= MAX_EVIDENCE_BYTES},
+        )
+
+    def _arrays(self, value: Any) -> list[Any]:
+        found = self._recorder.tensors_in(value)
+        return [tensor for adapter, tensor in found if adapter is self and self.to_array(tensor) is not None]
+
+    def _worst(self, tensor: Any) -> int:
+        array, gaps = np.asarray(tensor), self._gaps_of(tensor)
+        return twin.classify(array if gaps is None else array[~np.broadcast_to(gaps, array.shape)])
+
+    def _gaps_of(self, tensor: Any) -> Any:
+        is_masked = type(tensor).__name__ == "MaskedArray" and np.any(tensor.mask)
+        return tensor.mask if is_masked else self._recorder.gaps.mask_for(tensor.shape)
+
+
+def _is_within(call: Call | None, outer: Call) -> bool:
+    while call and call is not outer:
+        call = call.parent
+    return call is outer

@@ -8,6 +8,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from tracer.core.calls import Call
+from tracer.core.gaps import Mark
 from tracer.core.nodes import Form, Node
 from tracer.core.steps import Step
 
@@ -15,7 +16,15 @@ Reading = tuple[Form, bytes | None, NDArray[Any] | None]
 """A tensor's form, packed statistics and elements, as far as the level asks and the tensor allows."""
 
 
-class Adapter(abc.ABC):
+class StepListener:
+    def begin_step(self) -> None:
+        """Forgets the last step."""
+
+    def end_step(self, step: Step) -> None:
+        """Hands over what it held back. A flush calls this early, so it may come twice."""
+
+
+class Adapter(StepListener, abc.ABC):
     tensors: tuple[type, ...]
     records: tuple[type, ...] = ()
     """Classes whose attributes hold a node's tensors."""
@@ -39,8 +48,10 @@ class Adapter(abc.ABC):
     def renamed(self, model: Any) -> None:
         """`watch` has given a model a name."""
 
-    def begin_step(self) -> None:
-        """Forgets the last step."""
+    @abc.abstractmethod
+    def to_array(self, tensor: Any) -> NDArray[Any] | None:
+        """The elements, valid until the program goes on; None if there are none to read."""
 
-    def end_step(self, step: Step) -> None:
-        """Hands over any rows that it held back."""
+    def mark_gaps(self, tensor: Any, mark: Mark) -> bool:
+        """Begins to look for leaks from this padding, and returns whether it can."""
+        return False

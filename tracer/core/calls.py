@@ -12,14 +12,13 @@ class Call:
     """One execution of a node."""
 
     __slots__ = (
-        *("backward_position", "began_ns", "children_ns", "facts", "frame"),
-        *("node", "owner", "parent", "scope", "sequence", "start_ns", "step"),
+        *("backward_position", "began_ns", "children_ns", "end_sequence", "facts", "frame"),
+        *("node", "owner", "parent", "position", "scope", "sequence", "start_ns", "step"),
     )
     start_ns: int
     facts: dict[str, Any]
     """The row for `nodes`, if this is the node's first call."""
-    sequence: int
-    """Where the framework's tape stood when the call began."""
+    position: int
 
     def __init__(self, node: Node, step: Step, parent: "Call | None", owner: int, frame: FrameType | None) -> None:
         self.node = node
@@ -31,6 +30,8 @@ class Call:
         """The frame that makes the call, if it may end without telling us."""
         self.scope: Any = parent.scope if parent else None
         """The adapter's own record of the model that is running."""
+        self.sequence = self.end_sequence = -1
+        """Where the framework's tape stood when the call began and ended."""
         self.began_ns = 0
         self.children_ns = 0
         self.backward_position = -1
@@ -39,13 +40,14 @@ class Call:
 class Lane:
     """One thread's state."""
 
-    __slots__ = ("own_ns", "tape", "top")
+    __slots__ = ("ops", "own_ns", "tape", "top")
 
     def __init__(self) -> None:
         self.top: Call | None = None
         self.own_ns = 0
         """The time spent in the tracer so far, which node times leave out."""
         self.tape: Any = None
+        self.ops: Any = None
 
     def innermost(self, frame: FrameType | None) -> Call | None:
         """The call that `frame` runs in. Forgets calls that a KeyboardInterrupt ended, since no hook reports it."""

@@ -333,10 +333,69 @@ static Statistics statistics(const Tensor *x, double divisor) {
                         t.infs,          t.fingerprint * back};
 }
 
+/* ---- Looking only for NaN and Inf ---- */
+
+enum { FINITE, HAS_INF, HAS_NAN };
+
+/* Without its sign, Inf is above every number as an integer, and NaN is above Inf. Compilers vectorise this. */
+#define PEAK(type, infinity)                                                                                 \
+    {                                                                                                        \
+        type peaks[32] = {0}, peak = 0, x;                                                                   \
+        const type unsigned_part = (type)-1 >> 1;                                                            \
+        int64_t i = 0;                                                                                       \
+        for (; i + 32 <= n; i += 32)                                                                         \
+            for (int lane = 0; lane < 32; lane++) {                                                          \
+                memcpy(&x, data + (i + lane) * sizeof x, sizeof x);                                          \
+                x &= unsigned_part;                                                                          \
+                peaks[lane] = x > peaks[lane] ? x : peaks[lane];                                             \
+            }                                                                                                \
+        for (; i < n; i++) {                                                                                 \
+            memcpy(&x, data + i * sizeof x, sizeof x);                                                       \
+            x &= unsigned_part;                                                                              \
+            peak = x > peak ? x : peak;                                                                      \
+        }                                                                                                    \
+        for (int lane = 0; lane < 32; lane++) peak = peaks[lane] > peak ? peaks[lane] : peak;                \
+        return (peak >= infinity) + (peak > infinity);                                                       \
+    }
+
+static inline __attribute__((always_inline)) int worst_portable(const char *data, int dtype, int64_t n) {
+    if (dtype == F32) PEAK(uint32_t, 0x7F800000u)
+    if (dtype == F16) PEAK(uint16_t, 0x7C00u)
+    if (dtype == BF16) PEAK(uint16_t, 0x7F80u)
+    if (dtype == F64) PEAK(uint64_t, 0x7FF0000000000000u)
+    return FINITE;
+}
+
+#ifdef HAVE_AVX2
+AVX2 static int worst_avx2(const char *data, int dtype, int64_t n) { return worst_portable(data, dtype, n); }
+#endif
+
+static int worst_of(const char *data, int dtype, int64_t n) {
+#ifdef HAVE_AVX2
+    if (use_avx2) return worst_avx2(data, dtype, n);
+#endif
+    return worst_portable(data, dtype, n);
+}
+
+static int worst(const Tensor *x) {
+    if (!x->axes) return worst_of(x->data, x->dtype, x->numel);
+    int64_t index[MAX_AXES] = {0};
+    double staged[BLOCK];
+    int found = FINITE;
+    for (int64_t start = 0; start < x->numel; start += BLOCK) {
+        int n = x->numel - start < BLOCK ? (int)(x->numel - start) : BLOCK;
+        gather(x, index, n, (char *)staged);
+        int here = worst_of((const char *)staged, x->dtype, n);
+        found = here > found ? here : found;
+    }
+    return found;
+}
+
 /* ---- Python ---- */
 
-/* Reads (address, dtype, shape, strides or None), merging the axes that lie evenly in memory. */
-static int parse_tensor(PyObject *const *args, Tensor *x) {
+/* Reads (address, dtype, shape, strides or None), merging the axes that lie evenly in memory.
+ * With `any_order`, the axes are put in the order of memory, and repeats of an element are left out. */
+static int parse_tensor(PyObject *const *args, int any_order, Tensor *x) {
     x->data = PyLong_AsVoidPtr(args[0]);
     x->dtype = (int)PyLong_AsLong(args[1]);
     Py_ssize_t axes = PyTuple_Size(args[2]);
@@ -345,28 +404,49 @@ static int parse_tensor(PyObject *const *args, Tensor *x) {
         PyErr_SetString(PyExc_ValueError, "unknown dtype, or too many axes");
         return 0;
     }
+    int64_t sizes[MAX_AXES], strides[MAX_AXES];
+    int count = 0;
     x->numel = 1;
-    x->axes = 0;
     for (Py_ssize_t axis = 0; axis < axes; axis++) {
         int64_t size = PyLong_AsLongLong(PyTuple_GetItem(args[2], axis));
+        if (args[3] != Py_None && size > 1) {
+            PyObject *item = PyTuple_GetItem(args[3], axis);
+            if (!item) return 0;
+            int64_t stride = PyLong_AsLongLong(item) * ITEM_BYTES[x->dtype];
+            if (any_order && !stride) continue;
+            int at = count++;
+            for (; any_order && at && strides[at - 1] < stride; at--) sizes[at] = sizes[at - 1], strides[at] = strides[at - 1];
+            sizes[at] = size;
+            strides[at] = stride;
+        }
         x->numel *= size;
-        if (args[3] == Py_None || size == 1) continue;
-        PyObject *stride = PyTuple_GetItem(args[3], axis);
-        if (!stride) return 0;
-        int64_t stride_bytes = PyLong_AsLongLong(stride) * ITEM_BYTES[x->dtype];
-        if (x->axes && x->stride_bytes[x->axes - 1] == size * stride_bytes) size *= x->size[--x->axes];
+    }
+    x->axes = 0;
+    for (int axis = 0; axis < count; axis++) {
+        int64_t size = sizes[axis];
+        if (x->axes && x->stride_bytes[x->axes - 1] == size * strides[axis]) size *= x->size[--x->axes];
         x->size[x->axes] = size;
-        x->stride_bytes[x->axes++] = stride_bytes;
+        x->stride_bytes[x->axes++] = strides[axis];
     }
     if (x->axes == 1 && x->stride_bytes[0] == ITEM_BYTES[x->dtype]) x->axes = 0;
     return !PyErr_Occurred();
+}
+
+static PyObject *classify(PyObject *self, PyObject *const *args, Py_ssize_t count) {
+    Tensor x;
+    if (count != 4) return PyErr_Format(PyExc_TypeError, "classify() takes 4 arguments");
+    if (!parse_tensor(args, 1, &x)) return NULL;
+    PyThreadState *thread = x.numel < KEEP_GIL_BELOW ? NULL : PyEval_SaveThread();
+    int result = worst(&x);
+    if (thread) PyEval_RestoreThread(thread);
+    return PyLong_FromLong(result);
 }
 
 static PyObject *measure(PyObject *self, PyObject *const *args, Py_ssize_t count) {
     Tensor x;
     if (count != 5) return PyErr_Format(PyExc_TypeError, "measure() takes 5 arguments");
     double divisor = PyFloat_AsDouble(args[4]);
-    if (!parse_tensor(args, &x)) return NULL;
+    if (!parse_tensor(args, 0, &x)) return NULL;
     PyThreadState *thread = x.numel < KEEP_GIL_BELOW ? NULL : PyEval_SaveThread();
     Statistics result = statistics(&x, divisor);
     if (thread) PyEval_RestoreThread(thread);
@@ -382,6 +462,7 @@ static PyObject *choose(PyObject *self, PyObject *allow_vectors) {
 
 static PyMethodDef METHODS[] = {
     {"measure", (PyCFunction)(void (*)(void))measure, METH_FASTCALL, "The packed statistics of a tensor."},
+    {"classify", (PyCFunction)(void (*)(void))classify, METH_FASTCALL, "0 if all is finite, 2 if there is NaN, else 1."},
     {"choose", choose, METH_O, "Picks the best passes for this processor, and returns their name."},
     {NULL},
 };

@@ -9,7 +9,7 @@ Form = tuple[tuple[int, ...], str, str]
 
 
 class Node:
-    __slots__ = ("announced", "forms", "index", "name", "selected", "site")
+    __slots__ = ("announced", "forms", "index", "name", "selected", "site", "source")
 
     def __init__(self, site: "Site", name: str, index: int, selected: bool) -> None:
         self.site = site
@@ -17,6 +17,7 @@ class Node:
         self.index = index
         self.selected = selected
         self.announced = False
+        self.source: tuple[str | None, int | None] = None, None
         self.forms: tuple[dict[int, Form], ...] = ({}, {})
         """For each phase and output, what `shapes` last said."""
 
@@ -53,6 +54,9 @@ class Names:
                 self._names.append(name)
                 site.nodes.append(Node(site, name, len(self._names) - 1, self._selects(name)))
         return site.nodes[repeat]
+
+    def selects_any(self) -> bool:
+        return any(node.selected for site in list(self._sites.values()) for node in site.nodes)
 
     def select(self, selects: Callable[[str], bool]) -> None:
         with self._lock:

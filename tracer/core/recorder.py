@@ -4,11 +4,12 @@ import traceback
 from collections.abc import Callable, Iterable
 from time import perf_counter_ns
 from types import FrameType
-from typing import Any
+from typing import Any, TypeVar
 
 from tracer.core import source
-from tracer.core.adapter import Adapter, Reading
+from tracer.core.adapter import Adapter, Reading, StepListener
 from tracer.core.calls import Call, Lane, Lanes
+from tracer.core.gaps import Gaps
 from tracer.core.leaves import leaves
 from tracer.core.nodes import Names, Node, Site
 from tracer.core.notes import Notes
@@ -17,6 +18,7 @@ from tracer.core.settings import Settings
 from tracer.core.steps import Step, Steps
 from tracer.protocol.tables import FORWARD, PHASES, TIMING, VALUE_KEY
 
+_T = TypeVar("_T")
 _pack_value_key = VALUE_KEY.pack
 _pack_timing = TIMING.pack
 
@@ -32,11 +34,17 @@ class Recorder:
         self.steps: Steps = Steps(self.rows, self.notes, self._begin_step, self._end_step)
         self.lanes = Lanes()
         self.adapters: dict[str, Adapter] = {}
+        self.identity: Callable[[], tuple[str, int]] = lambda: ("", 0)
+        """How the `collector` command is told of this run, and this process's rank. Set once the run is open."""
         self.has_model = False
         self.tracing = False
-        """Whether any node is to be recorded."""
-        self.closed = False
+        """Whether any node is to be recorded or checked."""
+        self.checking = False
+        self.gaps = Gaps()
+        self.listeners: list[StepListener] = []
+        self.is_closing = self.closed = False
         self._on_step = on_step
+        self._unsampled_training = 0
         self._broken: set[str] = set()
         self._adapter_of: dict[type, Adapter | None] = {}
         self._tensors: tuple[type, ...] = ()
@@ -47,6 +55,7 @@ class Recorder:
 
     def add(self, name: str, adapter: Adapter) -> None:
         self.adapters[name] = adapter
+        self.listeners.append(adapter)
         self._adapter_of.clear()
         self._tensors += adapter.tensors
         self._records += adapter.records
@@ -65,6 +74,7 @@ class Recorder:
             adapter.apply()
 
     def close(self) -> None:
+        self.is_closing = True
         self.steps.settle(final=True)
         self.closed = True
         self.apply(self.settings)
@@ -83,26 +93,53 @@ class Recorder:
             "Training goes on; TRACER_STRICT=1 shows the traceback.",
         )
 
+    def guarded(self, probe: str, handler: Callable[..., _T], *args: Any) -> _T | None:
+        try:
+            return handler(*args) if self.works(probe) else None
+        except Exception as error:
+            self.fault(probe, error)
+            return None
+
     def works(self, probe: str) -> bool:
         return not self.closed and self._broken.isdisjoint((probe, "tracing"))
 
     def _refresh(self) -> None:
         self._level = self.settings.level if self.works("values") else 0
         self._timing = self.settings.timing and self.works("timing")
-        self.tracing = bool(self._level or self._timing)
+        self.checking = self.settings.checked and self.works("checked mode")
+        self.tracing = bool(self._level or self._timing or self.checking)
         if step := self.steps.current:
             sampled = step.number % self.settings.every == 0
             step.level, step.timing = (self._level, self._timing) if sampled else (0, False)
+            step.is_followed = bool(step.level or step.timing or self.checking)
 
     def _begin_step(self, step: Step) -> None:
         self._on_step(step)
         self._refresh()
-        for adapter in self.adapters.values():
-            adapter.begin_step()
+        self.gaps.begin_step()
+        for listener in self.listeners:
+            listener.begin_step()
 
     def _end_step(self, step: Step) -> None:
-        for adapter in self.adapters.values():
-            adapter.end_step(step)
+        for listener in self.listeners:
+            listener.end_step(step)
+        if not step.written:
+            self._note_empty_choices(step)
+
+    def _note_empty_choices(self, step: Step) -> None:
+        if step.calls and (self.settings.include or self.settings.exclude) and not self.names.selects_any():
+            example = step.calls[-1].node.name
+            self.notes.once(
+                "no node selected", f"include and exclude leave no node to record. Names are like {example}."
+            )
+        if self.tracing and step.trained and self.settings.every > 1:
+            self._unsampled_training = self._unsampled_training + 1 if step.number % self.settings.every else 0
+            if self._unsampled_training > 10 * self.settings.every:
+                self.notes.once(
+                    "every misses training",
+                    f"every={self.settings.every} falls only on steps that do not train, as the loop has several steps "
+                    "in each iteration. Choose a prime number, or mark each iteration with tracer.step().",
+                )
 
     # Node events
 
@@ -112,7 +149,7 @@ class Recorder:
         node = site.nodes[repeat] if repeat < len(site.nodes) else self.names.node(site, repeat)
         call = lane.top = Call(node, step, lane.top, owner, frame)
         step.calls.append(call)
-        if not node.announced and (step.level or step.timing):
+        if not node.announced and step.is_followed:
             call.facts = self._describe(call, inputs)
         return call
 
@@ -125,7 +162,7 @@ class Recorder:
     def exit(self, lane: Lane, call: Call, result: Any, hook_began_ns: int) -> None:
         node, step, parent = call.node, call.step, call.parent
         lane.top, call.frame = parent, None
-        position = next(step.positions)
+        position = call.position = next(step.positions)
         if not node.announced and hasattr(call, "facts"):
             self.announce(node, step, position, call.facts)
         if call.began_ns:
@@ -171,18 +208,23 @@ class Recorder:
 
     def announce(self, node: Node, step: Step, position: int, facts: dict[str, Any]) -> None:
         """Filtered nodes are announced too, so that the graph is whole."""
-        node.announced = True
+        node.announced, node.source = True, (facts.get("file"), facts.get("line"))
         site = node.site
         row = dict(step=step.number, position=position, node=node.name, kind=site.kind, module=site.module, op=site.op)
         self.rows.add("nodes", row | facts)
 
     def tensors_in(self, value: Any) -> Iterable[tuple[Adapter, Any]]:
         for tensor in leaves(value, self._tensors, self._records):
-            kind = type(tensor)
-            if not (adapter := self._adapter_of.get(kind)):
-                adapter = next(adapter for adapter in self.adapters.values() if isinstance(tensor, adapter.tensors))
-                self._adapter_of[kind] = adapter
-            yield adapter, tensor
+            if adapter := self.adapter_for(tensor):
+                yield adapter, tensor
+
+    def adapter_for(self, tensor: Any) -> Adapter | None:
+        if not (adapter := self._adapter_of.get(type(tensor))):
+            for adapter in self.adapters.values():
+                if isinstance(tensor, adapter.tensors):
+                    return self._adapter_of.setdefault(type(tensor), adapter)
+            return None
+        return adapter
 
     def _outputs(self, call: Call, position: int, result: Any) -> None:
         step = call.step

@@ -1,10 +1,11 @@
 """Finds the user's line behind an event."""
 
+import contextlib
 import os
 import sys
-from types import FrameType
+from types import CodeType, FrameType
 
-_libraries: tuple[str, ...] = (os.path.dirname(os.path.dirname(__file__)) + os.sep, "<frozen ")
+_libraries: tuple[str, ...] = (os.path.dirname(os.path.dirname(__file__)) + os.sep, "<frozen ", contextlib.__file__)
 
 
 def add_library(package_file: str) -> None:
@@ -13,10 +14,10 @@ def add_library(package_file: str) -> None:
     _libraries += (os.path.dirname(package_file) + os.sep,)
 
 
-def user_frame(frame: FrameType | None = None) -> FrameType | None:
-    frame = frame or sys._getframe(1)
+def user_frame(frame: FrameType | None, boundary: CodeType | None = None) -> FrameType | None:
+    """The innermost frame of the user's, unless a frame of `boundary` comes before it."""
     while frame and frame.f_code.co_filename.startswith(_libraries):
-        frame = frame.f_back
+        frame = None if frame.f_code is boundary else frame.f_back
     return frame
 
 

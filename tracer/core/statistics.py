@@ -36,6 +36,9 @@ class Statistics(NamedTuple):
     def unpack(cls, packed: bytes) -> "Statistics":
         return cls(*VALUE_STATISTICS.unpack(packed))
 
+    def pack(self) -> bytes:
+        return VALUE_STATISTICS.pack(*self)
+
 
 class _Memory:
     def __init__(self, interface: dict[str, Any], owner: object) -> None:
@@ -57,13 +60,18 @@ def measure_with_twin(address: int, dtype: int, shape: Shape, strides: Shape | N
     return twin.measure(array_at(address, DTYPES[dtype], shape, strides), divisor)
 
 
+def classify_with_twin(address: int, dtype: int, shape: Shape, strides: Shape | None, /) -> int:
+    return twin.classify(array_at(address, DTYPES[dtype], shape, strides))
+
+
+classify: Callable[[int, int, Shape, Shape | None], int]
 measure: Callable[[int, int, Shape, Shape | None, float], bytes]
 try:
     from tracer.core import _kernel
 
-    measure, KERNEL = _kernel.measure, _kernel.choose(True)
+    measure, classify, KERNEL = _kernel.measure, _kernel.classify, _kernel.choose(True)
 except ImportError:
-    measure, KERNEL = measure_with_twin, "numpy"
+    measure, classify, KERNEL = measure_with_twin, classify_with_twin, "numpy"
 
 
 def measure_array(array: NDArray[Any], divisor: float = 1.0) -> bytes:

@@ -24,6 +24,7 @@ class Step:
         # What to record now: the settings, or nothing in a step that `every` passes over.
         self.level = 0
         self.timing = False
+        self.is_followed = False
         self.recorded_level = 0
         # A counter, since `next` is atomic when threads share a step.
         self.positions = itertools.count()
@@ -85,10 +86,7 @@ class Steps:
         A part that `can_repeat` (a shared activation) begins a step by its return only if it led the last one.
         """
         with self._lock:
-            step = self.current
-            if step is None or (
-                not self._by_hand and (step.trained or (entry in step.entries and not step.has_training_call))
-            ):
+            if self.would_begin(entry):
                 self._begin()
             step = self.at_node()
             if not (can_repeat and step.entries):
@@ -96,6 +94,25 @@ class Steps:
             step.has_training_call |= training
             step.has_graph |= graph
             return step
+
+    def would_begin(self, entry: Hashable) -> bool:
+        if (step := self.current) is None:
+            return True
+        return not self._by_hand and (step.trained or (entry in step.entries and not step.has_training_call))
+
+    def at_graph_op(self) -> Step:
+        """In a program that calls no model, an op that builds a graph stands for a model's call."""
+        with self._lock:
+            if self.current and self.current.trained and not self._by_hand:
+                self._begin()
+            step = self.at_node()
+            step.has_graph = True
+            return step
+
+    def is_under_way(self) -> bool:
+        """Whether code that runs now, outside any model, is sure to belong to the current step and not the next."""
+        step = self.current
+        return step is not None and (self._by_hand or (step.has_training_call and not step.trained))
 
     def at_backward(self) -> Step:
         with self._lock:

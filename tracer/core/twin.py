@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from tracer.protocol.tables import VALUE_STATISTICS
 
+FINITE, INF, NAN = range(3)
 _PIECE = 1 << 18  # elements at a time, so that the float64 copies stay small
 
 
@@ -23,6 +24,11 @@ def signs(index: NDArray[np.int64]) -> NDArray[np.float64]:
     key = _mix(index // 1024 + 1)
     negative = (_mix(index % 1024 + 8 * (key % 256) + 1) ^ key) >> 31
     return 1.0 - 2.0 * negative
+
+
+def classify(array: NDArray[Any]) -> int:
+    """The worst that the array holds."""
+    return FINITE if np.isfinite(array).all() else NAN if np.isnan(array).any() else INF
 
 
 def measure(

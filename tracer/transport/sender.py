@@ -58,6 +58,11 @@ class Sender:
         self._outbox.memory_limit, self._outbox.spool_limit = settings.memory_limit, settings.spool_limit
         self._batcher.wait_for_room = self._wait_for_room if settings.when_full == "block" else None
 
+    def identity(self) -> tuple[str, int]:
+        is_found_by_itself = not self._recorder.settings.dir and not self._recorder.settings.collector
+        where = "" if is_found_by_itself or not self.dir else f" --dir {shlex.quote(str(self.dir))}"
+        return self.stream.run + where, self.stream.rank
+
     def at_step(self) -> None:
         if self._batcher.wait_for_room:
             self._wait_for_room("values")

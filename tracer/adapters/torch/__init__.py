@@ -1,18 +1,24 @@
-"""PyTorch: module calls and parameters are nodes."""
+"""PyTorch: module calls, parameters and, on request, operations are nodes."""
 
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 import torch
+from numpy.typing import NDArray
 
 from tracer.adapters.torch import internals, tensors
+from tracer.adapters.torch.checks import TorchChecks
 from tracer.adapters.torch.gradients import Gradients
 from tracer.adapters.torch.loop import Loop
 from tracer.adapters.torch.modules import ModuleHooks
+from tracer.adapters.torch.ops.boundaries import Boundaries
+from tracer.adapters.torch.ops.follower import OpFollower
 from tracer.adapters.torch.parameters import Parameters
+from tracer.checks import Checks
 from tracer.core import source
 from tracer.core.adapter import Adapter
 from tracer.core.calls import Call
+from tracer.core.gaps import Mark
 from tracer.core.nodes import Node
 from tracer.core.recorder import Recorder
 from tracer.core.steps import Step
@@ -27,12 +33,15 @@ class TorchAdapter(Adapter):
     tensors = (torch.Tensor,)
     records = (torch.distributions.Distribution,)
 
-    def __init__(self, recorder: Recorder, watched: Callable[[Any], str | None]) -> None:
+    def __init__(self, recorder: Recorder, checks: Checks, watched: Callable[[Any], str | None]) -> None:
         self._recorder = recorder
         self._gradients = Gradients(recorder)
         self._parameters = Parameters(recorder, self._gradients)
         self._loop = Loop(recorder, self._gradients, self._parameters)
         self.modules = ModuleHooks(recorder, self._gradients, self._parameters, self._loop, watched)
+        self._checks = TorchChecks(recorder, checks, self.modules.models.alive)
+        self._ops = OpFollower(recorder, self._gradients, self._loop, self.modules.recomputation, self._checks)
+        self._loop.boundaries = self.modules.boundaries = Boundaries(recorder, self._ops, self._checks)
         self._graphs_before = internals.count_compiled_graphs()
         self._was_traced = False
         self._installed: dict[Any, list[Any]] = {}
@@ -45,6 +54,7 @@ class TorchAdapter(Adapter):
             elif not wanted:
                 for handle in self._installed.pop(probe, ()):
                     handle.remove()
+        self._ops.apply()
         if not (recorder.tracing and recorder.settings.level):
             self._parameters.forget_all()
             self._gradients.remove_leaf_hooks()
@@ -55,19 +65,31 @@ class TorchAdapter(Adapter):
 
     def output(self, call: Call, position: int, index: int, tensor: torch.Tensor) -> None:
         recorder, step = self._recorder, call.step
-        recorder.value(step, call.node, position, FORWARD, index, tensors.read(tensor, step.level, 1.0, recorder.skip))
-        if tensor.requires_grad and torch.is_grad_enabled():
+        if recorder.gaps.marks:
+            reading = tensors.read_output(tensor, step.level, 1.0, recorder)
+        else:
+            reading = tensors.read(tensor, step.level, 1.0, recorder.skip)
+        recorder.value(step, call.node, position, FORWARD, index, reading)
+        if tensor.requires_grad and torch.is_grad_enabled() and call.node.site.kind != "op":
             self._gradients.watch(call, index, tensor)
 
+    def to_array(self, tensor: torch.Tensor) -> NDArray[Any] | None:
+        return tensors.array_of(tensor)
+
+    def mark_gaps(self, tensor: torch.Tensor, mark: Mark) -> bool:
+        return self._checks.mark_gaps(tensor, mark)
+
     def produced(self, producers: dict[Hashable, Any], tensor: torch.Tensor, node: Node) -> None:
-        if not tensor.requires_grad:
-            super().produced(producers, tensor, node)
+        if not tensor.requires_grad or node.site.kind == "op":
+            if not isinstance(tensor, torch.nn.Parameter):  # `swap_tensors` forbids weak references
+                super().produced(producers, tensor, node)
         elif (graph_node := tensors.graph_node_of(tensor)) is not None:
             producers[graph_node._sequence_nr(), tensor.output_nr] = node
 
     def sources(self, producers: dict[Hashable, Any], tensor: torch.Tensor) -> Iterable[Node]:
         """Looks through the ops between two modules, such as a residual sum."""
-        found = list(super().sources(producers, tensor))
+        if found := list(super().sources(producers, tensor)):
+            return found
         edges = [(tensors.graph_node_of(tensor), tensor.output_nr)]
         for graph_node, slot in edges:
             if graph_node is None:
@@ -80,6 +102,8 @@ class TorchAdapter(Adapter):
 
     def end_step(self, step: Step) -> None:
         self._loop.release(step)
+        if self._recorder.checking:
+            self._recorder.guarded("checked mode", self._checks.end_step, step)
         # No hook fires in a compiled region. Its signs are a new graph, or training with no model in sight.
         graphs = internals.count_compiled_graphs()
         is_blind = step.has_backward and not step.calls and self._was_traced
@@ -90,4 +114,5 @@ class TorchAdapter(Adapter):
         self._was_traced = self._recorder.tracing
         self._gradients.remove_leaf_hooks()
         self._parameters.begin_step()
+        self._checks.begin_step()
         self.modules.recomputation.begin_step()

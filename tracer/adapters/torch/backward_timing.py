@@ -8,50 +8,52 @@ from bisect import bisect_right
 from collections.abc import Iterable
 from functools import partial
 from time import perf_counter_ns
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from tracer.adapters.torch import internals
 from tracer.adapters.torch.internals import GraphNode
 from tracer.core.calls import Call, Lane
 from tracer.core.nodes import Node
 from tracer.core.recorder import Recorder
-from tracer.core.steps import Step
+from tracer.core.steps import MAX_STEP_NODES, Step
 from tracer.protocol.tables import BACKWARD
 
+_Owner = TypeVar("_Owner")
 _TAPE_STEPS = 8
 """A graph may be older than the step of its backward pass (a GAN's generator). Older ones get no backward times."""
 
 
-class Tape:
-    """Which call was running when one thread made each autograd node."""
+class Tape(Generic[_Owner]):
+    """Which call or op was running when one thread made each autograd node."""
 
     def __init__(self) -> None:
         self.starts: list[int] = [-1]
-        self.calls: list[Call | None] = [None]
-        self._steps: list[tuple[Step, int]] = []
+        self._owners: list[_Owner | None] = [None]
+        self._steps: list[tuple[Step | None, int]] = []
 
-    def mark(self, sequence: int, call: Call | None) -> None:
-        if self.starts[-1] == sequence:
-            self.calls[-1] = call
+    def mark(self, sequence: int, owner: _Owner | None) -> None:
+        if self.starts[-1] >= sequence:
+            self._owners[-1] = owner
         else:
             self.starts.append(sequence)
-            self.calls.append(call)
+            self._owners.append(owner)
 
-    def owner(self, sequence: int) -> Call | None:
-        return self.calls[bisect_right(self.starts, sequence) - 1]
+    def owner(self, sequence: int) -> _Owner | None:
+        return self._owners[bisect_right(self.starts, sequence) - 1]
 
-    def begin(self, step: Step) -> None:
-        if self._steps and self._steps[-1][0] is step:
+    def begin(self, step: Step | None) -> None:
+        """Forgets old steps. A step that goes on and on counts as several."""
+        if self._steps and self._steps[-1][0] is step and self.starts[-1] - self._steps[-1][1] < MAX_STEP_NODES:
             return
         self._steps.append((step, self.starts[-1]))
         if len(self._steps) > _TAPE_STEPS:
             del self._steps[0]
             kept = max(bisect_right(self.starts, self._steps[0][1]) - 1, 1)
-            del self.starts[1:kept], self.calls[1:kept]
+            del self.starts[1:kept], self._owners[1:kept]
 
 
-def tape_of(lane: Lane) -> Tape:
-    tape: Tape = lane.tape or Tape()
+def tape_of(lane: Lane) -> Tape[Call]:
+    tape: Tape[Call] = lane.tape or Tape()
     lane.tape = tape
     return tape
 
@@ -71,7 +73,7 @@ class Stopwatch:
 
     def hook(self, roots: Iterable[GraphNode], every_node: bool) -> None:
         """`every_node` is for a pass that runs only a part of the graph."""
-        nodes, leaves = _walk(roots)
+        nodes, leaves = walk_graph(roots)
         owners = list(map(self.tape.owner, (sequence for sequence, _ in nodes)))
         for at, (sequence, node) in enumerate(nodes):
             call = owners[at]
@@ -95,7 +97,7 @@ class Stopwatch:
                 if call.backward_position < 0:
                     self._place(call)
         if self._sequence is not None:  # the nodes that this pass makes, for a double backward
-            self.tape.mark(max(self._sequence, self.tape.starts[-1]), call)
+            self.tape.mark(self._sequence, call)
             self._sequence = internals.next_sequence()
         self._last_own_ns = own_ns
         self._last_ns = perf_counter_ns()
@@ -116,7 +118,7 @@ class Stopwatch:
         call.backward_position = next(self._step.positions)
 
 
-def _walk(roots: Iterable[GraphNode]) -> tuple[list[tuple[int, GraphNode]], dict[int, list[GraphNode]]]:
+def walk_graph(roots: Iterable[GraphNode]) -> tuple[list[tuple[int, GraphNode]], dict[int, list[GraphNode]]]:
     """The graph's nodes in the order in which they will run, and the leaves that follow each."""
     nodes, last_consumer = [], dict[GraphNode, int]()
     pending = [root for root in dict.fromkeys(roots) if type(root) is not internals.AccumulateGrad]

@@ -54,6 +54,10 @@ class Gradients:
         else:
             internals.on_gradient(tensor, graph_node, partial(self.record, targets))
 
+    def watch_op(self, call: Call, index: int, tensor: torch.Tensor) -> None:
+        if (graph_node := tensors.graph_node_of(tensor)) is not None:
+            internals.on_gradient(tensor, graph_node, partial(self.record, [(call.node, index, call)]))
+
     def _watch_view(self, view: torch.Tensor, base: torch.Tensor, targets: list[Target]) -> None:
         """An in-place op on a view takes the view's node out of the graph. The gradient then reaches only the base."""
         version, first = internals.version_of(view), view._version
@@ -84,19 +88,25 @@ class Gradients:
         try:
             if prepare and not internals.is_wrapped(gradient) and not internals.is_legacy_batched(gradient):
                 gradient = prepare(gradient)
-            reading = tensors.read(gradient, step.level, self.divisor, recorder.skip)
+            assert gradient is not None
+            if recorder.gaps.marks and targets[0][2]:
+                reading = tensors.read_output(gradient, step.level, self.divisor, recorder)
+            else:
+                reading = tensors.read(gradient, step.level, self.divisor, recorder.skip)
             for node, index, call in targets:
+                # A call of an earlier step keeps its gradient there, if this step has a node of the same name.
+                own_step = call.step if call and call.step is not step and node.site in step.repeats else step
                 if call is None:
                     position = next(step.positions)
                 elif (position := call.backward_position) < 0:
-                    position = call.backward_position = next(step.positions)
+                    position = call.backward_position = next(own_step.positions)
                 if self.provisional:
                     form, packed, array = reading
                     self._held[node, index] = position, (form, packed, None if array is None else array.copy())
                     continue
                 if self._held:
                     self._held.pop((node, index), None)
-                recorder.value(step, node, position, BACKWARD, index, reading)
+                recorder.value(own_step, node, position, BACKWARD, index, reading)
         except Exception as error:
             recorder.fault("values", error)
         if began_ns:

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils._pytree import tree_map_only as tree_map_only
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 GraphNode = Any
@@ -27,6 +29,8 @@ try:
     CustomBackward: type = torch.autograd.function.BackwardCFunction
     ENGINE = torch.autograd, "_engine_run_backward"
     """Both `backward` and `grad` call this as (roots, gradients, retain, create, inputs, _, accumulate_grad=)."""
+    FAILED_CALL_CODE = torch.nn.Module._call_impl.__code__
+    """This calls a forward hook itself only after the module has raised."""
     HAS_GLOBAL_HOOK = torch.nn.modules.module, "_has_any_global_hook"
     getattr(*ENGINE), getattr(*HAS_GLOBAL_HOOK)
     _frames = _c._dynamo.eval_frame
@@ -90,5 +94,44 @@ def version_of(tensor: torch.Tensor) -> Callable[[], int]:
     return lambda: witness._version
 
 
-def loss_scale(scaler: Any) -> torch.Tensor | None:
-    return scaler._scale if scaler.is_enabled() else None
+def loss_scale(scaler: Any) -> Any:
+    return scaler._scale
+
+
+def found_overflow(scaler: Any, optimizer: Any) -> bool:
+    return any(flag.item() for flag in scaler._found_inf_per_device(optimizer).values())
+
+
+def plain_grad(outputs: Any, gradients: Any, inputs: Any) -> tuple[torch.Tensor | None, ...]:
+    """`autograd.grad`, passing by our own wrapper of the engine."""
+    run: Any = torch.autograd.graph._engine_run_backward
+    return tuple(run(tuple(outputs), tuple(gradients), False, False, tuple(inputs), True, accumulate_grad=False))
+
+
+def dispatch_modes() -> list[Any]:
+    """This thread's, outermost first, without PyTorch's own (fake tensors and the like), which have their own slots."""
+    modes = map(_c._get_dispatch_stack_at, range(_c._len_torch_dispatch_stack()))
+    return [mode for mode in modes if not hasattr(mode, "_mode_key")]
+
+
+def set_dispatch_modes(modes: list[Any]) -> None:
+    for _ in dispatch_modes():
+        _c._pop_torch_dispatch_stack(None)
+    for mode in modes:
+        _c._push_on_torch_dispatch_stack(mode)
+
+
+def callable_and_schema(func: Any) -> tuple[Any, Any]:
+    """A higher-order operator, such as `cond`, has no schema."""
+    return (func._op, func._schema) if type(func) is torch._ops.OpOverload else (func, None)
+
+
+def is_composite(func: Any) -> bool:
+    return is_tensor_operation(func) and func.has_kernel_for_dispatch_key(_c.DispatchKey.CompositeImplicitAutograd)
+
+
+def is_tensor_operation(func: Any) -> bool:
+    """Whether it goes through the dispatcher, unlike TorchScript's builtins, and takes a tensor."""
+    if type(func) is not torch._ops.OpOverload or not _c._dispatch_has_kernel(func.name()):
+        return False
+    return any("Tensor" in str(argument.type) for argument in func._schema.arguments)

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable
 from time import perf_counter_ns
 from types import FrameType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.compiler import is_compiling
@@ -20,10 +20,15 @@ from tracer.core.calls import Call
 from tracer.core.recorder import Recorder
 from tracer.core.steps import Step
 
+if TYPE_CHECKING:
+    from tracer.adapters.torch.ops.boundaries import Boundaries
+
 PROBE = "step counting"
 
 
 class Loop:
+    boundaries: "Boundaries"
+
     def __init__(self, recorder: Recorder, gradients: Gradients, parameters: Parameters) -> None:
         self._recorder = recorder
         self._gradients = gradients
@@ -33,11 +38,14 @@ class Loop:
         self.stopwatches: dict[int, Stopwatch] = {}
         self._spent: dict[Call, list[int]] = {}
         self._scale: float | None = None
+        self.backward_lane = recorder.lanes.lane
+        """Of the thread that called the latest backward pass."""
 
     def install(self) -> list[Any]:
         return [
             Patch(*internals.ENGINE, self._wrap_engine),
             Patch(torch.amp.GradScaler, "scale", self._wrap_scale),
+            Patch(torch.amp.GradScaler, "step", self._wrap_scaler_step),
             register_optimizer_step_pre_hook(self._before_update),
             register_optimizer_step_post_hook(self._after_update),
         ]
@@ -57,12 +65,20 @@ class Loop:
             self._guarded(self._before_backward, roots, args, nested, final)
             self.passes += 1
             try:
-                return run_backward(roots, *args, **kwargs)
+                self.boundaries.alarms.raise_pending()
+                result = run_backward(roots, *args, **kwargs)
+            except Exception as error:
+                if not nested:
+                    self.boundaries.backward_failed(error, _graph_nodes(roots))
+                raise
             finally:
                 self.passes -= 1
                 if not nested:
                     self._guarded(self._after_backward, final)
+            self.boundaries.alarms.raise_pending()
+            return result
 
+        self.engine_code = traced_backward.__code__
         return traced_backward
 
     def _before_backward(self, roots: Any, args: Any, nested: bool, final: bool) -> None:
@@ -71,6 +87,8 @@ class Loop:
         if step is None:
             return
         if not nested:
+            self.backward_lane = self._recorder.lanes.lane
+            self.boundaries.before_backward(roots, final)
             self._gradients.provisional = not final
             self._gradients.divisor = self._scale or 1.0
         if final and not nested:
@@ -91,8 +109,7 @@ class Loop:
             self.stopwatches[threading.get_ident()] = stopwatch
         if running := self.stopwatch():
             running.credit_running_node()
-            nodes = (root.grad_fn if isinstance(root, torch.Tensor) else root.node for root in roots)
-            running.hook([node for node in nodes if node is not None], every_node=is_partial)
+            running.hook(_graph_nodes(roots), every_node=is_partial)
             running.credit(None)
 
     def _after_backward(self, final: bool) -> None:
@@ -100,42 +117,62 @@ class Loop:
             stopwatch.stop()
         self._gradients.provisional = False
         self._gradients.after_forward()
+        self.boundaries.after_backward(final)
         if final and (step := self._recorder.steps.current):
             self._parameters.after_backward()
             self.release(step)
             self._recorder.steps.after_backward()
 
     def _wrap_scale(self, scale: Any) -> Any:
-        def traced_scale(scaler: Any, *args: Any, **kwargs: Any) -> Any:
-            scaled = scale(scaler, *args, **kwargs)
-            if not is_compiling():
-                self._guarded(self._note_scale, scaler)
+        def traced_scale(scaler: Any, outputs: Any) -> Any:
+            scaled = scale(scaler, outputs)
+            if not is_compiling() and scaler.is_enabled():
+                self._guarded(self._note_scale, scaler, outputs)
             return scaled
 
         return traced_scale
 
-    def _note_scale(self, scaler: Any) -> None:
+    def _note_scale(self, scaler: Any, loss: Any) -> None:
         self._scale = tensors.scalar(internals.loss_scale(scaler))
+        self.boundaries.scaled(loss)
+
+    def _wrap_scaler_step(self, step: Any) -> Any:
+        def traced_step(scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+            result = step(scaler, optimizer, *args, **kwargs)
+            if not is_compiling():
+                self._guarded(self.boundaries.scaler_stepped, scaler, optimizer)
+                self.boundaries.alarms.raise_pending()
+            return result
+
+        return traced_step
 
     @internals.never_compiled
-    def _before_update(self, optimizer: Any, args: Any, kwargs: Any) -> None:
-        if not is_compiling() and (step := self._recorder.steps.current):
-            self._guarded(self._parameters.before_update, step)
+    def _before_update(self, optimizer: Any, args: Any, kwargs: Any) -> Any:
+        if is_compiling():
+            return None
+        if step := self._recorder.steps.current:
+            self._guarded(self._parameters.before_update, step, optimizer)
+        arguments = self._recorder.guarded(PROBE, self.boundaries.before_update, optimizer, args, kwargs)
+        self.boundaries.alarms.raise_pending()
+        return arguments
 
     @internals.never_compiled
     def _after_update(self, optimizer: Any, args: Any, kwargs: Any) -> None:
         if not is_compiling() and not _is_inner_update(sys._getframe(1)):
             self._guarded(self._recorder.steps.after_update, id(optimizer))
+            self._guarded(self.boundaries.after_update, optimizer)
+            self.boundaries.alarms.raise_pending()
 
     def _guarded(self, handler: Callable[..., None], *args: Any) -> None:
         recorder, began_ns = self._recorder, perf_counter_ns()
-        if recorder.works(PROBE):
-            try:
-                handler(*args)
-            except Exception as error:
-                recorder.fault(PROBE, error)
-            if (lane := recorder.lanes.lane).top and not self.stopwatches:
-                lane.own_ns += perf_counter_ns() - began_ns
+        recorder.guarded(PROBE, handler, *args)
+        if (lane := recorder.lanes.lane).top and not self.stopwatches:
+            lane.own_ns += perf_counter_ns() - began_ns
+
+
+def _graph_nodes(roots: Any) -> list[internals.GraphNode]:
+    nodes = (tensors.graph_node_of(root) if isinstance(root, torch.Tensor) else root.node for root in roots)
+    return [node for node in nodes if node is not None]
 
 
 def _is_inner_update(hook_caller: FrameType) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
-from torch.nn import Module
+from torch.nn import Module, Sequential
 
 from tracer.adapters.torch import owners
 from tracer.core import source
@@ -68,7 +68,11 @@ class Models:
                 return member and member.model.members.setdefault(id(module), Member(module, member.model, member.site))
             if running and not self._watched(module) and _parameter_ids(module) <= _parameter_ids(running.ref()):
                 return self._reindexed(module, [running])
-            return self._reindexed(module, list(self._models.values())) or self._adopt(module, frame)
+            known = self._reindexed(module, self.alive()) or self._slice_of(module, self.alive())
+            return known or self._adopt(module, frame)
+
+    def alive(self) -> list[Model]:
+        return [model for model in list(self._models.values()) if model.ref() is not None]
 
     def index(self, model: Model) -> None:
         members: dict[int, Member] = {}
@@ -105,11 +109,31 @@ class Models:
                 return model.members[id(module)]
         return None
 
+    def _slice_of(self, module: Module, models: list[Model]) -> Member | None:
+        """`layers[:2]` is a new Sequential each time, of a model's own layers."""
+        if type(module) is not Sequential or not module._modules or self._watched(module):
+            return None
+        keys, first = list(module._modules), module[0]
+        for model in models:
+            layers = [model.members.get(id(layer)) for layer in module]
+            if all(layers) and (member := model.members[id(first)]).ref() is first and member.site.module:
+                owner, _, key = member.site.name.rpartition(".")
+                if key == keys[0]:
+                    site = self._names.site(
+                        f"{owner}[{keys[0]}..{keys[-1]}]", "module", member.site.module.rpartition(".")[0], "Sequential"
+                    )
+                    return Member(module, model, site)
+        return None
+
     def _adopt(self, module: Module, frame: FrameType) -> Member:
         # A search costs some 30 ms, so a line that makes a fresh module in every step is searched only once.
         origin = (owners.class_name(module), *source.user_line(frame))
         line = [module] if origin in self._ownerless or self._watched(module) else owners.lineage(module)
         root = owners.unwrapped(next(filter(self._watched, line), line[-1]))
+        if root is module and origin not in self._ownerless and (whole := owners.sliced_from(module)) is not None:
+            model = self._adopt(whole, frame).model
+            if member := self._slice_of(module, [model]):
+                return member
         if root is module:
             self._ownerless.add(origin)
         del line

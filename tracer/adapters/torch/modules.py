@@ -17,6 +17,7 @@ from tracer.adapters.torch.gradients import Gradients
 from tracer.adapters.torch.internals import is_jit_tracing, next_sequence
 from tracer.adapters.torch.loop import Loop
 from tracer.adapters.torch.models import Member, Model, Models
+from tracer.adapters.torch.ops.boundaries import Boundaries
 from tracer.adapters.torch.parameters import Parameters
 from tracer.adapters.torch.patch import Patch
 from tracer.adapters.torch.recomputation import Recomputation
@@ -27,6 +28,8 @@ from tracer.core.steps import Step
 
 
 class ModuleHooks:
+    boundaries: Boundaries
+
     def __init__(
         self,
         recorder: Recorder,
@@ -59,6 +62,8 @@ class ModuleHooks:
             self.enter(module, args, perf_counter_ns(), sys._getframe(1))
         except Exception as error:
             self._recorder.fault("tracing", error)
+        if self.boundaries.alarms.pending:
+            self.boundaries.alarms.raise_pending()
 
     def enter(self, module: Module, args: Any, began_ns: int, frame: FrameType) -> None:
         recorder = self._recorder
@@ -70,7 +75,7 @@ class ModuleHooks:
         lane = recorder.lanes.lane
         parent = lane.innermost(frame)
         running: Model | None = parent.scope if parent else None
-        if parent and not (parent.step.level or parent.step.timing):
+        if parent and not parent.step.is_followed:
             return
         member = running.members.get(id(module)) if running else None
         if member is None or member.ref() is not module or member.is_wrapper:
@@ -83,6 +88,7 @@ class ModuleHooks:
                 successor: Any = recorder.renew().adapters["torch"]
                 successor.modules.enter(module, args, perf_counter_ns(), frame)
                 return
+            self.boundaries.before_outermost(member, args, frame)
             step = self._step_for(lane, member, module)
         else:
             step = parent.step
@@ -101,6 +107,8 @@ class ModuleHooks:
             call.scope = member.model
         if not call.node.announced:
             self._describe(call, module, frame)
+        if parent is None:
+            self.boundaries.entered_outermost(call, args, frame)
         call.sequence = next_sequence()
         if not torch.is_grad_enabled():
             step.has_gradless_call = True
@@ -125,14 +133,22 @@ class ModuleHooks:
             if call is None or call.owner != id(module):
                 return
             recorder.exit(lane, call, result, began_ns)
+            call.end_sequence = next_sequence()
+            if result is None and (caller := sys._getframe(1)).f_code is internals.FAILED_CALL_CODE:
+                self.boundaries.call_failed(call, args, caller)
+            elif recorder.checking:
+                self.boundaries.after_call(call, module, result)
             if call.parent is None:
                 self._gradients.after_forward()
                 self._parameters.after_model(call.step)
+                self.boundaries.after_outermost()
             if call.began_ns:
-                lane.tape.mark(next_sequence(), call.parent)
+                lane.tape.mark(call.end_sequence, call.parent)
                 lane.own_ns += perf_counter_ns() - began_ns
         except Exception as error:
             recorder.fault("tracing", error)
+        if self.boundaries.alarms.pending and sys._getframe(1).f_code is not internals.FAILED_CALL_CODE:
+            self.boundaries.alarms.raise_pending()
 
     def note_compiled(self) -> None:
         message = "cannot see inside torch.compile: a compiled region stays compiled, and its nodes are missing."

@@ -5,7 +5,7 @@ from collections import defaultdict
 from itertools import chain, compress, starmap
 from typing import Any
 
-from torch.nn import Module
+from torch.nn import Module, Sequential
 
 from tracer.adapters.torch import internals
 
@@ -49,6 +49,16 @@ def lineage(module: Module) -> list[Module]:
         if not owners:
             ends.append(line)
     return max(ends, key=lambda line: (sum(1 for _ in line[-1].modules()), class_name(line[-1])))
+
+
+def sliced_from(module: Module) -> Module | None:
+    """The longer Sequential that holds the same layers under the same keys."""
+    layers = children(module) if type(module) is Sequential else []
+    for candidate in _all_modules() if layers else ():
+        own = dict(children(candidate))
+        if isinstance(candidate, Sequential) and len(own) > len(layers) and all(own.get(k) is v for k, v in layers):
+            return candidate
+    return None
 
 
 def _all_modules() -> list[Module]:

@@ -18,7 +18,7 @@ from tracer.protocol.tables import FORWARD
 class Slot:
     """An attribute that holds a parameter. Not even a weak reference to it is kept: `swap_tensors` forbids them."""
 
-    __slots__ = ("attribute", "gradient_step", "handle", "hooks", "is_tied", "node", "owner", "targets")
+    __slots__ = ("attribute", "body", "gradient_step", "handle", "hooks", "is_tied", "node", "owner", "targets")
 
     def __init__(self, owner: Member, attribute: str, node: Node) -> None:
         self.owner = owner
@@ -28,6 +28,7 @@ class Slot:
         self.handle: Any = None
         self.hooks: Any = ()
         """The hooked tensor's table of hooks, by which we notice that the tensor was replaced."""
+        self.body = 0
         self.is_tied = False
         self.gradient_step = -1
 
@@ -47,6 +48,7 @@ class Parameters:
         self._gradients = gradients
         self._slots: dict[Model, dict[Member, dict[str, Slot]]] = {}
         self._read: set[Model] = set()
+        self._optimizers: set[int] = set()
         self._lazy: list[Slot] = []
         self._unread: list[tuple[Slot, bool]] = []
         self._sums: dict[Slot, torch.Tensor] = {}
@@ -65,6 +67,7 @@ class Parameters:
         for member, owned in slots.items():
             if (module := member.ref()) is None:
                 continue
+            visited = 0
             for attribute, tensor in module._parameters.items():
                 if tensor is None:
                     continue
@@ -73,6 +76,10 @@ class Parameters:
                     continue
                 slot = seen[id(tensor)] = owned.get(attribute) or self._add(owned, member, attribute)
                 self._visit(slot, tensor, step)
+                visited += 1
+            if visited < len(owned):  # pruning and parametrizations rename parameters
+                for attribute in [name for name in owned if seen.get(id(owned[name].tensor())) is not owned[name]]:
+                    owned.pop(attribute).unhook()
 
     def after_model(self, step: Step) -> None:
         """Lazy parameters exist only after their module's first call."""
@@ -86,8 +93,11 @@ class Parameters:
         for slot, gradient in sums.items():
             self._gradients.record(slot.targets, gradient)
 
-    def before_update(self, step: Step) -> None:
+    def before_update(self, step: Step, optimizer: Any) -> None:
         """Reads what was out of reach earlier: under `torch.func`, or where FSDP sets the gradient itself."""
+        if step.level and self._read and id(optimizer) not in self._optimizers:
+            self._optimizers.add(id(optimizer))
+            self._note_strays(optimizer)
         unread, self._unread = self._unread, []
         for slot, needs_value in unread:
             if step.level and (tensor := slot.tensor()) is not None and not internals.is_wrapped(tensor):
@@ -108,6 +118,19 @@ class Parameters:
     def forget_all(self) -> None:
         for model in list(self._slots):
             self.forget(model)
+
+    def _note_strays(self, optimizer: Any) -> None:
+        owned = {
+            id(slot.tensor()) for slots in self._slots.values() for named in slots.values() for slot in named.values()
+        }
+        if strays := [
+            p for group in optimizer.param_groups for p in group["params"] if id(p) not in owned and p.grad is not None
+        ]:
+            self._recorder.notes.once(
+                "stray parameters",
+                f"the optimizer trains a parameter of shape {list(strays[0].shape)} that no called model owns, so it "
+                "is no node. Make it an attribute of the model to record it.",
+            )
 
     def _add(self, owned: dict[str, Slot], member: Member, attribute: str) -> Slot:
         names = self._recorder.names
@@ -130,11 +153,13 @@ class Parameters:
             if internals.is_wrapped(tensor):
                 return
         recorder.value(step, node, position, FORWARD, 0, tensors.read(tensor, step.level, 1.0, recorder.skip))
-        if tensor._backward_hooks is not slot.hooks:
+        if tensor._backward_hooks is not slot.hooks or tensor._cdata != slot.body:
             slot.unhook()
+            if not tensor._backward_hooks:
+                tensor._backward_hooks = None  # after `swap_tensors`, the old table is tied to the old body
             if tensor.requires_grad:
                 slot.handle = tensor.register_hook(transient(partial(self._on_gradient, slot)))
-                slot.hooks = tensor._backward_hooks
+                slot.hooks, slot.body = tensor._backward_hooks, tensor._cdata
 
     def _on_gradient(self, slot: Slot, gradient: torch.Tensor | None) -> None:
         step = self._recorder.steps.current

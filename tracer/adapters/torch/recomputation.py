@@ -46,6 +46,10 @@ class Recomputation:
         if stopwatch:
             stopwatch.credit(None)
 
+    def running(self) -> Call | None:
+        """The forward call that is being repeated just now."""
+        return self._stack[-1][1] if self._stack else None
+
     def begin_step(self) -> None:
         self.gradless, self._index, self._stack = set(), (0, {}), []
 

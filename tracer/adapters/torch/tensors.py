@@ -11,8 +11,11 @@ from numpy.typing import NDArray
 from tracer.adapters.torch import internals
 from tracer.core import statistics, twin
 from tracer.core.adapter import Reading
+from tracer.core.gaps import measure_outside
 from tracer.core.nodes import Form
+from tracer.core.recorder import Recorder
 from tracer.core.settings import STATISTICS, TENSORS
+from tracer.core.statistics import Shape
 from tracer.protocol.dtypes import numpy_dtype
 
 MAX_DENSE_ELEMENTS = 1 << 28
@@ -20,7 +23,8 @@ MAX_DENSE_ELEMENTS = 1 << 28
 
 PLAIN = (torch.Tensor, torch.nn.Parameter)
 _KERNEL_DTYPES = {getattr(torch, name): (code, name) for name, code in statistics.DTYPE_CODES.items()}
-_measure = statistics.measure
+_FLOAT_CODES = {dtype: code for dtype, (code, _) in _KERNEL_DTYPES.items() if dtype.is_floating_point}
+_measure, _classify = statistics.measure, statistics.classify
 
 
 class Unreadable(Exception):
@@ -29,18 +33,14 @@ class Unreadable(Exception):
 
 def read(tensor: torch.Tensor, level: int, divisor: float, skip: Callable[[str], None]) -> Reading:
     """The reading's array is valid only until the program goes on."""
-    if type(tensor) in PLAIN and (known := _KERNEL_DTYPES.get(tensor.dtype)) and tensor.is_cpu:
-        try:
-            address, shape = tensor.data_ptr(), tensor.shape
-            strides = None if tensor.is_contiguous() else tensor.stride()
-        except RuntimeError:  # sparse, nested, or wrapped by torch.func
-            address = 0
-        if address and not tensor.is_neg() and (not tensor.storage_offset() or tensor.untyped_storage().nbytes()):
-            return (
-                (shape, known[1], "cpu"),
-                _measure(address, known[0], shape, strides, divisor) if level >= STATISTICS else None,
-                statistics.array_at(address, known[1], shape, strides) if level >= TENSORS else None,
-            )
+    known = _KERNEL_DTYPES.get(tensor.dtype) if type(tensor) in PLAIN else None
+    if known and tensor.is_cpu and (layout := _layout(tensor)):
+        address, shape, strides = layout
+        return (
+            (shape, known[1], "cpu"),
+            _measure(address, known[0], shape, strides, divisor) if level >= STATISTICS else None,
+            statistics.array_at(address, known[1], shape, strides) if level >= TENSORS else None,
+        )
     tensor = getattr(tensor, "_local_tensor", tensor)  # a DTensor's shard, with no collective call
     form = form_of(tensor)
     if level < STATISTICS:
@@ -52,10 +52,69 @@ def read(tensor: torch.Tensor, level: int, divisor: float, skip: Callable[[str],
         return form, None, None
 
 
+def read_output(tensor: torch.Tensor, level: int, divisor: float, recorder: Recorder) -> Reading:
+    """Like `read`, leaving marked padding out of the statistics."""
+    gaps = recorder.gaps.mask_for(tensor.shape) if level >= STATISTICS and not tensor.is_nested else None
+    if gaps is None or (array := array_of(tensor)) is None or array.shape != tensor.shape:
+        return read(tensor, level, divisor, recorder.skip)
+    return form_of(tensor), measure_outside(array, gaps, divisor), array if level >= TENSORS else None
+
+
+def array_of(tensor: torch.Tensor) -> NDArray[Any] | None:
+    """Valid only until the program goes on."""
+    if type(tensor) in PLAIN and tensor.dtype in _KERNEL_DTYPES and tensor.is_cpu and (layout := _layout(tensor)):
+        return statistics.array_at(layout[0], _KERNEL_DTYPES[tensor.dtype][1], *layout[1:], owner=tensor)
+    return read(tensor, TENSORS, 1.0, lambda kind: None)[2]
+
+
+def worst_in(tensor: torch.Tensor) -> int:
+    """FINITE, INF or NAN. A tensor that cannot be read counts as finite."""
+    code = _FLOAT_CODES.get(tensor.dtype)
+    if code is not None and type(tensor) in PLAIN and tensor.is_cpu and (layout := _layout(tensor)):
+        return _classify(layout[0], code, layout[1], layout[2])
+    if not (tensor.dtype.is_floating_point or tensor.dtype.is_complex):
+        return twin.FINITE
+    if code is not None and tensor.is_cuda and storage_of(tensor) is not None:
+        with internals.unseen():
+            if tensor.isfinite().all():
+                return twin.FINITE
+    if not (packed := read(tensor, STATISTICS, 1.0, lambda kind: None)[1]):
+        return twin.FINITE
+    found = statistics.Statistics.unpack(packed)
+    return twin.NAN if found.nan_count else twin.INF if found.inf_count else twin.FINITE
+
+
+def storage_of(tensor: torch.Tensor) -> Any:
+    """What views of one another have in common; None for a tensor that has no plain memory."""
+    tensor = getattr(tensor, "_local_tensor", tensor) if type(tensor) not in PLAIN else tensor
+    if tensor.is_sparse:
+        with internals.unseen():
+            tensor = tensor._values()
+    if (
+        tensor.layout != torch.strided
+        or tensor.is_nested
+        or internals.is_wrapped(tensor)
+        or internals.is_legacy_batched(tensor)
+    ):
+        return None
+    return tensor.untyped_storage()
+
+
+def _layout(tensor: torch.Tensor) -> tuple[int, Shape, Shape | None] | None:
+    """The address, shape and strides of a CPU tensor whose values lie plainly in memory."""
+    try:
+        address = tensor.data_ptr()
+        if address and not tensor.is_neg() and (not tensor.storage_offset() or tensor.untyped_storage().nbytes()):
+            return address, tensor.shape, None if tensor.is_contiguous() else tensor.stride()
+    except RuntimeError:  # sparse, nested, or wrapped by torch.func
+        pass
+    return None
+
+
 def scalar(tensor: Any) -> float | None:
     if not isinstance(tensor, torch.Tensor) or tensor.numel() != 1:
         return None
-    array = read(tensor, TENSORS, 1.0, lambda kind: None)[2]
+    array = array_of(tensor)
     return None if array is None else float(array.real.item())
 
 

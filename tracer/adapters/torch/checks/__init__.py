@@ -1,0 +1,138 @@
+"""Checked mode for PyTorch: what to look at after each op, call, backward pass and update."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from tracer.adapters.torch import tensors
+from tracer.adapters.torch.checks import errors, evidence
+from tracer.adapters.torch.checks.evidence import Saved, tensors_of
+from tracer.adapters.torch.checks.origins import Bad, Origins, written_by
+from tracer.adapters.torch.checks.padding import Padding
+from tracer.adapters.torch.checks.shapes import OpShapes
+from tracer.adapters.torch.checks.sinks import Sinks
+from tracer.adapters.torch.models import Model
+from tracer.adapters.torch.ops.catalog import Operator
+from tracer.adapters.torch.ops.events import Event
+from tracer.adapters.torch.tensors import worst_in
+from tracer.checks import Checks, describing, place_of
+from tracer.checks.alarms import MAX_EVIDENCE_BYTES, Alarm, Place
+from tracer.checks.origins import ON_PURPOSE
+from tracer.core import source
+from tracer.core.calls import Call
+from tracer.core.gaps import Mark
+from tracer.core.recorder import Recorder
+from tracer.core.steps import Step
+
+_ALWAYS_SAVED_ELEMENTS = 1 << 12
+
+
+class TorchChecks:
+    def __init__(self, recorder: Recorder, checks: Checks, models: Callable[[], list[Model]]) -> None:
+        self._recorder = recorder
+        self.common = checks
+        self.alarms = checks.alarms
+        self.origins = Origins(checks.alarms)
+        self.sinks = Sinks(recorder, checks.alarms, self.origins, models)
+        self.padding = Padding(checks)
+        self._shapes = OpShapes(checks, self.sinks.is_state)
+
+    def begin_step(self) -> None:
+        self.origins.ruined_loss = None
+        self.padding.keep_only(self._recorder.gaps.marks)
+
+    def end_step(self, step: Step) -> None:
+        self.sinks.state()
+        if self._recorder.is_closing:
+            self.padding.keep_only([])
+
+    # Ops
+
+    def before_write(self, operator: Operator, args: Any, kwargs: Any) -> Saved | None:
+        """Copies what an in-place op is about to overwrite, where that is cheap or the op is risky."""
+        if operator.overwrites or operator.is_view or (operator.is_list_op and not operator.may_ruin_input):
+            return None
+        saved, room_bytes = {}, MAX_EVIDENCE_BYTES
+        for tensor in written_by(operator, args, kwargs):
+            size_bytes = tensor.numel() * tensor.element_size()
+            is_worth_it = operator.may_ruin_input or tensor.numel() <= _ALWAYS_SAVED_ELEMENTS
+            if is_worth_it and size_bytes <= room_bytes and (array := tensors.array_of(tensor)) is not None:
+                saved[id(tensor)] = array.copy()
+                room_bytes -= size_bytes
+        return saved
+
+    def bad_outputs(self, operator: Operator, args: Any, kwargs: Any, result: Any) -> Bad | None:
+        if type(result) is torch.Tensor and not operator.written:
+            return [(0, result, worst)] if (worst := worst_in(result)) else None
+        outputs = {id(tensor): tensor for tensor in tensors_of(result)}
+        written = written_by(operator, args, kwargs) if operator.written else []
+        outputs.update((id(tensor), tensor) for tensor in written)
+        bad = [(at, tensor, worst) for at, tensor in enumerate(outputs.values()) if (worst := worst_in(tensor))]
+        if not bad and self.origins.tags:
+            for tensor in written:
+                self.origins.clear_tag(tensor)
+        return bad
+
+    def after_forward_op(self, event: Event | None, operator: Operator, args: Any, kwargs: Any, result: Any) -> None:
+        self._shapes.after_op(event, operator, args, kwargs, result)
+        if self.padding.trails:
+            self.padding.after_op(event, operator, args, kwargs, result)
+
+    # Calls
+
+    def before_model(self, call: Call, inputs: list[torch.Tensor]) -> None:
+        self.common.keep_batch(inputs)
+        self.origins.enter_model(inputs, place_of(call, "input")._replace(op=None))
+        self._shapes.batch = next((tensor.shape[0] for tensor in inputs if tensor.dim()), None)
+
+    def after_call(self, call: Call, result: Any, is_training: bool) -> None:
+        outputs = [result] if type(result) is torch.Tensor and not result.is_nested else self.tensors_in(result)
+        self.common.check_ranks(call, result, outputs, torch.is_grad_enabled())
+        if call.parent is None and call.scope.has_parameters:
+            batch, self._shapes.batch = self._shapes.batch, None
+            for index, output in enumerate(outputs if batch is not None else ()):
+                self.common.shapes.model_output((call.node, len(outputs), index), batch or 0, output.shape)
+            if not is_training and not call.step.has_training_call:
+                self.sinks.prediction(call, outputs)
+            self.sinks.state()
+
+    def tensors_in(self, value: Any) -> list[torch.Tensor]:
+        found = self._recorder.tensors_in(value)
+        return [tensor for _, tensor in found if isinstance(tensor, torch.Tensor) and not tensor.is_nested]
+
+    def mark_gaps(self, tensor: torch.Tensor, mark: Mark) -> bool:
+        if type(tensor) not in tensors.PLAIN or tensors.storage_of(tensor) is None:
+            return False
+        if worst_in(tensor) and (array := tensors.array_of(tensor)) is not None:
+            gaps = mark.mask(*((0, 1) if mark.batch_first else (1, 0)), array.ndim)
+            if (np.isfinite(array) | gaps).all():
+                self.origins.tags[tensors.storage_of(tensor)] = ON_PURPOSE
+        self.padding.mark(tensor, mark)
+        return True
+
+    # Errors
+
+    def note_op_error(self, error: Exception, event: Event, operator: Operator, args: Any, kwargs: Any) -> None:
+        alarm = Alarm("error", event.place(), f"{type(error).__name__} in")
+        self.common.note_error(error, evidence.attach(alarm, operator, args, kwargs, None, self.common.describe))
+
+    def note_backward_error(self, error: Exception, roots: list[Any]) -> None:
+        """For an error that no op raised, or whose op we did not see."""
+        step, ops = self._recorder.steps.current, self._recorder.lanes.lane.ops
+        calls = [call for call in step.calls if call.end_sequence > call.sequence] if step else []
+        place, details = None, []
+        if (node := errors.failed_node(error, roots)) is not None:
+            sequence = node._sequence_nr()
+            calls = [call for call in calls if call.sequence <= sequence < call.end_sequence][-1:]
+            event = ops and ops.tape.owner(sequence)
+            place = event.place("backward") if event else None
+            details = [("autograd node", node.name())]
+            details += [("gradient", describing.form(str(m.dtype)[6:], m.shape)) for m in node._input_metadata[:4]]
+        else:  # the last call that the backward pass was seen to reach
+            calls = sorted((call for call in calls if call.backward_position >= 0), key=lambda c: c.backward_position)
+        if place is None and calls:
+            place = place_of(calls[-1], "backward")
+        place = place or Place("/backward", None, "backward", *source.user_line(), "backward", 0)
+        self.common.note_error(error, Alarm("error", place, f"{type(error).__name__} in", details))

@@ -1,0 +1,37 @@
+"""Finds the autograd node that failed, after the engine has given up."""
+
+import contextlib
+import traceback
+from typing import Any
+
+from tracer.adapters.torch import internals
+from tracer.adapters.torch.backward_timing import walk_graph
+
+
+def failed_node(error: BaseException, roots: list[internals.GraphNode]) -> internals.GraphNode:
+    """None if nothing tells."""
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        if isinstance(node := frame.f_locals.get("self"), internals.CustomBackward):
+            return node
+    # Otherwise autograd refused a saved tensor, because it was overwritten or freed. Reading it fails the same way.
+    complaint = str(error)[:60]
+    for _, node in walk_graph(roots)[0]:
+        if _refusal(node).startswith(complaint):
+            return node
+    return None
+
+
+def _refusal(node: Any) -> str:
+    names = ["saved_tensors"] if isinstance(node, internals.CustomBackward) else dir(node)
+    with contextlib.suppress(AttributeError):
+        for name in names:
+            raw = getattr(node, f"_raw_{name.removeprefix('_')}", None) if "saved_" in name else None
+            # Reading a tensor that a checkpoint or an offloading hook holds would run that hook.
+            if raw is not None and not any(
+                getattr(part, "unpack_hook", None) for part in (raw if isinstance(raw, tuple) else [raw])
+            ):
+                try:
+                    getattr(node, name)
+                except RuntimeError as refusal:
+                    return str(refusal)
+    return "-"

@@ -1,0 +1,83 @@
+"""Makes an alarm out of an op's call: its inputs in words, copies of them, and a recipe to run it again."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from tracer.adapters.torch import tensors
+from tracer.adapters.torch.ops.catalog import Operator
+from tracer.checks import describing
+from tracer.checks.alarms import MAX_EVIDENCE_BYTES, Alarm
+
+_MAX_DESCRIBED = 6
+Saved = dict[int, Any]
+"""By `id`, the inputs that the op overwrites: a copy of the earlier elements, or None."""
+
+
+class NotReplayable(Exception):
+    pass
+
+
+def tensors_of(value: Any) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, tuple | list | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from tensors_of(item)
+
+
+def one_of_list(args: Any, output: torch.Tensor, at: int) -> Any:
+    """A list op's arguments, cut down to those that belong to one output."""
+    lists = [arg for arg in args if isinstance(arg, list | tuple) and arg]
+    at = next((number for items in lists for number, item in enumerate(items) if item is output), at)
+    return [[arg[at]] if any(arg is items for items in lists) and at < len(arg) else arg for arg in args]
+
+
+def attach(alarm: Alarm, operator: Operator, args: Any, kwargs: Any, saved: Saved | None, words: Any = None) -> Alarm:
+    """`words` describes a tensor; by default, by its range and its element at the alarm's index."""
+    names: dict[int, str] = {}
+    room_bytes, output_shape = MAX_EVIDENCE_BYTES, alarm.output_shape
+    for tensor in tensors_of((args, kwargs)):
+        if id(tensor) in names:
+            continue
+        name = names[id(tensor)] = f"input {len(names)}"
+        array = saved[id(tensor)] if saved and id(tensor) in saved else tensors.array_of(tensor)
+        if array is None:
+            text = f"{describing.form(*tensors.form_of(tensor)[1::-1])}, {'overwritten' if saved else 'not readable'}"
+        else:
+            text = (
+                words(tensor)
+                if words
+                else describing.ranges(array, alarm.index if array.shape == output_shape else None)
+            )
+            if array.nbytes <= room_bytes:
+                alarm.evidence[name] = array.copy()
+                room_bytes -= array.nbytes
+        if len(names) <= _MAX_DESCRIBED:
+            alarm.details.append((name, text))
+
+    def encode(value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            if names[id(value)] not in alarm.evidence or value.layout != torch.strided or value.is_nested:
+                raise NotReplayable
+            return {"tensor": names[id(value)], "strides": value.stride()}
+        if isinstance(value, list | tuple):
+            return list(map(encode, value))
+        if isinstance(value, torch.dtype | torch.layout | torch.memory_format):
+            return {"constant": str(value).removeprefix("torch.")}
+        if isinstance(value, torch.device | torch.Generator):
+            return None
+        if isinstance(value, complex):
+            return {"complex": [value.real, value.imag]}
+        if value is None or isinstance(value, bool | int | float | str):
+            return value
+        raise NotReplayable
+
+    try:
+        if names and operator.func.namespace == "aten":
+            encoded = {name: encode(value) for name, value in kwargs.items()}
+            alarm.replay = dict(op=str(operator.func), args=encode(args), kwargs=encoded, output_shape=output_shape)
+    except NotReplayable:
+        pass
+    return alarm

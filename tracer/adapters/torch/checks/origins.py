@@ -1,0 +1,127 @@
+"""Tags the memory that holds a NaN or an Inf with its origin, and hands the tags on from op to op."""
+
+import math
+import weakref
+from typing import Any
+
+import torch
+
+from tracer.adapters.torch import tensors
+from tracer.adapters.torch.checks import evidence
+from tracer.adapters.torch.checks.evidence import Saved, tensors_of
+from tracer.adapters.torch.ops.catalog import Operator
+from tracer.adapters.torch.ops.events import Event
+from tracer.checks import describing, origins
+from tracer.checks.alarms import Alarm, Alarms, Place
+from tracer.checks.origins import FOREIGN, KINDS, ON_PURPOSE, WORDS, Conduct, Status, Tag
+from tracer.core import twin
+
+Bad = list[tuple[int, torch.Tensor, int]]
+"""The outputs that are not finite: each one's index, itself, and the worst that it holds."""
+
+
+class Origins:
+    def __init__(self, alarms: Alarms) -> None:
+        self._alarms = alarms
+        self.tags: weakref.WeakKeyDictionary[Any, Tag] = weakref.WeakKeyDictionary()
+        self.is_dirty = False
+        """Whether any memory has been blamed on an op since parameters and buffers were last looked at."""
+        self.ruined_loss: Tag | None = None
+        """Once the loss is lost, so is the rest of the step: its derivatives are no causes of their own."""
+
+    def tag_of(self, tensor: torch.Tensor) -> Tag:
+        storage = tensors.storage_of(tensor)
+        return FOREIGN if storage is None else self.tags.get(storage, FOREIGN)
+
+    def set_tag(self, tensor: torch.Tensor, tag: Tag) -> None:
+        if (storage := tensors.storage_of(tensor)) is None:
+            return
+        # A write to a part of a buffer does not clear the fault in the rest.
+        if tag.origin or _fills(tensor, storage) or storage not in self.tags:
+            self.tags[storage] = tag
+            self.is_dirty |= tag.origin is not None
+
+    def clear_tag(self, tensor: torch.Tensor) -> None:
+        if (storage := tensors.storage_of(tensor)) is not None and _fills(tensor, storage):
+            self.tags.pop(storage, None)
+
+    def trace(self, event: Event, operator: Operator, args: Any, kwargs: Any, bad: Bad, saved: Saved | None) -> None:
+        written = {id(tensor) for tensor in written_by(operator, args, kwargs)}
+        accused: dict[str | None, Tag] = {}
+        tags = []
+        for at, output, worst in bad:
+            own_args = evidence.one_of_list(args, output, at) if operator.is_list_op else args
+
+            def accuse(phase: str | None, output: Any = output, worst: int = worst, own_args: Any = own_args) -> Tag:
+                if self.ruined_loss and event.phase != "forward":
+                    return self.ruined_loss
+                if phase not in accused:
+                    alarm = self.alarm(event.place(phase), output, worst)
+                    if not self._alarms.is_known(alarm.kind, alarm.place):
+                        before = dict.fromkeys(written) | (saved or {})
+                        evidence.attach(alarm, operator, own_args, kwargs, before)
+                    accused[phase] = origins.fault(alarm)
+                return accused[phase]
+
+            inputs = self._bad_inputs(operator, own_args, kwargs, written, saved)
+            tags.append(origins.judge(worst, inputs, _conduct(event, operator, own_args, kwargs, output), accuse))
+        for (_, output, _), tag in zip(bad, tags, strict=True):
+            self.set_tag(output, tag)
+
+    def alarm(self, place: Place, tensor: torch.Tensor, worst: int, verb: str = "born") -> Alarm:
+        alarm = Alarm(str(KINDS[worst]), place, f"{WORDS[worst]} {'found' if place.phase == 'input' else verb} in")
+        if not self._alarms.is_known(alarm.kind, place) and (array := tensors.array_of(tensor)) is not None:
+            alarm.index, alarm.output_shape = describing.first_bad_index(array), array.shape
+            alarm.details.append(("values", describing.ranges(array, alarm.index)))
+        return alarm
+
+    def enter_model(self, inputs: list[torch.Tensor], place: Place) -> None:
+        for tensor in inputs:
+            if (worst := tensors.worst_in(tensor)) and self.tag_of(tensor).status is Status.FOREIGN:
+                array = tensors.array_of(tensor)
+                is_mask = array is not None and describing.is_mask(array)
+                self.set_tag(tensor, ON_PURPOSE if is_mask else origins.fault(self.alarm(place, tensor, worst)))
+
+    def _bad_inputs(
+        self, operator: Operator, args: Any, kwargs: Any, written: set[int], saved: Saved | None
+    ) -> list[tuple[int, Tag]]:
+        found = []
+        kept = [value for name, value in kwargs.items() if name != "out"]
+        for tensor in tensors_of((args[1:] if operator.overwrites else args, kept)):
+            tag = self.tag_of(tensor)
+            if id(tensor) not in written:
+                worst = tensors.worst_in(tensor)
+            elif saved and saved.get(id(tensor)) is not None:
+                worst = twin.classify(saved[id(tensor)])
+            else:  # its earlier values are gone, and only a tag can tell
+                worst = tensors.worst_in(tensor) if tensors.storage_of(tensor) in self.tags else twin.FINITE
+            if worst:
+                found.append((worst, tag))
+        return found
+
+
+def written_by(operator: Operator, args: Any, kwargs: Any) -> list[torch.Tensor]:
+    return list(tensors_of([args[at] if at < len(args) else kwargs.get(name) for at, name in operator.written]))
+
+
+def _conduct(event: Event, operator: Operator, args: Any, kwargs: Any, output: torch.Tensor) -> Conduct:
+    numbers = [value for value in (*args, *kwargs.values()) if isinstance(value, float)]
+    sources = list(tensors_of(args))
+    narrows = operator.name in ("to", "copy", "type_as") and any(source.dtype != output.dtype for source in sources)
+    scales = operator.name in ("mul", "div") and sum(source.dim() > 0 for source in sources) == 1
+    # torch.tensor(-inf), and the right side of x[i] = nan, arrive as a fresh tensor of one element.
+    is_literal = operator.name == "tensor" and output.numel() == 1
+    return Conduct(
+        moves=operator.moves and not (narrows and not any(map(tensors.worst_in, sources[operator.overwrites :]))),
+        keeps_masks=operator.keeps_masks or scales,
+        has_literal=is_literal or (operator.name != "norm" and not all(map(math.isfinite, numbers))),
+        in_model=is_literal
+        or event.phase != "forward"
+        or bool(event.parent and event.parent.scope and event.parent.scope.has_parameters),
+        builds_graph=event.builds_graph,
+        in_backward=event.phase == "backward",
+    )
+
+
+def _fills(tensor: torch.Tensor, storage: Any) -> bool:
+    return bool(tensor.numel() * tensor.element_size() >= storage.nbytes())

@@ -1,0 +1,1 @@
+"""Sees each operation, through a dispatch mode: for op nodes, and for checked mode."""

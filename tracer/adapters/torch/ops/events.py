@@ -1,0 +1,71 @@
+"""One forward op's place in the program, and the way back to it from its autograd node."""
+
+import sys
+from types import CodeType
+from typing import Any
+
+import torch
+
+from tracer.adapters.torch import internals
+from tracer.adapters.torch.backward_timing import Tape
+from tracer.adapters.torch.ops.catalog import Operator
+from tracer.checks.alarms import Place
+from tracer.core import source
+from tracer.core.calls import Call
+
+
+class Event:
+    """Cheap to make: its name is spelled only for an alarm."""
+
+    __slots__ = ("builds_graph", "file", "line", "op", "parent", "phase", "position", "repeat")
+
+    def __init__(self, parent: Call | None, op: str, repeat: int, frame: Any, position: int, phase: str) -> None:
+        self.parent = parent
+        self.op = op
+        self.repeat = repeat
+        self.file, self.line = (frame.f_code.co_filename, frame.f_lineno) if frame else (None, None)
+        self.position = position
+        self.phase = phase
+        self.builds_graph = False
+
+    def place(self, phase: str | None = None) -> Place:
+        node, module = (self.parent.node.name, self.parent.node.site.module) if self.parent else ("", None)
+        name = f"{node}/{self.op}" + (f"#{self.repeat + 1}" if self.repeat else "")
+        return Place(name, module, self.op, self.file, self.line, phase or self.phase, self.position)
+
+
+class OpLane:
+    """One thread's ops."""
+
+    def __init__(self) -> None:
+        self.tape: Tape[Event] = Tape()
+        self.sequence = internals.next_sequence()
+        self.last_op = ""
+        self.is_updating = False
+        self.unhooked: tuple[Call, list[Any]] | None = None
+        """The last op node and weak references to its outputs, which get their autograd node only after we return."""
+
+    def claim(self, event: Event, sequence: int, operator: Operator, args: Any) -> None:
+        """Autograd makes an op's node just before the op reaches us."""
+        self.tape.mark(sequence - 1, event)
+        # An in-place op on a view gets two more nodes afterwards.
+        in_place_on_view = operator.written and isinstance(args[0], torch.Tensor) and args[0]._base is not None
+        self.sequence = sequence + 2 if in_place_on_view and torch.is_grad_enabled() else sequence
+        event.builds_graph = True
+
+    def event_in_backward(
+        self, operator: Operator, graph_node: Any, recomputed: Call | None, engine: CodeType, position: int
+    ) -> Event:
+        """A derivative has the place of its forward op. The user's own code in a backward pass has its own."""
+        made = None if type(graph_node) is internals.AccumulateGrad else self.tape.owner(graph_node._sequence_nr())
+        if frame := source.user_frame(sys._getframe(), boundary=engine):
+            phase = "forward" if recomputed or torch.is_grad_enabled() else "backward"
+            return Event(recomputed or (made and made.parent), operator.name, 0, frame, position, phase)
+        if recomputed or made is None:
+            event = Event(recomputed, operator.name, 0, source.user_frame(sys._getframe()), position, "backward")
+            if recomputed:
+                event.phase, (event.file, event.line) = "forward", recomputed.node.source
+            return event
+        event = Event(made.parent, made.op, made.repeat, None, made.position, "backward")
+        event.file, event.line = made.file, made.line
+        return event

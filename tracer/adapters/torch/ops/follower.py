@@ -1,0 +1,187 @@
+"""Runs each op, and hands it to whoever wants it: the recorder, as a node, and checked mode."""
+
+import sys
+import weakref
+from time import perf_counter_ns
+from typing import Any
+
+import torch
+
+from tracer.adapters.torch.backward_timing import tape_of
+from tracer.adapters.torch.checks import TorchChecks
+from tracer.adapters.torch.gradients import Gradients
+from tracer.adapters.torch.internals import next_sequence, running_graph_node
+from tracer.adapters.torch.loop import Loop
+from tracer.adapters.torch.ops.catalog import Operator
+from tracer.adapters.torch.ops.events import Event, OpLane
+from tracer.adapters.torch.ops.mode import OpMode
+from tracer.adapters.torch.recomputation import Recomputation
+from tracer.checks import wants_note
+from tracer.core import source
+from tracer.core.calls import Call, Lane
+from tracer.core.nodes import Node, Site
+from tracer.core.recorder import Recorder
+from tracer.core.steps import Step
+
+PROBE = "op tracing"
+
+
+class OpFollower:
+    def __init__(
+        self, recorder: Recorder, gradients: Gradients, loop: Loop, recomputation: Recomputation, checks: TorchChecks
+    ) -> None:
+        self._recorder = recorder
+        self._gradients = gradients
+        self._loop = loop
+        self._recomputation = recomputation
+        self._checks = checks
+        self._alarms = checks.alarms
+        self.mode = OpMode()
+        self._wants_nodes = False
+        self._sites: dict[tuple[Node | None, str], Site] = {}
+
+    def apply(self) -> None:
+        recorder = self._recorder
+        self._wants_nodes = recorder.settings.nodes == "op"
+        is_wanted = recorder.tracing and (recorder.checking or self._wants_nodes) and recorder.works(PROBE)
+        self.mode.handler = self._run if is_wanted else None
+        self.mode.enter_thread()
+        self.mode.after_outermost()
+
+    def op_lane(self, lane: Lane) -> OpLane:
+        ops: OpLane = lane.ops or OpLane()
+        lane.ops = ops
+        return ops
+
+    def hook_last_outputs(self, lane: Lane) -> None:
+        if lane.ops and lane.ops.unhooked:
+            (call, outputs), lane.ops.unhooked = lane.ops.unhooked, None
+            for index, reference in enumerate(outputs):
+                if (tensor := reference()) is not None and tensor.requires_grad:
+                    self._gradients.watch_op(call, index, tensor)
+        if self._checks.padding.unhooked:
+            self._checks.padding.hook_last_outputs()
+
+    def _run(self, operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+        began_ns, recorder, checks = perf_counter_ns(), self._recorder, self._checks
+        lane = recorder.lanes.lane
+        ops = lane.ops or self.op_lane(lane)
+        graph_node = running_graph_node() if self._loop.passes else None
+        event = call = saved = None
+        try:
+            if ops.unhooked or checks.padding.unhooked:
+                self.hook_last_outputs(lane)
+            if graph_node is None and not ops.is_updating:
+                if operator.name != "detach":  # autograd's own, for each tensor that it saves
+                    event, call = self._begin_forward(lane, ops, operator, args, kwargs)
+            elif (sequence := next_sequence()) > ops.sequence:
+                event = self._event_elsewhere(ops, operator, graph_node)
+                ops.claim(event, sequence, operator, args)
+            if operator.written and recorder.checking:
+                saved = checks.before_write(operator, args, kwargs)
+        except Exception as error:
+            self._fault(error)
+        if call and call.step.timing:
+            recorder.start_clock(lane, call, began_ns)
+        else:
+            lane.own_ns += perf_counter_ns() - began_ns
+        try:
+            result = operator.run(*args, **kwargs)
+        except BaseException as error:
+            if call:
+                self._end_node(lane, ops, call, event, None, perf_counter_ns())
+            if wants_note(error):
+                recorder.guarded("error notes", self._note_error, error, event, ops, graph_node, operator, args, kwargs)
+            raise
+        began_ns = perf_counter_ns()
+        try:
+            if call:
+                self._end_node(lane, ops, call, event, None if operator.is_unwritten else result, began_ns)
+            if recorder.checking:
+                if operator.makes_values and (bad := checks.bad_outputs(operator, args, kwargs, result)):
+                    culprit = event or self._event_elsewhere(ops, operator, graph_node)
+                    checks.origins.trace(culprit, operator, args, kwargs, bad, saved)
+                if graph_node is None and not ops.is_updating:
+                    checks.after_forward_op(event, operator, args, kwargs, result)
+        except Exception as error:
+            self._fault(error)
+        lane.own_ns += perf_counter_ns() - began_ns
+        if self._alarms.pending:
+            self._alarms.raise_pending()
+        return result
+
+    def _begin_forward(
+        self, lane: Lane, ops: OpLane, operator: Operator, args: Any, kwargs: Any
+    ) -> tuple[Event, Call | None]:
+        recorder, parent, sequence = self._recorder, lane.top, next_sequence()
+        builds_graph = sequence > ops.sequence
+        step = parent.step if parent else self._step_outside(builds_graph)
+        name = operator.name
+        if operator.depends_on_context:
+            name = operator.name_in_context(args, parent and parent.node.site.op, ops.last_op == "t")
+        ops.last_op = name
+        key = parent and parent.node, name
+        site = self._sites.get(key) or self._new_site(parent, name)
+        call, repeat, position = None, 0, 0
+        if step and self._wants_nodes and (step.level or step.timing):
+            call = recorder.enter(lane, step, site, 0, None, (args, kwargs))
+            repeat = step.repeats[site]
+        elif step:
+            repeat = step.repeats[site] = step.repeats.get(site, -1) + 1
+            position = next(step.positions)
+        event = Event(parent, name, repeat, source.user_frame(sys._getframe(3)), position, "forward")
+        if builds_graph:
+            ops.tape.begin(step)
+            ops.claim(event, sequence, operator, args)
+        return event, call
+
+    def _step_outside(self, builds_graph: bool) -> Step | None:
+        recorder = self._recorder
+        if builds_graph and not recorder.has_model:
+            step = recorder.steps.at_graph_op()
+        elif recorder.steps.current:
+            step = recorder.steps.at_node() if self._wants_nodes else recorder.steps.current
+        else:
+            return None
+        if builds_graph and step.timing:
+            tape_of(recorder.lanes.lane).begin(step)
+        return step
+
+    def _new_site(self, parent: Call | None, name: str) -> Site:
+        prefix, module = (parent.node.name, parent.node.site.module) if parent else ("", None)
+        site = self._sites[parent and parent.node, name] = self._recorder.names.site(
+            f"{prefix}/{name}", "op", module, name
+        )
+        return site
+
+    def _end_node(self, lane: Lane, ops: OpLane, call: Call, event: Any, result: Any, began_ns: int) -> None:
+        step = call.step
+        self._recorder.exit(lane, call, result, began_ns)
+        event.position = call.position
+        if not event.builds_graph or not torch.is_grad_enabled():  # or it is the first op of a custom function
+            return
+        call.sequence, call.end_sequence = ops.tape.starts[-1], ops.sequence
+        if step.timing:
+            tape = tape_of(lane)
+            tape.mark(call.sequence, call)
+            tape.mark(call.end_sequence, call.parent)
+        if step.level and call.node.selected:
+            ops.unhooked = call, [weakref.ref(tensor) for _, tensor in self._recorder.tensors_in(result)]
+
+    def _event_elsewhere(self, ops: OpLane, operator: Operator, graph_node: Any) -> Event:
+        step = self._recorder.steps.current
+        position = next(step.positions) if step else 0
+        if graph_node is None:
+            phase = "update" if ops.is_updating else "forward"
+            return Event(None, operator.name, 0, source.user_frame(sys._getframe()), position, phase)
+        forward_ops = self._loop.backward_lane.ops or ops  # a device's backward pass runs on a thread of its own
+        return forward_ops.event_in_backward(
+            operator, graph_node, self._recomputation.running(), self._loop.engine_code, position
+        )
+
+    def _note_error(self, error: Exception, event: Event | None, ops: OpLane, graph_node: Any, *op: Any) -> None:
+        self._checks.note_op_error(error, event or self._event_elsewhere(ops, op[0], graph_node), *op)
+
+    def _fault(self, error: Exception) -> None:
+        self._recorder.fault(PROBE, error)
+        self.mode.handler = None

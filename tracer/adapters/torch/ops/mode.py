@@ -1,0 +1,49 @@
+"""The dispatch mode. It sits below any of the program's own, and leaves compiled regions compiled."""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from torch.compiler import is_compiling
+
+from tracer.adapters.torch import internals
+from tracer.adapters.torch.ops.catalog import Operator, describe, known_operator
+
+Handler = Callable[[Operator, Any, dict[str, Any]], Any]
+
+
+class OpMode(internals.TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.handler: Handler | None = None
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # its wrapper would import Dynamo and slow each op; `never_compiled` does the same for free
+
+    @internals.never_compiled
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        operator, handler = known_operator(id(func)) or describe(func), self.handler
+        if handler is None or operator.is_bookkeeping or is_compiling():
+            return operator.run(*args, **kwargs or {})
+        return handler(operator, args, kwargs or {})
+
+    def enter_thread(self) -> None:
+        """A mode belongs to a thread."""
+        if self.handler and self not in (stack := internals.dispatch_modes()):
+            internals.set_dispatch_modes([self, *stack])
+
+    def leave_thread(self) -> None:
+        if self in (stack := internals.dispatch_modes()):
+            internals.set_dispatch_modes([mode for mode in stack if mode is not self])
+
+    def after_outermost(self) -> None:
+        # A thread that ends with a Python object in PyTorch's thread-local state can deadlock.
+        if not self.handler or threading.current_thread() is not threading.main_thread():
+            self.leave_thread()

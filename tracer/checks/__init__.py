@@ -1,0 +1,123 @@
+"""Checked mode's rules, free of any framework. `Checks` applies those that need only a node's inputs and outputs."""
+
+import sys
+from collections.abc import Hashable, Mapping
+from types import FrameType
+from typing import Any
+
+import numpy as np
+
+from tracer.checks import describing
+from tracer.checks.alarms import MAX_EVIDENCE_BYTES, Alarm, Alarms, Place
+from tracer.checks.expectations import Axes, Expectation, Expectations
+from tracer.checks.shapes import ShapeRules
+from tracer.core import source
+from tracer.core.adapter import StepListener
+from tracer.core.calls import Call
+from tracer.core.gaps import make_mark
+from tracer.core.recorder import Recorder
+from tracer.core.steps import Step
+from tracer.errors import AlarmError
+
+_MAX_DESCRIBED_INPUTS = 8
+_NOTE = "tracer: "
+
+
+def place_of(call: Call, phase: str = "forward", frame: FrameType | None = None) -> Place:
+    node = call.node
+    file, line = node.source if phase == "backward" else source.user_line(frame)
+    return Place(node.name, node.site.module, node.site.op, file, line, phase, getattr(call, "position", 0))
+
+
+class Checks(StepListener):
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self.alarms = Alarms(recorder)
+        self.shapes = ShapeRules(self.alarms)
+        self._expectations = Expectations(self.alarms)
+        recorder.listeners.append(self)
+
+    def begin_step(self) -> None:
+        self.alarms.batch = {}
+        self.shapes.begin_step()
+        self._expectations.begin_step()
+
+    def end_step(self, step: Step) -> None:
+        self._expectations.before_model([], begins_step=False)
+
+    def expect_shape(self, x: Any, axes: Axes) -> None:
+        top, step = self._recorder.lanes.lane.innermost(sys._getframe()), self._recorder.steps.current
+        node, module = (top.node.name, top.node.site.module) if top else ("", None)
+        position = next(step.positions) if step else 0
+        place = Place(f"{node}/expect_shape", module, "expect_shape", *source.user_line(), "forward", position)
+        expectation = Expectation(axes, tuple(map(int, x.shape)), place, id(x))
+        self._expectations.expect(expectation, bool(top) or self._recorder.steps.is_under_way())
+        self.alarms.raise_pending()
+
+    def mark_gaps(self, x: Any, lengths: Any, batch_first: bool) -> None:
+        recorder = self._recorder
+        if not (adapter := recorder.adapter_for(x)):
+            raise TypeError(f"mark_gaps() takes a tensor or an array, not {type(x).__name__}")
+        owner = recorder.adapter_for(lengths)
+        if (lengths := owner.to_array(lengths) if owner else np.asarray(lengths)) is None:
+            return
+        mark = make_mark(x.shape, "float" in str(x.dtype), lengths, batch_first)
+        mark.is_used = bool(recorder.lanes.lane.top) or recorder.steps.is_under_way()
+        recorder.gaps.add(mark)
+        if recorder.checking and mark.gaps.any() and not adapter.mark_gaps(x, mark):
+            self.note_unchecked_gaps()
+
+    def note_unchecked_gaps(self) -> None:
+        message = "padding leaks were not checked where no gradient reached the marked tensor, as in inference."
+        self._recorder.notes.once("leaks not checked", message)
+
+    def before_model(self, inputs: list[Any], begins_step: bool) -> None:
+        self._expectations.before_model(inputs, begins_step)
+
+    def keep_batch(self, inputs: list[Any]) -> None:
+        batch = self.alarms.batch
+        room_bytes = MAX_EVIDENCE_BYTES - sum(array.nbytes for array in batch.values())
+        for tensor in inputs[: 64 - len(batch)]:
+            if (array := self._array(tensor, room_bytes)) is not None:
+                batch[f"batch {len(batch)}"] = array.copy()
+                room_bytes -= array.nbytes
+
+    def check_ranks(self, call: Call, result: Any, outputs: list[Any], mode: Hashable) -> None:
+        """A node may return other things in another `mode`, and so may one that returns another structure."""
+        structure = tuple(result) if isinstance(result, Mapping) else len(outputs)
+        for index, tensor in enumerate(outputs):
+            if (before := self.shapes.earlier_rank((call.node, mode, structure, index), tensor.shape)) is not None:
+                self.shapes.node_changed_rank(
+                    before, tensor.shape, lambda what, details: Alarm("shape", place_of(call), what, details)
+                )
+
+    def note_error(self, error: BaseException, alarm: Alarm) -> None:
+        """The same exception goes on, with a note."""
+        step = self._recorder.steps.current
+        alarm.details.insert(0, ("position", str(alarm.place.position)))
+        error.add_note(_NOTE + alarm.text(step.number if step else 0, []))
+        alarm.details.append(("error", str(error)[:1000]))
+        if step:
+            self.alarms.report(alarm)
+
+    def note_error_of_call(self, error: BaseException, place: Place, inputs: Any) -> None:
+        tensors = [tensor for _, tensor in self._recorder.tensors_in(inputs)][:_MAX_DESCRIBED_INPUTS]
+        details = [(f"input {index}", self.describe(tensor)) for index, tensor in enumerate(tensors)]
+        self.note_error(error, Alarm("error", place, f"{type(error).__name__} in", details))
+
+    def describe(self, tensor: Any) -> str:
+        """For an error: type, shape, strides, and the values if they are few."""
+        if (array := self._array(tensor, 1 << 40)) is None:
+            return describing.form(str(tensor.dtype).removeprefix("torch."), getattr(tensor, "shape", ()))
+        return f"{describing.contents(array)}, strides {[stride // array.itemsize for stride in array.strides]}"
+
+    def _array(self, tensor: Any, room_bytes: int) -> Any:
+        adapter = self._recorder.adapter_for(tensor)
+        return adapter.to_array(tensor) if adapter and np.prod(tensor.shape) * tensor.itemsize <= room_bytes else None
+
+
+def wants_note(error: BaseException | None) -> bool:
+    """The innermost node has the best note, so outer ones add none."""
+    notes = getattr(error, "__notes__", ())
+    is_news = isinstance(error, Exception) and not isinstance(error, AlarmError | StopIteration)
+    return is_news and not any(note.startswith(_NOTE) for note in notes)

@@ -1,0 +1,155 @@
+"""Alarms: one for each cause, printed at once, and stored again only as their count doubles."""
+
+import json
+import linecache
+import os
+import time
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
+
+from tracer.core.notes import say
+from tracer.core.recorder import Recorder
+from tracer.errors import AlarmError
+from tracer.protocol import globs
+
+MAX_CAUSES = 200
+MAX_EVIDENCE_BYTES = 16 << 20
+"""For an op's inputs, and again for the batch."""
+
+_PASSES = {
+    "forward": "the forward pass of",
+    "backward": "the backward pass of",
+    "update": "the update, in",
+    "input": "the input of",
+}
+
+
+class Place(NamedTuple):
+    node: str
+    module: str | None
+    op: str | None
+    file: str | None
+    line: int | None
+    phase: str
+    position: int
+
+    def __str__(self) -> str:
+        return f"{_PASSES[self.phase]} {self.node}"
+
+
+@dataclass(eq=False)
+class Alarm:
+    kind: str
+    place: Place
+    what: str
+    """The headline's start, such as "NaN born in"."""
+    details: list[tuple[str, str]] = field(default_factory=list)
+    index: tuple[int, ...] | None = None
+    output_shape: tuple[int, ...] | None = None
+    evidence: dict[str, NDArray[Any]] = field(default_factory=dict)
+    replay: dict[str, Any] | None = None
+    """The op and its arguments, with each tensor named as in `evidence`."""
+
+    @property
+    def cause(self) -> tuple[object, ...]:
+        return cause_of(self.kind, self.place)
+
+    def text(self, step: int, more: list[tuple[str, str]]) -> str:
+        details = [*source_line(self.place.file, self.place.line), *self.details, *more]
+        width = max([13, *(len(label) + 1 for label, _ in details)])
+        lines = [f"  {label:{width}}  {text}".rstrip() for label, text in details]
+        return "\n".join([f"{self.what} {self.place}, step {step}", *lines])
+
+
+def cause_of(kind: str, place: Place) -> tuple[object, ...]:
+    """NaN and Inf from one op are one cause, and so are the repeated calls of a module."""
+    return "nan" if kind == "inf" else kind, place.phase, place.module, place.op, place.file, place.line
+
+
+def source_line(file: str | None, line: int | None) -> list[tuple[str, str]]:
+    return [(f"{os.path.basename(file)}:{line}", linecache.getline(file, line).strip()[:200])] if file and line else []
+
+
+@dataclass
+class _Cause:
+    id: int
+    row: dict[str, Any]
+    step: int
+    count: int = 1
+
+
+class Alarms:
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self._causes: dict[tuple[object, ...], _Cause] = {}
+        self.batch: dict[str, NDArray[Any]] = {}
+        """Copies of this step's model inputs."""
+        self.pending: AlarmError | None = None
+        """To be raised at the next point where the tracer's own state is whole."""
+
+    def is_known(self, kind: str, place: Place) -> bool:
+        return cause_of(kind, place) in self._causes
+
+    def is_ignored(self, alarm: Alarm) -> bool:
+        patterns, node = self._recorder.settings.ignore, alarm.place.node
+        names = {node, node.rpartition("/")[0]}
+        return alarm.kind in patterns or any(
+            globs.matches(name, patterns) for name in names | {n.split("#")[0] for n in names}
+        )
+
+    def report(self, alarm: Alarm, reached: str | None = None, in_next_step: bool = False) -> None:
+        if self.is_ignored(alarm):
+            return
+        recorder = self._recorder
+        is_first = recorder.steps.current is None
+        step = (recorder.steps.current or recorder.steps.at_node()).number + (in_next_step and not is_first)
+        if not (cause := self._causes.get(alarm.cause)):
+            cause = self._first(alarm, step, reached)
+        elif cause.step != step:
+            cause.step, cause.count = step, cause.count + 1
+            if cause.count.bit_count() == 1:
+                recorder.rows.add("alarms", dict(cause.row, step=step, count=cause.count, time_ns=time.time_ns()))
+        if recorder.settings.on_alarm == "raise" and alarm.kind != "error" and not self.pending:
+            again = f"\n  and again in step {step}" * (cause.count > 1)
+            self.pending = AlarmError(cause.row["message"] + again, alarm.kind, alarm.place.node)
+
+    def raise_pending(self) -> None:
+        if self.pending:
+            try:
+                raise self.pending
+            finally:
+                self.pending = None
+
+    def _first(self, alarm: Alarm, step: int, reached: str | None) -> _Cause:
+        recorder, number = self._recorder, len(self._causes)
+        more = [("reached", reached)] if reached else []
+        run, rank = recorder.identity()
+        more += [("rank", str(rank))] if rank else []
+        options = f" --alarm {number}" * bool(number) + f" --rank {rank}" * bool(rank)
+        more += [("next", f"collector replay {run}{options}")] if alarm.replay else []
+        row = dict(
+            alarm.place._asdict(),
+            step=step,
+            alarm_id=number,
+            count=1,
+            kind=alarm.kind,
+            message=alarm.text(step, more),
+            reached=reached,
+            index=alarm.index,
+            time_ns=time.time_ns(),
+            replay=alarm.replay and json.dumps(alarm.replay),
+        )
+        cause = _Cause(number, row, step)
+        if number >= MAX_CAUSES:
+            recorder.notes.once("many alarms", f"there are {MAX_CAUSES} alarms; further causes are not stored.")
+            return cause
+        self._causes[alarm.cause] = cause
+        if alarm.kind != "error":  # an exception brings its own note
+            say(row["message"])  # type: ignore[arg-type]
+        recorder.rows.add("alarms", row)
+        for name, array in (alarm.evidence | self.batch).items():
+            key = dict(step=step, alarm_id=number, name=name, shape=array.shape, dtype=array.dtype.name)
+            recorder.rows.add_tensor("evidence", key, array)
+        return cause
