@@ -23,7 +23,7 @@ def open_run(dir: Directory = None, run: str | None = None) -> Run:
     if not found:
         places = " or ".join(map(str, stores(dir)))
         raise NotFound(f"there is no run in {places}. A run opens at the first step after tracer.set_trace_level().")
-    source = found[-1] if run is None else _find(found, run)
+    source = found[-1] if run is None else find(found, run)
     if dir is None:
         print(printable(f"run {source.id} in {source.dir}"), file=sys.stderr)
     return Run(source)
@@ -48,7 +48,7 @@ def sources(dir: Directory) -> list[Source]:
     return [found[run] for run in sorted(found) if found[run].files("runs")]
 
 
-def _find(found: list[Source], run: str) -> Source:
+def find(found: list[Source], run: str) -> Source:
     if not isinstance(run, str):
         raise TypeError(f"run must be an id or a name, not {run!r}")
     names: list[str] = []

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from collector.refusals import Refusal
 from tracer.protocol import messages
-from tracer.protocol.tables import PHASES, TABLES, Table
+from tracer.protocol.tables import FORMAT_VERSION, PHASES, TABLES, Table
 
 MAX_BATCH_ROWS = 200_000
 MAX_BATCH_NAME_CHARACTERS = 64 << 20
@@ -18,18 +19,17 @@ MAX_BATCH_NAME_CHARACTERS = 64 << 20
 SCHEMAS = {name: table.arrow_schema(pa) for name, table in TABLES.items()}
 
 
-class Refusal(Exception):
-    """A message that we will not take, and why."""
-
-
 def decode_header(frame: memoryview) -> dict[str, Any]:
     if len(frame) > messages.MAX_HEADER_BYTES:
-        raise Refusal(f"a header of {len(frame)} bytes is over the limit of {messages.MAX_HEADER_BYTES}")
+        raise Refusal(f"a header of {len(frame)} bytes is over the limit of {messages.MAX_HEADER_BYTES}", "oversized")
     header = _json(frame, dict)
-    if header.get("version") != messages.PROTOCOL_VERSION:
+    if not _count(1 << 31)(version := header.get("version")):
+        raise Refusal("its `version` is missing or malformed")
+    if version != messages.PROTOCOL_VERSION:
         raise Refusal(
-            f"it is of protocol version {str(header.get('version'))[:20]}, and this collector speaks "
-            f"{messages.PROTOCOL_VERSION}: install the same nodetrace on both sides"
+            f"it is of protocol version {version}, and this collector speaks "
+            f"{messages.PROTOCOL_VERSION}: install the same nodetrace on both sides",
+            "wrong version",
         )
     kind = header.get("type")
     if not isinstance(kind, str) or kind not in _FIELDS:
@@ -43,9 +43,11 @@ def decode_header(frame: memoryview) -> dict[str, Any]:
 def decode_batch(table: str, rank: int, frames: Sequence[memoryview]) -> pa.Table:
     if len(frames) != 2:
         raise Refusal(f"a batch has 3 frames, not {len(frames) + 1}")
+    if (size_bytes := max(map(len, frames))) > messages.MAX_FRAME_BYTES:
+        raise Refusal(f"a frame of {size_bytes} bytes is over the limit of {messages.MAX_FRAME_BYTES}", "oversized")
     meta, data = _json(frames[0], list), frames[1]
     if len(meta) > MAX_BATCH_ROWS:
-        raise Refusal(f"a batch has at most {MAX_BATCH_ROWS} rows")
+        raise Refusal(f"a batch has at most {MAX_BATCH_ROWS} rows", "oversized")
     try:
         columns = _unpack(TABLES[table], meta, data) if TABLES[table].packed else _from_rows(table, meta, data)
         columns["rank"] = pa.array(np.full(len(next(iter(columns.values()))), rank, np.int32))
@@ -69,6 +71,8 @@ def _unpack(table: Table, names: list[Any], data: memoryview) -> dict[str, pa.Ar
 def _from_rows(table: str, rows: list[Any], data: memoryview) -> dict[str, pa.Array]:
     if not all(isinstance(row, dict) for row in rows):
         raise ValueError("a row is no object")
+    if table == "runs" and not all(map(_is_run_row, rows)):
+        raise ValueError("a row lacks its state, its time or a format version that we know")
     schema = SCHEMAS[table]
     columns = {field.name: pa.array([row.get(field.name) for row in rows], field.type) for field in schema}
     if "data" in columns:
@@ -79,7 +83,20 @@ def _from_rows(table: str, rows: list[Any], data: memoryview) -> dict[str, pa.Ar
         columns["data"] = pa.Array.from_buffers(
             pa.binary(), len(rows), [None, pa.py_buffer(offsets), pa.py_buffer(data)]
         )
+    elif data:
+        raise ValueError("this table has no data")
     return columns
+
+
+def _is_run_row(row: dict[str, Any]) -> bool:
+    """Listing a store reads these rows of every run, so one bad row would spoil it for all."""
+    versions = row.get("versions") or []
+    return (
+        row.get("state") in ("live", "finished", "crashed")
+        and _count(1 << 62)(row.get("time_ns"))
+        and _count(FORMAT_VERSION + 1)(row.get("format_version"))
+        and all(isinstance(version, str) and "==" in version for version in versions)
+    )
 
 
 def _json(frame: memoryview, kind: type) -> Any:
@@ -104,9 +121,38 @@ def _is_marks(value: Any) -> bool:
     return isinstance(value, dict) and all(table in TABLES and _count(1 << 62)(seq) for table, seq in value.items())
 
 
+def _optional(is_valid: Any) -> Any:
+    return lambda value: value is None or is_valid(value)
+
+
+def _object(**fields: Any) -> Any:
+    return lambda value: (
+        isinstance(value, dict)
+        and value.keys() == fields.keys()
+        and all(is_valid(value[name]) for name, is_valid in fields.items())
+    )
+
+
+def _is_switch(value: Any) -> bool:
+    return isinstance(value, bool)
+
+
+def _is_taken(value: Any) -> bool:
+    return isinstance(value, list) and len(value) == 2 and all(map(_count(1 << 63), value))
+
+
 _STREAM = dict(run=_spelled(messages.RUN_ID), stream=_spelled(messages.STREAM_ID), rank=_count(1 << 31))
 _FIELDS: dict[str, dict[str, Any]] = {
     "info": {},
-    "ping": dict(_STREAM, seal=_is_marks),
+    "ranks": {},
+    "set": dict(run=_STREAM["run"], changes=messages.is_changes, steps=_count(1 << 62), reset=_is_switch),
+    "join": dict(_STREAM, join=_object(key=_spelled(messages.JOIN_KEY), named=_is_switch, ranked=_is_switch)),
+    "ping": dict(
+        _STREAM,
+        seal=_is_marks,
+        echo=_optional(_object(epoch=_count(1 << 62), sent=_is_marks)),
+        name=_optional(lambda value: isinstance(value, str) and len(value) <= 1000),
+        taken=_optional(_is_taken),
+    ),
     "batch": dict(_STREAM, table=lambda value: isinstance(value, str) and value in TABLES, seq=_count(1 << 62)),
 }

@@ -11,33 +11,40 @@ from typing import Any
 
 import zmq
 
-from collector.decoding import Refusal, decode_header
-from collector.listening import listen
-from collector.store import writers
+from collector.decoding import decode_header
+from collector.listening import Listeners, Peer
+from collector.refusals import Refusal, Refusals
+from collector.runs import OpenRun
+from collector.store import board, writers
 from collector.store.table import seal_leftovers
-from collector.streams import OpenRun, Stream
-from tracer.protocol import messages, paths
-from tracer.protocol.messages import covers
+from collector.streams import Stream
+from tracer.protocol import messages, paths, seats
 
 MAX_STREAMS = 4096
+FORGET_AFTER_S = 10.0
 _MAX_PENDING_BYTES = 192 << 20
-_FORGET_AFTER_S = 10.0
+_ALL_WINDOWS_BYTES = 384 << 20
+"""Shared among the senders, as what each may have on its way. This is what bounds our memory."""
 _TICK_S = 0.1
-
-Peer = tuple[zmq.Socket[bytes], bytes]
+_WRITE_FOR_S = 0.2
+"""Between two looks at the sockets, so that hundreds of runs cannot make us seem away."""
+_RETRY_AFTER_S = 1.0
+_RECOVERED_AFTER_S = 5.0
 
 
 class Server:
     def __init__(self, directory: Path, log: Callable[[str], None]) -> None:
         paths.check_writable(directory)
         self.directory = directory
-        self.refused = 0
+        self.refusals = Refusals(log)
         self._log = log
         self._cleanup = contextlib.ExitStack()
-        self._context = self._cleanup.enter_context(zmq.Context())
-        self._poller = zmq.Poller()
+        self._listeners = Listeners(self._cleanup.enter_context(zmq.Context()), self._cleanup, self.refusals)
+        self._host = socket.gethostname()
         self._runs: dict[str, OpenRun] = {}
-        self._trouble: str | None = None
+        self._stream_count = 0
+        self._troubles: set[str] = set()
+        self._failed_at = 0.0
         self._stopping = False
 
     def __enter__(self) -> "Server":
@@ -51,14 +58,14 @@ class Server:
 
     def listen(self, endpoint: str) -> str:
         """Returns the endpoint with its port filled in."""
-        listener = listen(self._context, endpoint, self._cleanup)
-        self._poller.register(listener, zmq.POLLIN)
-        return listener.getsockopt_string(zmq.LAST_ENDPOINT)
+        return self._listeners.listen(endpoint)
 
     def open_store(self) -> None:
         self._writer = writers.claim_lowest(self.directory)
         self._cleanup.enter_context(self._writer.lock)
-        self._attempt(lambda: seal_leftovers(self._writer))
+        self._claims = self._cleanup.enter_context(contextlib.closing(writers.StreamClaims(self.directory)))
+        for error in seal_leftovers(self._writer):
+            self._fail(error)
 
     def serve(self, is_orphaned: Callable[[], bool] = lambda: False) -> None:
         """Until a signal comes, or the only job that it serves is gone."""
@@ -68,131 +75,169 @@ class Server:
         give_up_at = time.monotonic() + 1
         while self._receive(0.01) and time.monotonic() < give_up_at:
             self._tend()
-        for run in list(self._runs.values()):
+        for run in self._runs.values():
             for stream in run.streams.values():
                 if is_orphaned() and not stream.has_ended:
                     run.add_own_row("runs", stream.rank, state="crashed", reason="killed")
+                    stream.has_ended = True
             self._close(run)
 
     def _stop(self, number: int, frame: object) -> None:
         self._stopping = True
 
+    # Messages
+
     def _receive(self, timeout_s: float) -> bool:
         """Takes messages until the time is over, or something has to be written. Returns whether any came."""
-        until, size_bytes, is_urgent = time.monotonic() + timeout_s, 0, False
-        while size_bytes < 8 << 20 and not is_urgent and (left_s := until - time.monotonic()) > 0:
-            for listener, _ in self._poller.poll(int(left_s * 1000) + 1):
-                identity, *frames = listener.recv_multipart(copy=False)
+        until, size_bytes = time.monotonic() + timeout_s, 0
+        is_urgent = False
+        while size_bytes < 8 << 20 and (left_s := until - time.monotonic()) > 0:
+            # When a sender waits for a seal, we take only what is here already: one seal then serves many ranks.
+            if not (received := self._listeners.receive(0 if is_urgent else left_s)) and is_urgent:
+                break
+            for peer, frames in received:
                 size_bytes += 1 + sum(map(len, frames))
-                is_urgent |= self._handle((listener, identity.bytes), [frame.buffer for frame in frames])
+                is_urgent |= self._handle(peer, frames)
         return size_bytes > 0
 
     def _handle(self, peer: Peer, frames: list[memoryview]) -> bool:
         """Returns whether a sender is now waiting for a seal."""
         try:
             header = decode_header(frames[0])
-            if header["type"] == "info":
-                self._send(peer, "info", refused=self.refused)
+            if header["type"] not in ("batch", "ping"):
+                self._send(peer, header["type"], **self._answer(header))
                 return False
             stream = self._stream(header)
             stream.peer, stream.heard_at = peer, time.monotonic()
             if header["type"] == "batch":
                 stream.take(header, frames[1:])
-            else:
-                stream.wants_sealed = header["seal"] or stream.wants_sealed
-                self._send_status(stream, echo=header.get("echo"))
-            return header["type"] == "ping" and bool(header["seal"])
+                return False
+            stream.hear(header)
+            self._send_status(stream, echo=header.get("echo"))
+            return bool(header["seal"])
         except Refusal as refusal:
-            self._refuse(str(refusal))
+            self.refusals.count(refusal)
             self._send(peer, "refusal", refusal=str(refusal))
         except OSError as error:
-            self._fail(error)
-            self._send(peer, "refusal", trouble=self._trouble)
+            self._send(peer, "refusal", trouble=self._fail(error))
         return False
 
-    def _refuse(self, reason: str) -> None:
-        self.refused += 1
-        if self.refused.bit_count() == 1:
-            self._log(f"refused a message ({self.refused} so far): {reason}")
+    def _answer(self, question: dict[str, Any]) -> dict[str, Any]:
+        if question["type"] == "join":
+            proposed = seats.Seat(question["run"], question["rank"], question["stream"])
+            return seats.take_seat(self.directory, question["join"], proposed)._asdict()
+        if question["type"] == "ranks":
+            return dict(ranks=board.heard_ranks(self.directory))
+        if question["type"] == "set":
+            if all(rank["run"] != question["run"] for rank in board.heard_ranks(self.directory)):
+                raise Refusal("that run is not live")
+            order = {name: question[name] for name in ("run", "changes", "steps", "reset")}
+            return dict(number=board.post_order(self.directory, **order))
+        counts = self.refusals.counts
+        return dict(runs=len(self._runs), senders=self._stream_count, refused=counts.total(), refusals=counts)
 
     def _stream(self, header: dict[str, Any]) -> Stream:
         run = self._runs.get(header["run"])
         if run and (stream := run.streams.get(header["stream"])):
             return stream
-        if sum(len(run.streams) for run in self._runs.values()) >= MAX_STREAMS:
-            raise Refusal(f"this collector has {MAX_STREAMS} senders already")
-        if run is None:
-            run = self._runs[header["run"]] = OpenRun(self._writer, header["run"])
-        stream = run.streams[header["stream"]] = Stream(
-            run, header["stream"], header["rank"], header.get("fresh") is True
-        )
+        if self._stream_count >= MAX_STREAMS:
+            raise Refusal(f"this collector has {MAX_STREAMS} senders already", "busy")
+        if not self._claims.claim(header["stream"]):
+            raise Refusal(
+                "another collector of this store still has rows of this sender: let it go on, or end it", "busy"
+            )
+        try:
+            run = run or OpenRun(self._writer, header["run"])
+            stream = Stream(run, header["stream"], header["rank"], header.get("fresh") is True)
+        except OSError:
+            self._claims.release(header["stream"])
+            raise
+        self._runs[run.id], run.streams[stream.id] = run, stream
+        self._stream_count += 1
         return stream
 
-    def _tend(self) -> None:
-        now = time.monotonic()
-        tables = [table for run in self._runs.values() for table in run.tables.values()]
-        is_full = sum(table.pending_bytes for table in tables) > _MAX_PENDING_BYTES
-        for run in list(self._runs.values()):
-            wanted, has_written = self._wanted_seals(run), False
-            for name, table in run.tables.items():
-                if name in wanted or table.is_seal_due(now):
-                    has_written |= self._attempt(table.seal)
-                elif table.is_commit_due(now) or (is_full and table.pending_bytes):
-                    has_written |= self._attempt(table.commit)
-            if has_written:
-                self._acknowledge(run)
-            # A sender that returns is found again in the store.
-            silent = [stream for stream in run.streams.values() if now - stream.heard_at > _FORGET_AFTER_S]
-            if len(silent) == len(run.streams):
-                self._close(run)
-
-    def _wanted_seals(self, run: OpenRun) -> set[str]:
-        wanted: set[str] = set()
+    def _acknowledge(self, run: OpenRun, everyone: bool = False) -> None:
         for stream in run.streams.values():
-            if stream.wants_sealed and covers(stream.marks("received"), stream.wants_sealed):
-                wanted.update(stream.wants_sealed, ["notes"])
-                stream.wants_sealed = {}
-        return wanted
-
-    def _close(self, run: OpenRun) -> None:
-        closed = [self._attempt(table.close) for table in run.tables.values()]
-        if all(closed):
-            del self._runs[run.id]
-        else:
-            for stream in run.streams.values():
-                stream.heard_at = time.monotonic()  # try again later
-        self._acknowledge(run)
-
-    def _attempt(self, write: Callable[[], None]) -> bool:
-        try:
-            write()
-        except OSError as error:
-            self._fail(error)
-            return False
-        if self._trouble and time.monotonic() - self._failed_at > 5:
-            self._trouble = None
-            self._log(f"can write to {self.directory} again")
-        return True
-
-    def _fail(self, error: OSError) -> None:
-        self._failed_at = time.monotonic()
-        if not self._trouble:
-            cause = os.strerror(error.errno) if error.errno else error
-            self._trouble = f"cannot write to {self.directory}: {cause}. Senders keep their rows until it can."
-            self._log(self._trouble)
-
-    def _acknowledge(self, run: OpenRun) -> None:
-        for stream in run.streams.values():
-            if stream.told != (stream.marks("committed"), stream.marks("sealed")):
+            if everyone or stream.told != (stream.marks("committed"), stream.marks("sealed")):
                 self._send_status(stream)
 
     def _send_status(self, stream: Stream, **fields: Any) -> None:
         committed, sealed = stream.told = stream.marks("committed"), stream.marks("sealed")
         marks = dict(received=stream.marks("received"), committed=committed, sealed=sealed)
-        self._send(stream.peer, "status", **marks, trouble=self._trouble, **fields)
+        terms = dict(window_bytes=_ALL_WINDOWS_BYTES // self._stream_count, orders=stream.open_orders())
+        self._send(stream.peer, "status", **marks, **terms, trouble=stream.run.trouble, **fields)
 
     def _send(self, peer: Peer, kind: str, **fields: Any) -> None:
         # If the peer is gone or slow, ROUTER drops this. Each status says everything, so the next one makes up for it.
         listener, identity = peer
-        header = messages.header(kind, dir=str(self.directory), host=socket.gethostname(), **fields)
-        listener.send_multipart([identity, header])
+        listener.send_multipart([identity, messages.header(kind, dir=str(self.directory), host=self._host, **fields)])
+
+    # Writing
+
+    def _tend(self) -> None:
+        began_at = time.monotonic()
+        is_full = sum(run.pending_bytes for run in self._runs.values()) > _MAX_PENDING_BYTES
+        for run in sorted(self._runs.values(), key=_turn):
+            if (now := time.monotonic()) - began_at > _WRITE_FOR_S:
+                break
+            run.tended_at = now
+            has_order = run.visit_board(now)
+            has_written = now - run.failed_at > _RETRY_AFTER_S and self._write(run, now, is_full)
+            if has_order or has_written:
+                self._acknowledge(run, everyone=has_order)
+            self._forget_silent(run, now)
+
+    def _write(self, run: OpenRun, now: float, is_full: bool) -> bool:
+        wanted, has_written = run.wanted_seals(), False
+        for name, table in run.tables.items():
+            if (name in wanted and table.has_unsealed) or table.is_seal_due(now):
+                has_written |= self._attempt(run, table.seal)
+            elif table.is_commit_due(now) or (is_full and table.pending_bytes):
+                has_written |= self._attempt(run, table.commit)
+        if has_written and run.trouble and time.monotonic() - run.failed_at > _RECOVERED_AFTER_S:
+            run.trouble = None
+        if has_written and self._troubles and time.monotonic() - self._failed_at > _RECOVERED_AFTER_S:
+            self._troubles.clear()
+            self._log(f"can write to {self.directory} again")
+        return has_written
+
+    def _forget_silent(self, run: OpenRun, now: float) -> None:
+        """A sender that returns is found again in the store."""
+        silent = [stream for stream in run.streams.values() if now - stream.heard_at > FORGET_AFTER_S]
+        if len(silent) == len(run.streams):
+            if now - run.failed_at < _RETRY_AFTER_S or not self._close(run):
+                return
+            del self._runs[run.id]
+        for stream in silent:
+            if stream.marks("received") == stream.marks("committed"):
+                del run.streams[stream.id]
+                self._claims.release(stream.id)
+                self._stream_count -= 1
+
+    def _close(self, run: OpenRun) -> bool:
+        closed = [self._attempt(run, table.close) for table in run.tables.values()]
+        run.leave_board()
+        self._acknowledge(run)
+        return all(closed)
+
+    def _attempt(self, run: OpenRun, write: Callable[[], None]) -> bool:
+        try:
+            write()
+        except OSError as error:
+            run.trouble, run.failed_at = self._fail(error), time.monotonic()
+            return False
+        return True
+
+    def _fail(self, error: OSError) -> str:
+        self._failed_at = time.monotonic()
+        cause = os.strerror(error.errno) if error.errno else error
+        trouble = f"cannot write to {self.directory}: {cause}. Senders keep their rows until it can."
+        if trouble not in self._troubles:
+            self._troubles.add(trouble)
+            self._log(trouble)
+        return trouble
+
+
+def _turn(run: OpenRun) -> float:
+    """The run that has waited longest comes first, and one that is being flushed has a head start."""
+    return run.tended_at - 5 * any(stream.wants_sealed for stream in run.streams.values())

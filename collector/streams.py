@@ -4,25 +4,14 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from collector.decoding import Refusal, decode_batch
-from collector.store.table import TableWriter
-from collector.store.writers import Writer
-from tracer.protocol import messages
-from tracer.protocol.messages import Marks
-from tracer.protocol.tables import FORMAT_VERSION, TABLES
+from collector.decoding import decode_batch
+from collector.refusals import Refusal
+from collector.runs import OpenRun
+from collector.store.board import Presence
+from collector.store.table import seal_leftovers
+from tracer.protocol.messages import Marks, Order
 
-_OWN_STREAM = "collector"
-
-
-class OpenRun:
-    def __init__(self, writer: Writer, run_id: str) -> None:
-        self.id = run_id
-        self.tables = {table: TableWriter(writer, run_id, table) for table in TABLES}
-        self.streams: dict[str, Stream] = {}
-
-    def add_own_row(self, table: str, rank: int, **row: Any) -> None:
-        meta = messages.encode([dict(row, time_ns=time.time_ns(), format_version=FORMAT_VERSION)])
-        self.tables[table].append(_OWN_STREAM, 0, decode_batch(table, rank, [memoryview(meta), memoryview(b"")]))
+_ORDERS_AT_A_TIME = 8
 
 
 class Stream:
@@ -36,13 +25,33 @@ class Stream:
         self.has_ended = False
         self.told: tuple[Marks, Marks] = ({}, {})
         """The committed and sealed marks in the last status that it was sent."""
+        self._name: str | None = None
+        self._taken = [0, 0]
         if not is_fresh:
+            seal_leftovers(run.writer, run.id)
             for table in run.tables.values():
                 table.recover(stream_id)
 
     def marks(self, stage: str) -> Marks:
         found = {name: getattr(table, stage).get(self.id) for name, table in self.run.tables.items()}
         return {name: seq for name, seq in found.items() if seq}
+
+    def hear(self, ping: dict[str, Any]) -> None:
+        self.wants_sealed = ping["seal"] or self.wants_sealed
+        self._name, self._taken = ping.get("name"), ping.get("taken") or self._taken
+
+    def presence(self) -> Presence:
+        return Presence(
+            run=self.run.id,
+            name=self._name,
+            rank=self.rank,
+            stream=self.id,
+            has_ended=self.has_ended,
+            taken=self._taken,
+        )
+
+    def open_orders(self) -> list[Order]:
+        return [order for order in self.run.orders if order["number"] > self._taken[0]][:_ORDERS_AT_A_TIME]
 
     def take(self, header: dict[str, Any], frames: Sequence[memoryview]) -> None:
         """Ignores a batch that it has had, or that comes too early: the sender's next ping puts that right."""
@@ -66,5 +75,5 @@ class Stream:
             )
             raise
         table.append(self.id, seq, rows)
-        if name == "runs":
-            self.has_ended = rows["state"].to_pylist()[-1:] != ["live"]
+        if name == "runs" and len(rows):
+            self.has_ended = rows["state"][-1].as_py() != "live"

@@ -8,7 +8,7 @@ import types
 from importlib.machinery import SourceFileLoader
 from typing import Any
 
-from tracer import api
+from tracer import api, children
 from tracer.core import settings
 
 _MODES = ("level", "timing")
@@ -55,6 +55,7 @@ def main() -> None:
         api.choose(chosen, arm=True)
     except (TypeError, ValueError, OSError) as error:
         parser.error(str(error))
+    children.pass_on(chosen)
     sys.argv = program
     if is_module:
         runpy.run_module(program[0], run_name="__main__", alter_sys=True)

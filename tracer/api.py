@@ -51,6 +51,7 @@ def configure(
     when_full: Literal["drop", "block"] | None = _UNCHANGED,
     memory_limit: int | str | None = _UNCHANGED,
     spool_limit: int | str | None = _UNCHANGED,
+    tensor_limit: int | str | None = _UNCHANGED,
 ) -> None:
     """Says where rows go and which are recorded. An option that is left out stays, and None resets it.
 
@@ -85,7 +86,7 @@ def step(number: int | None = None) -> None:
 def current_run() -> RunInfo | None:
     """The open run. An armed run opens at its first node or step."""
     session = _session()
-    return RunInfo(session.sender.stream.run, session.sender.dir) if session and session.sender else None
+    return RunInfo(session.sender.run_id(), session.sender.dir) if session and session.sender else None
 
 
 def flush(timeout: float = 30) -> bool:
@@ -132,7 +133,7 @@ def choose(changes: dict[str, Any], arm: bool = False) -> None:
     """Takes checked options. Nothing changes if a variable is malformed."""
     chosen = _chosen | changes
     if session := _session():
-        settings = replace(session.recorder.settings, **changes)
+        settings = replace(session.settings, **changes)
     else:
         settings = options.Settings(**options.from_variables(os.environ, skip=chosen), **chosen)
     if session or arm:

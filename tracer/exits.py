@@ -17,17 +17,25 @@ class Exits:
         self._flush = flush
         atexit.register(self._at_exit)
         # A multiprocessing child leaves by os._exit, and runs only these.
-        in_child = multiprocessing.parent_process() is not None
-        self._finalizer = multiprocessing.util.Finalize(None, self._at_exit, exitpriority=0) if in_child else None
+        self._finalizer: multiprocessing.util.Finalize | None = None
+        self._pid: int | None = os.getpid()
+        self._add_finalizer()
+        # A fork server's child is armed while it starts, before it knows that it is a child.
+        multiprocessing.util.register_after_fork(self, Exits._add_finalizer)
         if _is_main_thread() and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
             signal.signal(signal.SIGTERM, self._on_sigterm)
 
     def remove(self) -> None:
+        self._pid = None
         atexit.unregister(self._at_exit)
         if self._finalizer:
             self._finalizer.cancel()
         if _is_main_thread() and signal.getsignal(signal.SIGTERM) == self._on_sigterm:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+    def _add_finalizer(self) -> None:
+        if multiprocessing.parent_process() is not None and self._pid == os.getpid():
+            self._finalizer = multiprocessing.util.Finalize(None, self._at_exit, exitpriority=0)
 
     def _at_exit(self) -> None:
         # At a prompt, an uncaught exception did not end the program.

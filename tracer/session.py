@@ -10,6 +10,7 @@ import wrapt
 
 from tracer.adapters.numpy import NumpyAdapter
 from tracer.core import notebook, statistics
+from tracer.core.orders import Orders
 from tracer.core.recorder import Recorder
 from tracer.core.settings import Settings
 from tracer.core.steps import Step
@@ -28,6 +29,8 @@ class Session:
 
     def __init__(self, settings: Settings) -> None:
         self.sender: Sender | None = None
+        self.settings = settings
+        """The program's own. The recorder's have the orders of `collector set` over them."""
         self.recorder = self._new_recorder(settings)
         self._exits = Exits(lambda state, reason: finish(None, state, reason), lambda: self.flush(None))
         self._cell_events = {"pre_run_cell": notebook.next_cell, "post_run_cell": self._after_cell}
@@ -36,20 +39,27 @@ class Session:
             self._shell.events.register(event, callback)
 
     def apply(self, settings: Settings) -> None:
-        old = self.recorder.settings
+        old, self.settings = self.settings, settings
         if self.recorder.steps.current and any(getattr(old, name) != getattr(settings, name) for name in _DESTINATION):
             self._renew(settings)
             return
-        self.recorder.apply(settings)
+        self._apply_orders()
+
+    def _apply_orders(self) -> None:
+        self.recorder.apply(self._orders.over(self.settings))
         if self.sender:
             self.sender.apply()
 
     def flush(self, timeout_s: float | None) -> bool:
+        if self.sender:
+            self.sender.drain()  # first, so that the step's row counts what is dropped
         self.recorder.steps.settle(final=False)
         return self.sender.flush(timeout_s) if self.sender else self.recorder.steps.current is None
 
     def end_run(self, timeout_s: float | None, state: str = "finished", reason: str | None = None) -> bool:
         sender, self.sender = self.sender, None
+        if sender:
+            sender.stop_dropping()
         self.recorder.close()
         return sender.close(state, reason, timeout_s) if sender else self.recorder.steps.current is None
 
@@ -59,7 +69,9 @@ class Session:
             self._shell.events.unregister(event, callback)
 
     def _new_recorder(self, settings: Settings) -> Recorder:
-        recorder = Recorder(settings, self._on_step, lambda: self._renew(self.recorder.settings))
+        recorder = Recorder(settings, self._on_step, lambda: self._renew(self.settings))
+        self._orders = Orders(recorder, self._apply_orders)
+        recorder.steps.after_training = self._orders.after_training
         recorder.add("numpy", NumpyAdapter(recorder))
         if "torch" in sys.modules:
             _add_torch(recorder)
@@ -73,6 +85,7 @@ class Session:
 
     def _on_step(self, step: Step) -> None:
         if self.sender:
+            self._orders.at_step(step)
             self.sender.at_step()
         elif self.recorder.works("tracing"):
             self._open_run()
@@ -83,7 +96,10 @@ class Session:
             recorder.closed = True
             return
         try:
-            self.sender = Sender(recorder)
+            self.sender = Sender(recorder, self._orders)
+        except ValueError as error:
+            recorder.fault("tracing", error, f"{error}. Nothing is traced.")
+            return
         except OSError as error:
             recorder.fault("tracing", error, f"{error}. Nothing is traced: choose a place with configure(dir=...).")
             return

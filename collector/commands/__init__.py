@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from collector.commands import deliver, runs, serve, show
+from collector.commands import deliver, prune, runs, serve, set, show, status
 from collector.commands.terminal import complain
 
 app = typer.Typer(
@@ -14,7 +14,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (serve.serve, runs.runs, show.show, deliver.deliver):
+for command in (serve.serve, runs.runs, show.show, set.set, status.status, prune.prune, deliver.deliver):
     app.command()(command)
 
 

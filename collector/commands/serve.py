@@ -1,4 +1,7 @@
 import contextlib
+import resource
+import shlex
+import socket
 from pathlib import Path
 from typing import Annotated
 
@@ -17,8 +20,11 @@ def serve(
     """Run the daemon, which writes every job's rows to Parquet."""
     from collector.listening import CannotListen
     from collector.server import Server
-    from tracer.protocol import endpoints
+    from tracer.protocol import endpoints, keys
 
+    with contextlib.suppress(ValueError, OSError):  # each sender takes a descriptor
+        hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
     own = endpoints.daemon_endpoint()
     endpoint = own if listen is None else endpoints.parse_endpoint(listen)
     with Server(dir.expanduser().resolve(), log=complain) as server:
@@ -28,4 +34,14 @@ def serve(
                 server.listen(own)
         server.open_store()
         say(f"listening on {bound} and writing to {server.directory}")
+        if bound.startswith("tcp://"):
+            address, token = shlex.quote(_reachable(bound)), keys.own_keys().token.spell()
+            say(f"export TRACER_COLLECTOR={address} {keys.TOKEN_VARIABLE}={token}")
         server.serve()
+        if counts := server.refusals.counts:
+            complain("refused in all: " + ", ".join(f"{count:,} {kind}" for kind, count in counts.most_common()))
+
+
+def _reachable(endpoint: str) -> str:
+    host, _, port = endpoint.removeprefix("tcp://").rpartition(":")
+    return f"tcp://{socket.gethostname() if host in ('0.0.0.0', '[::]') else host}:{port}"

@@ -1,8 +1,9 @@
 """How one Parquet file gets to disk, whole or not at all, with the marks of the streams in it."""
 
+import contextlib
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import pyarrow as pa
@@ -34,12 +35,22 @@ def write(path: Path, draft: Path, parts: Sequence[pa.Table], marks: StreamMarks
 
 
 def read(path: Path) -> pa.Table:
-    with pq.ParquetFile(path) as file:
+    with _reading(path), pq.ParquetFile(path) as file:
         return file.read(use_threads=False).replace_schema_metadata()
 
 
 def read_marks(path: Path) -> StreamMarks:
-    return dict(json.loads(pq.read_metadata(path).metadata[_MARKS_KEY]))
+    with _reading(path):
+        return dict(json.loads(pq.read_metadata(path).metadata[_MARKS_KEY]))
+
+
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    """A damaged file stops its own run, as a disk's error would, and not the collector."""
+    try:
+        yield
+    except (pa.ArrowException, ValueError, KeyError, TypeError):
+        raise OSError(f"{path} is damaged; move it away") from None
 
 
 def _options(schema: pa.Schema, compact: bool) -> dict[str, object]:

@@ -1,6 +1,7 @@
 """One writer's share of one table of one run: pending rows, live commits and sealed files."""
 
 import contextlib
+import os
 import time
 
 import pyarrow as pa
@@ -14,6 +15,8 @@ from tracer.protocol.tables import TABLES
 COMMIT_AFTER_S = 1.0
 COMMIT_BYTES = 32 << 20
 SEAL_ROWS = 1_000_000
+SEAL_BYTES = 128 << 20
+_RETRY_SEAL_AFTER_S = 5.0
 SEAL_AFTER_S = 2.0, 300.0
 """Live files are sealed at a twentieth of the run's age, within these bounds."""
 
@@ -28,7 +31,8 @@ class TableWriter:
         self._opened_at = self._pending_since = self._live_since = time.monotonic()
         self._pending: list[pa.Table] = []
         self.pending_bytes = 0
-        self._live_rows = 0
+        self._live_rows = self._live_bytes = 0
+        self._seal_from = 0.0
 
         # What a predecessor with our number left.
         files = [file for file in paths.table_files(writer.root, table, run) if file.writer == writer.number]
@@ -40,6 +44,10 @@ class TableWriter:
         for file in paths.files_in(self._live_dir, sealed=False):
             if file.writer == writer.number and file not in self._live:
                 file.path.unlink()  # sealed, and it died before deleting them
+
+    @property
+    def has_unsealed(self) -> bool:
+        return bool(self._pending or self._live)
 
     def recover(self, stream: str) -> None:
         """Finds how far `stream` had got with any earlier writer."""
@@ -66,11 +74,13 @@ class TableWriter:
 
     def is_seal_due(self, now: float) -> bool:
         after_s = min(max((now - self._opened_at) / 20, SEAL_AFTER_S[0]), SEAL_AFTER_S[1])
-        return bool(self._live) and (self._live_rows >= SEAL_ROWS or now - self._live_since >= after_s)
+        is_large = self._live_rows >= SEAL_ROWS or self._live_bytes >= SEAL_BYTES
+        return bool(self._live) and now >= self._seal_from and (is_large or now - self._live_since >= after_s)
 
     def commit(self) -> None:
-        # Tensors are too large to write twice, and gain nothing by it.
-        self._write(sealed="data" in TABLES[self._table].columns)
+        # Tensors, and rows that fill a file by themselves, gain nothing by being written twice.
+        is_large = self.pending_bytes >= COMMIT_BYTES and time.monotonic() >= self._seal_from
+        self._write(sealed=is_large or "data" in TABLES[self._table].columns)
 
     def seal(self) -> None:
         """Commits too."""
@@ -83,7 +93,8 @@ class TableWriter:
 
     def _write(self, sealed: bool) -> None:
         replaced = self._live if sealed else []
-        pending, self._pending, self.pending_bytes = self._pending, [], 0
+        pending, pending_bytes = self._pending, self.pending_bytes
+        self._pending, self.pending_bytes = [], 0
         if not pending and not replaced:
             return
         last = self._last_commit + bool(pending)
@@ -93,27 +104,37 @@ class TableWriter:
             earlier = [parquet.read(file.path) for file in replaced]
             parquet.write(path, self._writer.draft, earlier + pending, self.received, compact=sealed)
         except OSError:
-            if not path.exists():
+            if not os.path.exists(path):
+                # Small commits may fit where a seal does not.
+                self._seal_from = time.monotonic() + _RETRY_SEAL_AFTER_S
                 self.received = dict(self.committed)  # none of it was acknowledged, so the senders still have it
                 raise
         self._last_commit = last
         self.committed = dict(self.received)
         if sealed:
-            self.sealed, self._live, self._live_rows = dict(self.committed), [], 0
+            self.sealed, self._live, self._live_rows, self._live_bytes = dict(self.committed), [], 0, 0
             for file in replaced:
-                file.path.unlink()
+                file.path.unlink(missing_ok=True)
         else:
             if not self._live:
                 self._live_since = time.monotonic()
             self._live.append(paths.StoreFile(self._writer.number, first, last, path, False))
             self._live_rows += sum(map(len, pending))
+            self._live_bytes += pending_bytes
 
 
-def seal_leftovers(own: Writer) -> None:
-    """Seals the live files of every writer that is gone."""
-    for directory in own.root.glob("_live/*/run=*"):
+def seal_leftovers(own: Writer, only_run: str = "*") -> list[OSError]:
+    """Seals the live files of every writer that is gone. Returns what went wrong, since readers see live files too."""
+    errors = []
+    for directory in own.root.glob(f"_live/*/run={only_run}"):
         table, run = directory.parent.name, directory.name.removeprefix("run=")
-        for number in {file.writer for file in paths.files_in(directory, sealed=False)}:
-            if writer := own if number == own.number else claim(own.root, number):
-                with contextlib.nullcontext() if writer is own else writer.lock:
-                    TableWriter(writer, run, table).close()
+        for number in {file.writer for file in paths.files_in(directory, sealed=False)} if table in TABLES else ():
+            try:
+                if number != own.number and (writer := claim(own.root, number)):
+                    with writer.lock:
+                        TableWriter(writer, run, table).close()
+                elif number == own.number and only_run == "*":  # later on, its own open runs have them
+                    TableWriter(own, run, table).close()
+            except OSError as error:
+                errors.append(error)
+    return errors

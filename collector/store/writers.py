@@ -1,7 +1,9 @@
 """Several collectors can share a store. Each holds a writer number, by a lock that dies with it."""
 
+import contextlib
 import fcntl
 import itertools
+import os
 from pathlib import Path
 from typing import IO, NamedTuple
 
@@ -25,6 +27,29 @@ class Writer(NamedTuple):
     @property
     def draft(self) -> Path:
         return _directory(self.root) / f".w{self.number}.draft"
+
+
+class StreamClaims:
+    """Only one collector of a store has a stream at a time, or a suspended one could wake and store its rows again."""
+
+    def __init__(self, root: Path) -> None:
+        # A byte of one file for each stream, so that thousands need one descriptor.
+        self._file = (_directory(root) / "streams.lock").open("ab")
+        with contextlib.suppress(OSError):  # for the other users of a shared store
+            os.fchmod(self._file.fileno(), 0o666)
+
+    def claim(self, stream: str) -> bool:
+        try:
+            fcntl.lockf(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, int(stream, 16) % (1 << 62))
+        except (BlockingIOError, PermissionError):
+            return False
+        return True
+
+    def release(self, stream: str) -> None:
+        fcntl.lockf(self._file, fcntl.LOCK_UN, 1, int(stream, 16) % (1 << 62))
+
+    def close(self) -> None:
+        self._file.close()
 
 
 def claim(root: Path, number: int) -> Writer | None:

@@ -15,12 +15,6 @@ from tracer.protocol.tables import FORMAT_VERSION
 _PACKAGES = ("numpy", "torch", "jax", "flax", "pytensor", "pymc", "transformers", "lightning", "accelerate")
 
 
-def new_run_id() -> str:
-    """Sorts by start time, to the millisecond, in UTC."""
-    seconds, milliseconds = divmod(time.time_ns() // 1_000_000, 1000)
-    return f"r-{time.strftime('%Y%m%d-%H%M%S', time.gmtime(seconds))}-{milliseconds:03d}{os.urandom(3).hex()}"
-
-
 def first_row(name: str | None) -> Row:
     versions = {"python": platform.python_version(), "nodetrace": importlib.metadata.version("nodetrace")}
     versions |= {

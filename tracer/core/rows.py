@@ -26,6 +26,9 @@ class RowBuffer:
     def add(self, table: str, row: Row) -> None:
         self._rows[table].append(row)
 
+    def estimated_bytes(self) -> int:
+        return sum(map(len, self.packed.values())) + 200 * sum(map(len, self._rows.values()))
+
     def take_packed(self, table: str) -> bytearray:
         buffer = self.packed[table]
         taken = buffer[:]

@@ -50,10 +50,13 @@ def _directory(value: Any) -> Path:
 
 def _endpoint(value: Any) -> str:
     from tracer.protocol.endpoints import parse_endpoint
+    from tracer.protocol.keys import given_token
 
     endpoint = parse_endpoint(_text(value))
     if endpoint.startswith("tcp://*") or endpoint.endswith(":0"):
         raise ValueError(f"{value!r} names no collector: give the host and the port that `collector serve` printed")
+    if endpoint.startswith("tcp://"):
+        given_token()
     return endpoint
 
 
@@ -108,6 +111,7 @@ class Settings:
     when_full: str = _option("drop", _one_of("drop", "block"), "drop rows, or block, once memory and spool are full")
     memory_limit: int = _option(256 << 20, _size, "memory for rows that no collector has yet (default 256MB)")
     spool_limit: int = _option(8 << 30, _size, "disk for rows past the memory limit (default 8GB)")
+    tensor_limit: int = _option(20 << 30, _size, "the most that a run stores of full tensors (default 20GB)")
     strict: bool = _option(False, _switch, "let a fault of the tracer's own raise", _read_switch)
 
     @property

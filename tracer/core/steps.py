@@ -20,6 +20,8 @@ class Step:
     def __init__(self, number: int, start_ns: int) -> None:
         self.number = number
         self.start_ns = start_ns
+        self.began_unseen = False
+        """Whether we learned of it only at its backward pass or its update."""
         self.clock_offset_ns = time.time_ns() - time.perf_counter_ns()
         # What to record now: the settings, or nothing in a step that `every` passes over.
         self.level = 0
@@ -55,6 +57,8 @@ class Steps:
         self, rows: RowBuffer, notes: Notes, on_begin: Callable[[Step], None], on_end: Callable[[Step], None]
     ) -> None:
         self.current: Step | None = None
+        self.after_training: Callable[[Step], None] = lambda step: None
+        """Called after each backward pass and each update."""
         self._rows = rows
         self._notes = notes
         self._on_begin = on_begin
@@ -65,6 +69,12 @@ class Steps:
         self._updates = 0
         self._reported_drops = 0
         self._last_event_ns = time.time_ns()
+
+    @property
+    def is_unseen(self) -> bool:
+        """Whether only the calls of nodes have begun steps so far, so that none begins while nothing is traced."""
+        step = self.current
+        return not (self._by_hand or self._train_steps or (step and (step.trained or step.has_training_call)))
 
     def at_node(self) -> Step:
         """The step for an outermost call that cannot begin one, such as a loss."""
@@ -108,6 +118,8 @@ class Steps:
 
     def after_backward(self) -> None:
         self._last_event_ns = time.time_ns()
+        if self.current:
+            self.after_training(self.current)
 
     def after_update(self, optimizer: int) -> None:
         with self._lock:
@@ -117,6 +129,7 @@ class Steps:
             step.optimizers.add(optimizer)
             self._updates += 1
             self._last_event_ns = time.time_ns()
+            self.after_training(step)
 
     def begin_by_hand(self, number: int | None) -> None:
         with self._lock:
@@ -141,7 +154,7 @@ class Steps:
                 self._end(step, time.time_ns())
 
     def _begin(self, number: int | None = None, start_ns: int | None = None) -> Step:
-        previous = self.current
+        previous, began_unseen = self.current, start_ns is not None
         start_ns = max(start_ns or time.time_ns(), previous.start_ns if previous else 0)
         if previous:
             self._end(previous, start_ns)
@@ -149,6 +162,7 @@ class Steps:
         if number is None:
             number = previous.number + 1 if previous else 0
         self.current = step = Step(number, start_ns)
+        step.began_unseen = began_unseen
         self._on_begin(step)
         return step
 

@@ -10,9 +10,10 @@ from typing import Any
 
 import zmq
 
-from tracer.protocol import messages
+from tracer.protocol import keys, messages
 
 MAX_IPC_PATH_BYTES = 103  # sun_path holds 107 on Linux and 103 on macOS
+_DEAD_AFTER_S = 10
 _TCP = re.compile(r"tcp://(?P<host>[\w.*-]+|\[[0-9a-fA-F:.]+\]):(?P<port>[0-9]{1,5})")
 
 
@@ -45,7 +46,9 @@ def daemon_endpoint() -> str:
     return f"ipc://{runtime_dir() / 'daemon'}"
 
 
-def connect(context: zmq.Context[Any], endpoint: str) -> zmq.Socket[bytes]:
+def dealer(context: zmq.Context[Any], endpoint: str) -> zmq.Socket[bytes]:
+    """A socket that is ready to connect to `endpoint`."""
+    token = keys.find_token() if endpoint.startswith("tcp://") else None
     socket: zmq.Socket[bytes] = context.socket(zmq.DEALER)
     socket.linger = 0
     socket.immediate = True  # queue nothing for a peer that is not there
@@ -53,13 +56,25 @@ def connect(context: zmq.Context[Any], endpoint: str) -> zmq.Socket[bytes]:
     socket.maxmsgsize = messages.MAX_FRAME_BYTES
     socket.reconnect_ivl = 20
     socket.reconnect_ivl_max = 200
-    socket.connect(endpoint)
+    if token:
+        socket.curve_serverkey, socket.curve_secretkey = token
+        socket.curve_publickey = zmq.curve_public(token.client_secret)
+        socket.reconnect_ivl, socket.reconnect_ivl_max = 100, 500
+        socket.connect_timeout = 3000  # or else the kernel tries ever more rarely while the link is down
+        notice_dead_peers(socket)
     return socket
+
+
+def notice_dead_peers(socket: zmq.Socket[bytes]) -> None:
+    """Ends a connection whose other side has vanished. ZeroMQ's own heartbeats would also end a slow one."""
+    socket.tcp_keepalive, socket.tcp_keepalive_idle, socket.tcp_keepalive_intvl = 1, _DEAD_AFTER_S // 2, 1
+    socket.tcp_maxrt = _DEAD_AFTER_S * 1000
 
 
 def ask(endpoint: str, kind: str, timeout_s: float, **fields: Any) -> dict[str, Any] | None:
     """One question to a collector, and its answer; None if none comes in time."""
-    with zmq.Context() as context, connect(context, endpoint) as socket:
+    with zmq.Context() as context, dealer(context, endpoint) as socket:
+        socket.connect(endpoint)
         if socket.poll(int(timeout_s * 1000), zmq.POLLOUT):
             socket.send(messages.header(kind, **fields))
             if socket.poll(int(timeout_s * 1000)):

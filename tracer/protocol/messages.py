@@ -2,7 +2,7 @@
 
 import json
 import re
-from typing import Any
+from typing import Any, TypedDict
 
 PROTOCOL_VERSION = 1
 MAX_HEADER_BYTES = 1 << 16
@@ -12,9 +12,38 @@ CHUNK_BYTES = 4 << 20
 
 RUN_ID = re.compile(r"r-[0-9a-z][0-9a-z-]{0,62}")
 STREAM_ID = re.compile(r"[0-9a-f]{16}")
+JOIN_KEY = re.compile(r"[0-9a-f]{32}")
 
 Marks = dict[str, int]
 """For each table, the number of one stream's last batch to have reached some stage."""
+
+
+class Order(TypedDict):
+    """What `collector set` asks of each rank of a run."""
+
+    number: int
+    changes: dict[str, Any]
+    steps: int
+    """For how many steps; 0 is for good."""
+    reset: bool
+    """Whether earlier orders end first."""
+
+
+def is_order(value: Any) -> bool:
+    return (
+        isinstance(value, dict)
+        and all(type(value.get(name)) is int and 0 <= value[name] < 1 << 62 for name in ("number", "steps"))
+        and isinstance(value.get("reset"), bool)
+        and is_changes(value.get("changes"))
+    )
+
+
+def is_changes(value: Any) -> bool:
+    """Numbers, switches and lists of globs. Which settings they may be is for the job to say."""
+    return isinstance(value, dict) and all(
+        isinstance(item, int) or (isinstance(item, list) and all(isinstance(glob, str) for glob in item))
+        for item in value.values()
+    )
 
 
 def encode(content: Any) -> bytes:

@@ -39,7 +39,15 @@ def spool_dir(root: Path) -> Path:
     return root / "_spool"
 
 
-def _names(directory: Path) -> list[str]:
+def ledger_dir(root: Path) -> Path:
+    return root / "_live" / "_ledgers"
+
+
+def board_dir(root: Path) -> Path:
+    return root / "_live" / "_board"
+
+
+def names_in(directory: Path) -> list[str]:
     try:
         return os.listdir(directory)
     except (FileNotFoundError, NotADirectoryError):
@@ -48,12 +56,12 @@ def _names(directory: Path) -> list[str]:
 
 def run_ids(root: Path) -> list[str]:
     """The runs in a store, oldest first."""
-    names = _names(root / "_live" / "runs") + _names(root / "runs")
+    names = names_in(root / "_live" / "runs") + names_in(root / "runs")
     return sorted({name.removeprefix("run=") for name in names if name.startswith("run=")})
 
 
 def files_in(directory: Path, sealed: bool) -> list[StoreFile]:
-    matches = filter(None, map(_FILE_NAME.fullmatch, _names(directory)))
+    matches = filter(None, map(_FILE_NAME.fullmatch, names_in(directory)))
     return sorted(StoreFile(int(m[1]), int(m[2]), int(m[3]), directory / m[0], sealed) for m in matches)
 
 

@@ -1,6 +1,7 @@
 """Turns the row buffer into batches that a collector can read with no other knowledge, and counts what is dropped."""
 
 import threading
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -9,11 +10,13 @@ from numpy.typing import NDArray
 
 from tracer.core.notes import Notes
 from tracer.core.rows import Row, RowBuffer
-from tracer.protocol.messages import CHUNK_BYTES, encode
+from tracer.protocol.messages import CHUNK_BYTES, MAX_FRAME_BYTES, encode
 from tracer.protocol.tables import TABLES
 from tracer.transport.outbox import Outbox
 
 _MAX_JSON_ROWS = 10_000
+_ALWAYS_KEPT = ("runs", "notes", "nodes")
+"""They are few, and without them nobody could open the run, or learn what it lacks."""
 _RECORDS = {
     name: np.dtype([(field, "<" + code) for field, code in table.record_fields()])
     for name, table in TABLES.items()
@@ -29,6 +32,11 @@ class Batcher:
         self._wake = wake
         self.wait_for_room: Callable[[str], None] | None = None
         """Set under when_full="block", where nothing is dropped."""
+        self.keeps_all = False
+        """Set as the run ends, when no row of `steps` is left to count a drop."""
+        self.tensor_limit = 0
+        self.dropped: Counter[str] = Counter()
+        self._tensor_bytes = 0
         self._lock = threading.RLock()
         self._chunks: list[tuple[Row, bytes]] = []
         self._chunk_bytes = 0
@@ -50,9 +58,19 @@ class Batcher:
 
     def add_tensor(self, table: str, row: Row, array: NDArray[Any]) -> None:
         """A tensor is taken whole or not at all."""
-        if not self.wait_for_room and not self._outbox.has_room(table, array.nbytes + self._chunk_bytes):
-            self._drop(table, max(-(-array.nbytes // CHUNK_BYTES), 1))
+        chunks = max(-(-array.nbytes // CHUNK_BYTES), 1)
+        if table == "tensors" and self._tensor_bytes + array.nbytes > self.tensor_limit:
+            self._count_drop(table, chunks)
+            self._notes.once(
+                "tensor limit",
+                f"this rank has used its {self.tensor_limit:,} bytes of the run's tensor_limit, so full tensors are "
+                "being dropped; steps.dropped_rows counts them. Statistics go on. Raise tensor_limit, or use include.",
+            )
             return
+        if not self.wait_for_room and not self._outbox.has_room(table, array.nbytes + self._chunk_bytes):
+            self._drop(table, chunks)
+            return
+        self._tensor_bytes += array.nbytes * (table == "tensors")
         elements = np.ascontiguousarray(array, array.dtype.newbyteorder("=")).reshape(-1).view(np.uint8)
         for offset in range(0, max(elements.size, 1), CHUNK_BYTES):
             if self.wait_for_room:
@@ -71,7 +89,8 @@ class Batcher:
         chunks, self._chunks, self._chunk_bytes = self._chunks, [], 0
         if chunks:
             rows, data = zip(*chunks, strict=True)
-            self._put(self._chunk_table, len(rows), encode(rows), b"".join(data))
+            # There was room when their tensors were taken, and a tensor with a hole is of no use.
+            self._put(self._chunk_table, len(rows), encode(rows), b"".join(data), force=True)
 
     def _put_packed(self, table: str) -> None:
         records = np.frombuffer(self._rows.take_packed(table), _RECORDS[table])
@@ -85,18 +104,29 @@ class Batcher:
 
     def _put_json(self, table: str, rows: list[Row]) -> None:
         if len(rows) <= _MAX_JSON_ROWS and (len(meta := encode(rows)) <= CHUNK_BYTES or len(rows) == 1):
-            self._put(table, len(rows), meta, b"")
+            if not self._put(table, len(rows), meta, b"") and table == "steps":
+                self._rows.dropped += sum(row["dropped_rows"] for row in rows)  # a later step reports them instead
         else:
             self._put_json(table, rows[: len(rows) // 2])
             self._put_json(table, rows[len(rows) // 2 :])
 
-    def _put(self, table: str, count: int, meta: bytes, data: bytes) -> None:
-        # A run's own first and last rows always go, or nobody could open it.
-        if not self._outbox.put(table, meta, data, force=bool(self.wait_for_room) or table in ("runs", "notes")):
+    def _put(self, table: str, count: int, meta: bytes, data: bytes, force: bool = False) -> bool:
+        if len(meta) > MAX_FRAME_BYTES:
+            self._count_drop(table, count)
+            self._notes.once(f"oversized {table}", f"rows of `{table}` were too large to send, and are dropped.")
+            return False
+        force = force or self.keeps_all or bool(self.wait_for_room) or table in _ALWAYS_KEPT
+        if not (is_kept := self._outbox.put(table, meta, data, force)):
             self._drop(table, count)
+        return is_kept
+
+    def _count_drop(self, table: str, count: int) -> None:
+        with self._lock:
+            self._rows.dropped += count
+            self.dropped[table] += count
 
     def _drop(self, table: str, count: int) -> None:
-        self._rows.dropped += count
+        self._count_drop(table, count)
         self._notes.once(
             f"dropped {table}",
             f"memory and spool are full, so rows of `{table}` are being dropped; steps.dropped_rows counts them. "

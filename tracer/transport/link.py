@@ -6,14 +6,16 @@ import math
 import os
 import time
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 import zmq
 
-from tracer.protocol import endpoints, messages
+from tracer.protocol import messages
 from tracer.protocol.messages import Marks, covers
-from tracer.transport.outbox import Outbox
+from tracer.protocol.seats import Join
+from tracer.transport.connection import Connection
+from tracer.transport.outbox import WINDOW_BYTES, Outbox
 
 _PING_EVERY_S = 0.5
 _PAUSE_IN_TROUBLE_S = 2.0
@@ -24,6 +26,11 @@ class Stream:
     run: str
     stream: str
     rank: int
+    join: Join | None = None
+    """Until a collector has given it a seat, `run` and `rank` are only what it proposes."""
+
+    def address(self) -> dict[str, Any]:
+        return dict(run=self.run, stream=self.stream, rank=self.rank)
 
 
 class Link:
@@ -38,10 +45,13 @@ class Link:
         """When a collector that can write last answered."""
         self.is_fresh = outbox.is_empty
         """True until a batch goes out, so that a collector need not search the store for this stream."""
+        self.report: Callable[[], dict[str, Any]] = dict
+        """What else each ping says."""
+        self.connection = Connection(endpoint)
         self._outbox = outbox
         self._on_status = on_status
-        self._context = zmq.Context()
-        self._socket = endpoints.connect(self._context, endpoint)
+        self._committed: Marks = {}
+        self._reported: dict[str, Any] = {}
         self._woken, self._waker = os.pipe()
         os.set_blocking(self._waker, False)
         self._epoch = 0
@@ -49,12 +59,17 @@ class Link:
         self._asked_to_seal: Marks = {}
         self._send_from = math.inf  # nothing is sent before the first answer
 
+    @property
+    def _socket(self) -> zmq.Socket[bytes]:
+        return self.connection.socket
+
     def wake(self) -> None:
         with contextlib.suppress(BlockingIOError):
             os.write(self._waker, b".")
 
     def exchange(self, timeout_s: float) -> None:
         """Sends what it can, waits up to `timeout_s` for something to happen, and handles the answers."""
+        self.connection.tend()
         poller = zmq.Poller()
         poller.register(self._woken, zmq.POLLIN)
         try:
@@ -68,20 +83,26 @@ class Link:
             self._handle(json.loads(self._socket.recv()))
 
     def close(self) -> None:
-        self._context.destroy()
+        self.connection.close()
         os.close(self._woken)
         os.close(self._waker)
 
     def _transmit(self) -> None:
         now = time.monotonic()
-        if now >= self._ping_at:
+        if self.stream.join:
+            if now >= self._ping_at:
+                self._socket.send(messages.header("join", **self.stream.address(), join=self.stream.join), zmq.NOBLOCK)
+                self._ping_at = now + _PING_EVERY_S
+            return
+        if now >= self._ping_at or self.report() != self._reported:
             self._ping({})
         if now < self._send_from:
             return
         seal = self.seal
         while found := self._outbox.next_batch():
             batch, is_oldest = found
-            header = messages.header("batch", **asdict(self.stream), table=batch.table, seq=batch.seq, oldest=is_oldest)
+            place = dict(table=batch.table, seq=batch.seq, oldest=is_oldest)
+            header = messages.header("batch", **self.stream.address(), **place)
             self._socket.send_multipart([header, *batch.frames()], zmq.NOBLOCK, copy=False)
             self._outbox.mark_sent(batch)
             self.is_fresh = False
@@ -90,20 +111,27 @@ class Link:
 
     def _ping(self, seal: Marks) -> None:
         echo = dict(epoch=self._epoch, sent=self._outbox.sent_marks())
-        header = messages.header("ping", **asdict(self.stream), fresh=self.is_fresh, seal=seal, echo=echo)
+        report = self.report()
+        header = messages.header("ping", **self.stream.address(), fresh=self.is_fresh, seal=seal, echo=echo, **report)
         self._socket.send(header, zmq.NOBLOCK)
+        self._reported = report
         self._ping_at = time.monotonic() + _PING_EVERY_S
         self._asked_to_seal = seal
 
     def _handle(self, status: dict[str, Any]) -> None:
+        if status["type"] == "join" and self.stream.join:
+            self.stream.run, self.stream.rank, self.stream.join = status["run"], status["rank"], None
+            self._ping_at = 0.0
         self._on_status(status)
         if status["type"] != "status":
             return
         now = time.monotonic()
         if self._send_from == math.inf:
             self._send_from = now
-        if not status.get("trouble"):
+        if not status.get("trouble") or status["committed"] != self._committed:
             self.heard_at = now
+        self._committed = status["committed"]
+        self._outbox.window_bytes = min(status.get("window_bytes", WINDOW_BYTES), WINDOW_BYTES)
         self.sealed = status["sealed"]
         self._outbox.acknowledge(status["committed"])
         # A connection keeps order, so what was sent before the ping and has not been received never will be.

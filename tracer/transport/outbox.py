@@ -8,10 +8,13 @@ from tracer.protocol.messages import Marks
 from tracer.protocol.tables import TABLES, Priority
 from tracer.transport.spool import Place, Spool
 
-_SHARE = {Priority.TENSORS: 0.75, Priority.MEASUREMENTS: 0.9, Priority.FACTS: 1.0}
+_SHARE_BY_PRIORITY = {Priority.TENSORS: 0.75, Priority.MEASUREMENTS: 0.9, Priority.FACTS: 0.95}
+_SHARE = {name: _SHARE_BY_PRIORITY[table.priority] for name, table in TABLES.items()} | {"alarms": 1.0}
 """How much of each limit a batch may fill. The rest is kept for what matters more."""
-_WINDOW_BYTES = 64 << 20
-"""What one table may have on its way at a time."""
+WINDOW_BYTES = 64 << 20
+"""What one table may have on its way at a time, unless the collector asks for less."""
+MAX_SPOOLED_BATCHES = 500_000
+"""Each also takes a little memory."""
 _SPARE_DISK_BYTES = 256 << 20
 """The spool leaves this much free, for the job's own checkpoints and logs."""
 _BATCH_OVERHEAD_BYTES = 300
@@ -33,6 +36,9 @@ class Outbox:
         self.spool = spool
         self.memory_limit = memory_limit
         self.spool_limit = spool_limit
+        self.window_bytes = WINDOW_BYTES
+        self._spare_disk_bytes = _SPARE_DISK_BYTES
+        self._max_spooled_batches = MAX_SPOOLED_BATCHES
         self.changed = threading.Condition()
         self.last: Marks = {}
         self._memory_bytes = 0
@@ -68,14 +74,16 @@ class Outbox:
     def spill_all(self) -> int:
         """Moves what is in memory to the spool. Returns how many batches could not be written."""
         with self.changed:
-            self.spool_limit += 2 * self._memory_bytes + self.spool_limit
-            batches = [batch for table in TABLES for batch in (*self._sent[table], *self._unsent[table])]
+            # The job is over, so the limits no longer protect it.
+            self.spool_limit = self._max_spooled_batches = 1 << 62
+            self._spare_disk_bytes = 0
+            batches = [batch for table in _SENDING_ORDER for batch in (*self._sent[table], *self._unsent[table])]
             return sum(not self._spill(batch) for batch in batches if not isinstance(batch.content, Place))
 
     def next_batch(self) -> tuple[Batch, bool] | None:
         """What to send next, and whether it is the oldest of its table that is still held."""
         for table in _SENDING_ORDER:
-            if self._unsent[table] and self._sent_bytes[table] < _WINDOW_BYTES:
+            if self._unsent[table] and self._sent_bytes[table] < self.window_bytes:
                 return self._unsent[table][0], not self._sent[table]
         return None
 
@@ -107,12 +115,14 @@ class Outbox:
             self.changed.notify_all()
 
     def _memory_room(self, table: str) -> float:
-        return self.memory_limit * _SHARE[TABLES[table].priority] - self._memory_bytes
+        return self.memory_limit * _SHARE[table] - self._memory_bytes
 
     def _spool_room(self, table: str) -> float:
-        allowed = self.spool_limit * _SHARE[TABLES[table].priority] - self.spool.size_bytes
+        allowed = self.spool_limit * _SHARE[table] - self.spool.size_bytes
+        if allowed <= 0 or self.spool.batches >= self._max_spooled_batches * _SHARE[table]:
+            return 0
         try:
-            return min(allowed, self.spool.free_bytes() - _SPARE_DISK_BYTES)
+            return min(allowed, self.spool.free_bytes() - self._spare_disk_bytes / _SHARE[table])
         except OSError:
             return 0
 

@@ -1,6 +1,7 @@
 """Starts a private collector: a child process that writes this job's rows to its own directory."""
 
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -34,6 +35,7 @@ class PrivateCollector:
 
     def stop(self) -> None:
         self._process.terminate()
+        self._process.send_signal(signal.SIGCONT)  # a stopped one, too, seals what it has
         try:
             self._process.wait(5)
         except subprocess.TimeoutExpired:

@@ -9,10 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from tracer.core import provenance
+from tracer.core.launch import find_launch
 from tracer.core.notes import say
+from tracer.core.orders import Orders
 from tracer.core.recorder import Recorder
 from tracer.core.system import SystemSampler
-from tracer.protocol import endpoints, paths
+from tracer.protocol import endpoints, keys, paths, seats
 from tracer.protocol.messages import CHUNK_BYTES, covers
 from tracer.transport.batcher import Batcher
 from tracer.transport.link import Link, Stream
@@ -23,29 +25,40 @@ from tracer.transport.spool import Spool
 _DRAIN_EVERY_S = 0.25
 _SAMPLE_EVERY_S = 1.0
 _AWAY_AFTER_S = 3.0
-_PRIVATE_AWAY_AFTER_S = 30.0  # it may still be starting, on a busy machine
+_PRIVATE_AWAY_AFTER_S = 10.0
+_PRIVATE_START_S = 30.0  # on a busy machine
+_LAST_CHANCE_S = 1.0
+"""Even for a collector that seems away: it may be we who were suspended."""
+_DRAIN_WHILE_AWAY_EVERY_S = 10.0
+"""Or sooner, if rows pile up. Days of tiny batches would cost more memory and time than their rows."""
 
 
 class Sender:
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, recorder: Recorder, orders: Orders) -> None:
         self._recorder = recorder
+        self._orders = orders
         settings = recorder.settings
-        self.stream = Stream(provenance.new_run_id(), os.urandom(8).hex(), 0)
+        self._launch = launch = find_launch()
+        self._name = settings.run or launch.name
+        self.stream = Stream(launch.run, os.urandom(8).hex(), launch.rank, launch.join)
+        self._opened_at = time.monotonic()
+        self._is_announced = self._is_in_trouble = False
         self.dir: Path | None = None
         """The store, which only a remote collector's answer can tell."""
         self._private: PrivateCollector | None = None
         self._endpoint = self._choose_collector()
-        self._away_after_s = _PRIVATE_AWAY_AFTER_S if self._private else _AWAY_AFTER_S
+        self._away_after_s = _PRIVATE_START_S if self._private else _AWAY_AFTER_S
 
         label = dict(vars(self.stream), collector=None if self._private else self._endpoint)
         spool = Spool(paths.spool_dir(settings.home) / self.stream.stream, label)
         self._outbox = Outbox(spool, settings.memory_limit, settings.spool_limit)
         self._link = Link(self._endpoint, self.stream, self._outbox, self._on_status)
+        self._link.report = lambda: dict(name=self._name, taken=orders.taken)
         self._batcher = Batcher(recorder.rows, recorder.notes, self._outbox, self._link.wake)
         recorder.rows.add_tensor = self._batcher.add_tensor
-        recorder.rows.add("runs", provenance.first_row(settings.run))
+        recorder.rows.add("runs", provenance.first_row(self._name))
         self.apply()
-        if self.dir:
+        if self.dir and not self.stream.join:
             self._announce()
         self._ending = self._stopping = False
         self._sampler = SystemSampler()
@@ -53,8 +66,14 @@ class Sender:
         self._thread = threading.Thread(target=self._run, name="tracer-sender", daemon=True)
         self._thread.start()
 
+    def run_id(self) -> str:
+        """The collector has the last word on it when several processes share the run, so it gets a moment."""
+        self._wait(lambda: not self.stream.join, lambda: time.monotonic() - self._opened_at > _AWAY_AFTER_S)
+        return self.stream.run
+
     def apply(self) -> None:
         settings = self._recorder.settings
+        self._batcher.tensor_limit = settings.tensor_limit // self._launch.size
         self._outbox.memory_limit, self._outbox.spool_limit = settings.memory_limit, settings.spool_limit
         self._batcher.wait_for_room = self._wait_for_room if settings.when_full == "block" else None
 
@@ -62,20 +81,34 @@ class Sender:
         if self._batcher.wait_for_room:
             self._wait_for_room("values")
 
+    def drain(self) -> None:
+        self._batcher.drain(wait=True)
+
+    def stop_dropping(self) -> None:
+        """Before the last row of `steps` is written, so that it counts every drop."""
+        self.drain()
+        self._batcher.keeps_all = True
+
     def flush(self, timeout_s: float | None) -> bool:
         """With no timeout, waits for as long as a collector is at work."""
         self._batcher.drain(wait=True)
         wanted = self._link.seal = dict(self._outbox.last)
         self._link.wake()
         started_at = time.monotonic()
-        if timeout_s is None:
-            return self._wait(lambda: covers(self._link.sealed, wanted), self._is_away)
-        return self._wait(lambda: covers(self._link.sealed, wanted), lambda: time.monotonic() - started_at >= timeout_s)
+
+        def give_up() -> bool:
+            waited_s = time.monotonic() - started_at
+            return waited_s >= _LAST_CHANCE_S and self._is_away() if timeout_s is None else waited_s >= timeout_s
+
+        return self._wait(lambda: covers(self._link.sealed, wanted), give_up)
 
     def close(self, state: str, reason: str | None, timeout_s: float | None) -> bool:
         self._recorder.rows.add("runs", provenance.last_row(state, reason))
         self._ending = True
         self._sample()
+        if dropped := self._batcher.dropped:
+            counts = ", ".join(f"{count:,} of `{table}`" for table, count in dropped.most_common())
+            self._recorder.notes.once("dropped in all", f"rank {self.stream.rank} dropped rows: {counts}.")
         try:
             return self.flush(timeout_s)
         finally:  # also after a second Ctrl-C
@@ -98,16 +131,21 @@ class Sender:
             return endpoints.daemon_endpoint()
         self.dir = settings.home
         paths.check_writable(self.dir)
+        if (stream := self.stream).join:
+            stream.run, stream.rank, _ = seats.take_seat(self.dir, stream.join, seats.Seat(**stream.address()))
+            stream.join = None
         self._private = PrivateCollector(self.dir, self.stream.stream)
         return self._private.endpoint
 
     def _announce(self, host: str | None = None) -> None:
-        name = f" ({self._recorder.settings.run})" if self._recorder.settings.run else ""
-        say(f"run {self.stream.run}{name} goes to {self.dir}" + (f" on {host}" if host else ""))
+        self._is_announced = True
+        name = f" ({self._name})" if self._name else ""
+        rank = f"rank {self.stream.rank} of " if self._launch.join else ""
+        say(f"{rank}run {self.stream.run}{name} goes to {self.dir}" + (f" on {host}" if host else ""))
 
     def _run(self) -> None:
         try:
-            drain_at, sample_at = 0.0, time.monotonic() + _SAMPLE_EVERY_S
+            drain_at, drained_at, sample_at = 0.0, 0.0, time.monotonic() + _SAMPLE_EVERY_S
             while not self._stopping:
                 now = time.monotonic()
                 if now >= sample_at and not self._ending:
@@ -116,10 +154,15 @@ class Sender:
                 if now >= drain_at:
                     drain_at = now + _DRAIN_EVERY_S
                     self._check_collector()
-                    self._batcher.drain(wait=False)
+                    if not self._is_away() or now - drained_at > _DRAIN_WHILE_AWAY_EVERY_S or self._has_piled_up():
+                        drained_at = now
+                        self._batcher.drain(wait=False)
                 self._link.exchange(max(drain_at - time.monotonic(), 0))
         except Exception as error:
             self._recorder.fault("tracing", error)
+
+    def _has_piled_up(self) -> bool:
+        return self._recorder.rows.estimated_bytes() > min(1 << 20, self._outbox.memory_limit // 16)
 
     def _sample(self) -> None:
         step = self._recorder.steps.current
@@ -128,7 +171,13 @@ class Sender:
     def _check_collector(self) -> None:
         if self._private:
             self._private.revive()
-        if self._is_away() and not self._ending:
+        if self._link.connection.is_turned_away:
+            self._recorder.notes.once(
+                "turned away",
+                f"the collector at {self._endpoint} turns this job away: {keys.TOKEN_VARIABLE} is missing or wrong. "
+                "Paste the line that `collector serve --listen` printed. The rows are kept.",
+            )
+        elif self._is_away() and not self._ending and not self._is_in_trouble:
             where = "the private collector" if self._private else f"the collector at {self._endpoint}"
             self._recorder.notes.once(
                 "away", f"{where} takes no rows just now; run {self.stream.run} keeps them for it."
@@ -140,9 +189,13 @@ class Sender:
         return time.monotonic() - self._link.heard_at > self._away_after_s
 
     def _on_status(self, status: dict[str, Any]) -> None:
-        if self.dir is None and "dir" in status:
+        if not self._is_announced and not self.stream.join and "dir" in status:
             self.dir = Path(status["dir"])
+            self._outbox.spool.label.update(vars(self.stream))
             self._announce(status["host"] if self._endpoint.startswith("tcp") else None)
+        self._orders.receive(status.get("orders", []))
+        self._is_in_trouble = bool(status.get("trouble"))
+        self._away_after_s = min(self._away_after_s, _PRIVATE_AWAY_AFTER_S)
         if trouble := status.get("trouble"):
             self._recorder.notes.once("collector in trouble", f"the collector {trouble}")
             self._away_after_s = _AWAY_AFTER_S
@@ -167,7 +220,9 @@ class Sender:
         if lost := self._outbox.spill_all():
             say(f"{lost} batches of run {self.stream.run} are lost: no collector took them, nor did {spool.directory}")
         if spool.size_bytes:
+            spool.sync()
             say(
                 f"no collector has the last rows of run {self.stream.run} yet. To deliver them later:\n"
                 f"  collector deliver {shlex.quote(str(spool.directory))}"
             )
+        spool.close()

@@ -1,18 +1,22 @@
 """Batches on the sender's own disk, for when memory is full or the job ends before a collector has them."""
 
+import contextlib
+import fcntl
 import json
 import os
 import shutil
 import struct
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
+from tracer.protocol.messages import RUN_ID, STREAM_ID
 from tracer.protocol.tables import TABLES
 
 _RECORD = struct.Struct("<QII")  # the batch's number, then the sizes of its two frames
 _SEGMENT_BYTES = 64 << 20
 _LABEL = "stream.json"
+_LOCK = "lock"
 
 
 class Segment:
@@ -42,13 +46,23 @@ class Spool:
         self.directory = directory
         self.label = label
         self.size_bytes = 0
+        self.batches = 0
         self._open: dict[str, Segment] = {}
+        self._lock: IO[bytes] | None = None
 
     @classmethod
     def load(cls, directory: Path) -> "Spool":
         if not (directory / _LABEL).is_file():
             raise FileNotFoundError(f"{directory} is no spool, or it has been delivered already")
-        return cls(directory, json.loads((directory / _LABEL).read_bytes()))
+        try:
+            label = json.loads((directory / _LABEL).read_bytes())
+            if not (RUN_ID.fullmatch(label["run"]) and STREAM_ID.fullmatch(label["stream"]) and label["rank"] >= 0):
+                raise ValueError
+        except (ValueError, KeyError, TypeError):
+            raise ValueError(f"{directory / _LABEL} is damaged, so nobody knows whose rows these are") from None
+        spool = cls(directory, label)
+        spool._hold()
+        return spool
 
     def free_bytes(self) -> int:
         nearest = next(path for path in (self.directory, *self.directory.parents) if path.exists())
@@ -59,10 +73,12 @@ class Spool:
         if segment is None or not segment.batches or segment.size_bytes >= _SEGMENT_BYTES:
             self.directory.mkdir(parents=True, exist_ok=True)
             if not (self.directory / _LABEL).exists():
+                self._hold()
                 self.write_label()
             segment = self._open[table] = Segment(self.directory / f"{table}.{seq}")
         with open(os.open(segment.path, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
-            file.seek(segment.size_bytes)  # over whatever a failed write left
+            file.truncate(segment.size_bytes)  # whatever a failed write left
+            file.seek(segment.size_bytes)
             file.writelines((_RECORD.pack(seq, len(meta), len(data)), meta, data))
         return self._add(segment, len(meta), len(data))
 
@@ -73,6 +89,7 @@ class Spool:
 
     def release(self, place: Place) -> None:
         place.segment.batches -= 1
+        self.batches -= 1
         if not place.segment.batches:
             place.segment.path.unlink(missing_ok=True)
             self.size_bytes -= place.segment.size_bytes
@@ -91,10 +108,33 @@ class Spool:
 
     def remove(self) -> None:
         shutil.rmtree(self.directory, ignore_errors=True)
+        self.close()
+
+    def close(self) -> None:
+        if self._lock:
+            self._lock.close()
+
+    def sync(self) -> None:
+        """So that the rows that a job leaves behind outlast a power cut."""
+        with contextlib.suppress(OSError):
+            self.write_label()
+            for path in (*self.directory.iterdir(), self.directory):
+                descriptor = os.open(path, os.O_RDONLY)
+                os.fsync(descriptor)
+                os.close(descriptor)
+
+    def _hold(self) -> None:
+        self._lock = (self.directory / _LOCK).open("ab")
+        try:
+            fcntl.lockf(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)  # unlike flock, no forked worker inherits it
+        except (BlockingIOError, PermissionError):
+            self.close()
+            raise BlockingIOError(f"{self.directory} is in use by its job, or by another delivery") from None
 
     def _add(self, segment: Segment, meta_bytes: int, data_bytes: int) -> Place:
         place = Place(segment, segment.size_bytes + _RECORD.size, meta_bytes, data_bytes)
         segment.size_bytes += _RECORD.size + meta_bytes + data_bytes
         self.size_bytes += _RECORD.size + meta_bytes + data_bytes
         segment.batches += 1
+        self.batches += 1
         return place

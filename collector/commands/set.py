@@ -1,0 +1,125 @@
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from collector.commands.asking import ask
+from collector.commands.terminal import CollectorOption, say
+
+if TYPE_CHECKING:
+    from collector.store.board import Presence
+
+_LOOK_FOR_S = 3.0  # a run that has just opened is not on the board yet
+_Globs = list[str] | None
+
+
+@dataclass(frozen=True)
+class _Board:
+    """A store's board: at a path, or behind a daemon's endpoint."""
+
+    place: Path | str
+
+    def ranks(self) -> "list[Presence]":
+        from collector.store import board
+
+        return board.heard_ranks(self.place) if isinstance(self.place, Path) else ask(self.place, "ranks")["ranks"]
+
+    def post(self, **order: Any) -> int:
+        from collector.store import board
+
+        if isinstance(self.place, Path):
+            return board.post_order(self.place, **order)
+        return int(ask(self.place, "set", **order)["number"])
+
+
+def set(
+    run: Annotated[
+        str | None, typer.Argument(metavar="[RUN]", help="An id or a name. [default: the latest live run]")
+    ] = None,
+    level: Annotated[int | None, typer.Option(help="0 off, 1 shapes, 1000 statistics, 1000000 full tensors.")] = None,
+    timing: Annotated[bool | None, typer.Option("--timing/--no-timing", help="Time each node.")] = None,
+    checked: Annotated[bool | None, typer.Option("--checked/--no-checked", help="Raise alarms.")] = None,
+    include: Annotated[_Globs, typer.Option(metavar="GLOBS", help="Record only these nodes; '' for all.")] = None,
+    exclude: Annotated[_Globs, typer.Option(metavar="GLOBS", help="Record none of these nodes.")] = None,
+    every: Annotated[int | None, typer.Option(help="Record each n-th step.")] = None,
+    tensor_limit: Annotated[str | None, typer.Option(metavar="SIZE", help="The cap on the run's tensors.")] = None,
+    steps: Annotated[int | None, typer.Option(min=1, max=1 << 60, help="Undo it after this many steps.")] = None,
+    reset: Annotated[bool, typer.Option("--reset", help="First go back to the program's own settings.")] = False,
+    timeout: Annotated[float, typer.Option(min=0, help="How many seconds to wait for the ranks.")] = 60,
+    dir: Annotated[
+        Path | None, typer.Option("--dir", envvar="TRACER_DIR", help="The store. [default: ./traces and the daemon's]")
+    ] = None,
+    collector: CollectorOption = None,
+) -> None:
+    """Change a running job, at its next step."""
+    from tracer.core import settings
+
+    globs = {name: ",".join(given) for name, given in dict(include=include, exclude=exclude).items() if given}
+    flags = dict(level=level, timing=timing, checked=checked, every=every, tensor_limit=tensor_limit, **globs)
+    changes = {
+        name: settings.checked(name, str(value), "--" + name.replace("_", "-"))
+        for name, value in flags.items()
+        if value is not None
+    }
+    if not changes and (steps or not reset):
+        raise ValueError("say what to change, such as --level 1000 or --timing")
+    board, ranks = _find(_boards(collector, dir), run)
+    number = board.post(run=ranks[0]["run"], changes=changes, steps=steps or 0, reset=reset)
+    say(f"run {ranks[0]['run']}: waiting for {len(ranks)} rank{'s' * (len(ranks) > 1)}")
+    _follow(board, ranks, number, steps, timeout)
+
+
+def _boards(collector: str | None, dir: Path | None) -> list[_Board]:
+    from tracer.protocol import endpoints, paths
+
+    if collector:
+        return [_Board(collector)]
+    if dir:
+        return [_Board(dir.expanduser().absolute())]
+    daemon = [_Board(endpoints.daemon_endpoint())] if endpoints.daemon_dir() else []
+    return [*daemon, _Board(Path(paths.DEFAULT_DIR).absolute())]
+
+
+def _find(boards: list[_Board], run: str | None) -> "tuple[_Board, list[Presence]]":
+    give_up_at = time.monotonic() + _LOOK_FOR_S
+    while True:
+        live = [(board, rank) for board in boards for rank in board.ranks() if not rank["has_ended"]]
+        if wanted := [(board, rank) for board, rank in live if run in (None, rank["run"], rank["name"])]:
+            board, latest = max(wanted, key=lambda found: found[1]["run"])
+            return board, [rank for other, rank in live if other is board and rank["run"] == latest["run"]]
+        if time.monotonic() > give_up_at:
+            others = ", ".join(sorted({rank["name"] or rank["run"] for _, rank in live}))
+            raise ValueError(
+                f"there is no live run{f' {run!r}' if run else ''} at {' or '.join(str(b.place) for b in boards)}. "
+                + (f"These are live: {others}." if others else "A job that has its own dir needs --dir.")
+            )
+        time.sleep(0.1)
+
+
+def _follow(board: _Board, ranks: "list[Presence]", number: int, steps: int | None, timeout_s: float) -> None:
+    run, give_up_at = ranks[0]["run"], time.monotonic() + timeout_s
+    waiting, answered, ended = {rank["stream"]: rank["rank"] for rank in ranks}, [], []
+    while waiting and time.monotonic() < give_up_at:
+        time.sleep(0.1)
+        try:
+            heard = [rank for rank in board.ranks() if rank["run"] == run and rank["stream"] not in answered]
+        except ConnectionError:  # the order is in the store, so it outlasts the daemon's restart
+            continue
+        for rank in heard:
+            taken, step = rank["taken"]
+            if taken >= number:
+                say(f"rank {rank['rank']} took it at step {step}" + (f", for {steps} steps" if steps else ""))
+            elif not rank["has_ended"]:
+                waiting[rank["stream"]] = rank["rank"]
+                continue
+            elif rank["stream"] in waiting:
+                ended.append(rank["rank"])
+            answered.append(rank["stream"])
+            waiting.pop(rank["stream"], None)
+    if ended:
+        raise ValueError(f"rank {', '.join(map(str, sorted(ended)))} ended before another step began")
+    if waiting and timeout_s:
+        late = ", ".join(map(str, sorted(waiting.values())))
+        raise TimeoutError(f"rank {late} began no step in {timeout_s:g} s. The change stands, for the next one.")

@@ -1,0 +1,74 @@
+"""A run that has senders at this collector: when its tables are written, and what is on its board."""
+
+import contextlib
+import time
+from typing import TYPE_CHECKING, Any
+
+from collector.decoding import decode_batch
+from collector.store import board
+from collector.store.table import TableWriter
+from collector.store.writers import Writer
+from tracer.protocol import messages
+from tracer.protocol.messages import Order
+from tracer.protocol.tables import FORMAT_VERSION, TABLES
+
+if TYPE_CHECKING:
+    from collector.streams import Stream
+
+_OWN_STREAM = "collector"
+_READ_BOARD_EVERY_S = 0.2
+_LIST_RANKS_EVERY_S = 4.0
+
+
+class OpenRun:
+    def __init__(self, writer: Writer, run_id: str) -> None:
+        self.id = run_id
+        self.writer = writer
+        self.tables = {table: TableWriter(writer, run_id, table) for table in TABLES}
+        self.streams: dict[str, Stream] = {}
+        self.orders: list[Order] = board.read_orders(writer.root, run_id, 0)
+        self.trouble: str | None = None
+        self.failed_at = self.tended_at = 0.0
+        self._read_board_at = self._list_ranks_at = 0.0
+        self._listed: list[board.Presence] = []
+
+    @property
+    def pending_bytes(self) -> int:
+        return sum(table.pending_bytes for table in self.tables.values())
+
+    def add_own_row(self, table: str, rank: int, **row: Any) -> None:
+        meta = messages.encode([dict(row, time_ns=time.time_ns(), format_version=FORMAT_VERSION)])
+        self.tables[table].append(_OWN_STREAM, 0, decode_batch(table, rank, [memoryview(meta), memoryview(b"")]))
+
+    def wanted_seals(self) -> set[str]:
+        """The tables that a sender is waiting for, once all that it waits for has come."""
+        wanted: set[str] = set()
+        for stream in self.streams.values():
+            if stream.wants_sealed and messages.covers(stream.marks("received"), stream.wants_sealed):
+                wanted.update(stream.wants_sealed, ["notes"])
+                stream.wants_sealed = {}
+        return wanted
+
+    def visit_board(self, now: float) -> bool:
+        """Returns whether there is a new order."""
+        if now < self._read_board_at:
+            return False
+        self._read_board_at = now + _READ_BOARD_EVERY_S
+        with contextlib.suppress(OSError):  # the tables' writes report a full disk
+            ranks = [stream.presence() for stream in self.streams.values()]
+            is_going = not all(rank["has_ended"] for rank in ranks)
+            if ranks != self._listed or (now >= self._list_ranks_at and is_going):
+                self._listed, self._list_ranks_at = ranks, now + _LIST_RANKS_EVERY_S
+                board.list_ranks(self.writer.root, self.id, self.writer.number, ranks)
+        with contextlib.suppress(OSError):
+            new = board.read_orders(self.writer.root, self.id, self.orders[-1]["number"] if self.orders else 0)
+            self.orders += new
+            return bool(new)
+        return False
+
+    def leave_board(self) -> None:
+        if self.orders and self.streams:  # `collector set` may still be waiting to hear who took its order
+            self._read_board_at = 0.0
+            self.visit_board(time.monotonic())
+        else:
+            board.unlist_ranks(self.writer.root, self.id, self.writer.number)

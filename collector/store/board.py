@@ -1,0 +1,83 @@
+"""The board in a store, where `collector set` posts orders and each collector lists the ranks that it hears.
+
+It is made of files so that an order outlasts a restart, and reaches every collector that shares the store.
+"""
+
+import contextlib
+import json
+import os
+import time
+from pathlib import Path
+from typing import Any, TypedDict
+
+from tracer.protocol import paths
+from tracer.protocol.messages import RUN_ID, Order, encode, is_order
+
+FRESH_FOR_S = 15
+
+
+class Presence(TypedDict):
+    run: str
+    name: str | None
+    rank: int
+    stream: str
+    has_ended: bool
+    taken: list[int]
+    """The last order that it took, and the first step under it."""
+
+
+def post_order(root: Path, run: str, changes: dict[str, Any], steps: int, reset: bool) -> int:
+    """Returns the order's number. That is a time, so that it needs no lock."""
+    earlier = [order["number"] + 1 for order in read_orders(root, run, 0)]
+    order = Order(number=max([time.time_ns(), *earlier]), changes=changes, steps=steps, reset=reset)
+    _write(paths.board_dir(root) / run / f"order-{order['number']}.json", order)
+    return order["number"]
+
+
+def read_orders(root: Path, run: str, after: int) -> list[Order]:
+    directory = paths.board_dir(root) / run
+    names = [name for name in paths.names_in(directory) if name.startswith("order-") and name > f"order-{after}.json"]
+    return [order for name in sorted(names) if is_order(order := _read(directory / name))]
+
+
+def list_ranks(root: Path, run: str, writer: int, ranks: list[Presence]) -> None:
+    _write(paths.board_dir(root) / run / f"ranks-w{writer}.json", ranks)
+
+
+def unlist_ranks(root: Path, run: str, writer: int) -> None:
+    with contextlib.suppress(OSError):  # the directory stays while it has other files
+        (paths.board_dir(root) / run / f"ranks-w{writer}.json").unlink(missing_ok=True)
+        (paths.board_dir(root) / run).rmdir()
+
+
+def heard_ranks(root: Path) -> list[Presence]:
+    """Of all runs, in the last moments."""
+    found: dict[str, Presence] = {}
+    for path in paths.board_dir(root).glob("*/ranks-w*.json"):
+        with contextlib.suppress(FileNotFoundError):
+            if RUN_ID.fullmatch(path.parent.name) and time.time() - path.stat().st_mtime < FRESH_FOR_S:
+                for rank in _read(path) or []:
+                    # A stream whose collector was replaced is on two lists for a while.
+                    found[rank["stream"]] = max(rank, found.get(rank["stream"], rank), key=_progress)
+    return sorted(found.values(), key=lambda rank: (rank["run"], rank["rank"]))
+
+
+def _progress(rank: Presence) -> tuple[bool, list[int]]:
+    return rank["has_ended"], rank["taken"]
+
+
+def _write(path: Path, content: Any) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        draft.write_bytes(encode(content))
+        draft.rename(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _read(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except (FileNotFoundError, ValueError):  # these files are not synced, so a power cut can leave one empty
+        return None

@@ -1,0 +1,99 @@
+"""Takes what `collector set` has ordered at a step boundary, and puts the old settings back when it runs out."""
+
+import threading
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from tracer.core import settings as options
+from tracer.core.recorder import Recorder
+from tracer.core.steps import Step
+from tracer.protocol.messages import Order
+
+CHANGEABLE = ("level", "timing", "checked", "include", "exclude", "every", "tensor_limit")
+
+
+@dataclass
+class _Passing:
+    changes: dict[str, Any]
+    steps_left: int
+
+
+class Orders:
+    def __init__(self, recorder: Recorder, apply: Callable[[], None]) -> None:
+        """`apply` makes the recorder use the program's own settings with these `over` them."""
+        self.received = 0
+        self.taken: tuple[int, int] = (0, 0)
+        """The last order that was taken, and the first step under it."""
+        self._recorder = recorder
+        self._apply = apply
+        self._lock = threading.RLock()
+        self._waiting: deque[Order] = deque()
+        self._lasting: dict[str, Any] = {}
+        self._passing: list[_Passing] = []
+
+    def over(self, settings: options.Settings) -> options.Settings:
+        changes = dict(self._lasting)
+        for passing in self._passing:
+            changes |= passing.changes
+        return replace(settings, **changes)
+
+    def receive(self, orders: list[Order]) -> None:
+        """On the sender's thread."""
+        for order in orders:
+            if order["number"] > self.received:
+                self.received = order["number"]
+                self._waiting.append(order)
+        # A program that never trains shows no boundary while nothing is traced, and is in none of our hooks.
+        recorder = self._recorder
+        if self._waiting and not recorder.tracing and recorder.steps.is_unseen and (step := recorder.steps.current):
+            self._take(step.number + 1)
+
+    def at_step(self, step: Step) -> None:
+        if not (self._waiting or self._passing):
+            return
+        with self._lock:
+            if any(not passing.steps_left for passing in self._passing):
+                self._passing = [passing for passing in self._passing if passing.steps_left]
+                self._apply()
+            if not step.began_unseen:
+                self._take(step.number)
+            if step.number % self._recorder.settings.every == 0:
+                for passing in self._passing:
+                    passing.steps_left -= 1
+
+    def after_training(self, step: Step) -> None:
+        """A step whose forward pass nobody saw begins late, so its boundary is here, at its end."""
+        if not self._recorder.tracing:
+            step.has_graph = False  # an order removed the hooks as this step began
+        if self._waiting and step.began_unseen:
+            self._take(step.number + 1)
+
+    def _take(self, first_step: int) -> None:
+        with self._lock:
+            while self._waiting:
+                order = self._waiting.popleft()
+                try:
+                    outcome = self._obey(order)
+                except (TypeError, ValueError) as error:
+                    outcome = f"ignored: {error}"
+                self._recorder.notes.once(f"order {order['number']}", f"collector set at step {first_step}: {outcome}")
+                self._apply()
+                self.taken = order["number"], first_step
+
+    def _obey(self, order: Order) -> str:
+        if unknown := set(order["changes"]) - set(CHANGEABLE):
+            raise ValueError(f"{min(unknown)!r} cannot be changed from outside")
+        changes = {name: options.checked(name, value) for name, value in order["changes"].items()}
+        words = [f"{name}={value!r}" for name, value in order["changes"].items()]
+        if order["reset"]:
+            self._lasting, self._passing = {}, []
+            words.insert(0, "the program's own settings")
+        if order["steps"]:
+            self._passing.append(_Passing(changes, order["steps"]))
+            return f"{', '.join(words)} for {order['steps']} step{'s' * (order['steps'] > 1)}"
+        self._lasting |= changes
+        for passing in self._passing:
+            passing.changes = {name: value for name, value in passing.changes.items() if name not in changes}
+        return ", ".join(words)
