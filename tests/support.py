@@ -57,9 +57,11 @@ def write_script(folder, *parts, name="train.py"):
     return path
 
 
-def start_python(*args, env=None, **options):
+def start_python(*args, env=None, prefix=(), **options):
     pipes = dict(stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
-    return subprocess.Popen([sys.executable, *map(str, args)], env={**os.environ, **(env or {})}, **pipes, **options)
+    return subprocess.Popen(
+        [*prefix, sys.executable, *map(str, args)], env={**os.environ, **(env or {})}, **pipes, **options
+    )
 
 
 def run_command(*command, env=None, status=0, **options):
