@@ -36,3 +36,32 @@ bench-kernel:
 # Memory over 10,000 steps
 bench-memory *args:
     ./dev run python benchmarks/memory.py "$@"
+
+# Kill the collector 100 times under three senders and a reader; about four minutes
+soak *args:
+    ./dev run python benchmarks/soak.py "$@"
+
+# Fuzz the collector's decoder
+fuzz seconds="120":
+    ./dev run pip install --quiet atheris
+    ./dev run python benchmarks/fuzz.py -max_total_time="$1"
+
+# Cut and restore the link between two network namespaces; needs root
+netns *args:
+    ./dev run python benchmarks/netns.py "$@"
+
+# Rows, tensors and senders that one collector takes
+bench-ingest *args:
+    ./dev run python benchmarks/ingest.py "$@"
+
+# Summaries, one step and Dask on a run of 100M rows
+bench-reading *args:
+    ./dev run python benchmarks/reading.py "$@"
+
+# One tensor of 3 GB, there and back
+bench-tensor *args:
+    ./dev run python benchmarks/large_tensor.py "$@"
+
+# Training speed while the collector is away, and what kill -9 of the job loses
+bench-outage *args:
+    ./dev run python benchmarks/outage.py "$@"

@@ -26,7 +26,7 @@ _chosen: dict[str, Any] = {}
 class RunInfo:
     id: str
     dir: Path | None
-    """The store on the collector's machine; None until a collector that was named by its endpoint has answered."""
+    """The store on the collector's machine; None while a daemon has never answered."""
 
 
 def set_trace_level(level: int) -> None:
@@ -86,7 +86,7 @@ def step(number: int | None = None) -> None:
 def current_run() -> RunInfo | None:
     """The open run. An armed run opens at its first node or step."""
     session = _session()
-    return RunInfo(session.sender.run_id(), session.sender.dir) if session and session.sender else None
+    return RunInfo(*session.sender.whereabouts()) if session and session.sender else None
 
 
 def flush(timeout: float = 30) -> bool:

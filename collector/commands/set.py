@@ -78,7 +78,7 @@ def _boards(collector: str | None, dir: Path | None) -> list[_Board]:
         return [_Board(collector)]
     if dir:
         return [_Board(dir.expanduser().absolute())]
-    daemon = [_Board(endpoints.daemon_endpoint())] if endpoints.daemon_dir() else []
+    daemon = [_Board(endpoints.daemon_endpoint())] if endpoints.is_daemon_running() else []
     return [*daemon, _Board(Path(paths.DEFAULT_DIR).absolute())]
 
 

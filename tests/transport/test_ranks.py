@@ -1,5 +1,6 @@
 """The processes of one launch join one run, and two launches never do."""
 
+import signal
 import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -7,9 +8,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import zmq
 from support import NUMPY_PROGRAM, plain, python, run_command, start_python, write_script
 
 import analysis
+from tracer.protocol import endpoints
 from tracer.protocol.messages import RUN_ID
 from tracer.protocol.seats import Join, Seat, new_run_id, take_seat
 
@@ -108,15 +111,23 @@ def test_fsdp2_with_a_daemon_gives_each_rank_s_shard(tmp_path, start_daemon):
 
 
 def test_torchrun_on_two_hosts_twice(tmp_path):
-    """The first launch traces only rank 0 and the second only rank 1 at first, with equal variables."""
-    code = "import torch\nif os.environ['RANK'] in sys.argv[1]: tracer.set_trace_level(1000); layer(np.ones(2))"
+    """The launches have equal variables, and the second begins with the rank that the first one lacks."""
+    code = """
+    import torch
+    if (rank := os.environ["RANK"]) in sys.argv[1]:
+        while rank != sys.argv[1][0] and not os.path.exists(sys.argv[1]):
+            time.sleep(0.05)
+        tracer.set_trace_level(1000)
+        layer(np.ones(2))
+        open(sys.argv[1], "w")
+    """
     script, port = write_script(tmp_path, NUMPY_PROGRAM, code), free_port()
     place = ("--nnodes", 2, "--master-addr", "127.0.0.1", "--master-port", port)
-    for traced in ("0", "1", "01"):
+    for traced in ("0", "10"):
         with ThreadPoolExecutor() as pool:
             hosts = [pool.submit(run_command, *TORCHRUN, *place, "--node-rank", n, script, traced) for n in (0, 1)]
         assert all(host.result() for host in hosts)
-    assert ranks_of_runs() == [[0], [1], [0, 1]]
+    assert ranks_of_runs() == [[0], [0, 1]]
 
 
 @pytest.mark.parametrize("method", ["spawn", "forkserver"])
@@ -130,6 +141,7 @@ def test_mp_spawn_under_the_command_line_twice(tmp_path, method):
 
     if __name__ == "__main__":
         import torch.multiprocessing as mp
+        mp.set_forkserver_preload(["torch"])
         for traced in ([0], [1, 2]):
             mp.start_processes(work, (traced,), max(traced) + 1, start_method="{method}")
     """
@@ -175,6 +187,22 @@ def test_any_string_joins_any_processes(start_job, start_daemon, tmp_path, has_d
     assert RUN_ID.fullmatch(run) and before < run < new_run_id()
     assert all("\x1b" not in job.end() for job in jobs)
     assert ranks_of_runs(store) == [[0, 1, 2]] and analysis.open_run(store, name).id == run
+
+
+def test_a_daemon_that_is_too_busy_to_answer_still_gets_the_job(start_job):
+    with zmq.Context() as context, context.socket(zmq.ROUTER) as busy:
+        busy.linger = 0
+        busy.bind(endpoints.daemon_endpoint())
+        start_job()("train()")
+        assert busy.poll(30_000) and not Path("traces").exists()
+
+
+def test_a_daemon_that_is_suspended_or_dead_gets_no_new_job(start_job, start_daemon):
+    daemon = start_daemon()
+    for number in (signal.SIGSTOP, signal.SIGKILL):
+        daemon.process.send_signal(number)
+        assert start_job()("train() or tracer.finish()")
+    assert ranks_of_runs() == [[0], [0]]
 
 
 def test_a_run_s_own_id_joins_it(start_job):

@@ -1,11 +1,13 @@
 """The addresses of collectors, and how to find this user's daemon."""
 
+import errno
 import json
 import os
 import re
 import stat
 import tempfile
 from pathlib import Path
+from socket import AF_UNIX, socket
 from typing import Any
 
 import zmq
@@ -14,6 +16,7 @@ from tracer.protocol import keys, messages
 
 MAX_IPC_PATH_BYTES = 103  # sun_path holds 107 on Linux and 103 on macOS
 _DEAD_AFTER_S = 10
+_GREETING_MS = 2000
 _TCP = re.compile(r"tcp://(?P<host>[\w.*-]+|\[[0-9a-fA-F:.]+\]):(?P<port>[0-9]{1,5})")
 
 
@@ -82,8 +85,22 @@ def ask(endpoint: str, kind: str, timeout_s: float, **fields: Any) -> dict[str, 
     return None
 
 
+def is_daemon_running() -> bool:
+    """Whether this user's `collector serve` on this machine takes a connection, as it does even while it is busy.
+
+    An answer would be no test: some ranks of a job would get it in time, and the others would write elsewhere.
+    """
+    endpoint = daemon_endpoint()
+    with socket(AF_UNIX) as probe:
+        probe.setblocking(False)
+        if probe.connect_ex(endpoint.removeprefix("ipc://")) not in (0, errno.EAGAIN):
+            return False
+    with zmq.Context() as context, dealer(context, endpoint) as greeter:
+        greeter.connect(endpoint)
+        return bool(greeter.poll(_GREETING_MS, zmq.POLLOUT))  # a suspended one does not greet
+
+
 def daemon_dir() -> Path | None:
     """The store of this user's `collector serve` on this machine, if one answers."""
-    endpoint = daemon_endpoint()
-    answer = ask(endpoint, "info", 0.5) if os.path.exists(endpoint.removeprefix("ipc://")) else None
+    answer = ask(daemon_endpoint(), "info", 10) if is_daemon_running() else None
     return Path(answer["dir"]) if answer and "dir" in answer else None

@@ -44,7 +44,7 @@ class Sender:
         self._opened_at = time.monotonic()
         self._is_announced = self._is_in_trouble = False
         self.dir: Path | None = None
-        """The store, which only a remote collector's answer can tell."""
+        """The store, which only a daemon's answer can tell."""
         self._private: PrivateCollector | None = None
         self._endpoint = self._choose_collector()
         self._away_after_s = _PRIVATE_START_S if self._private else _AWAY_AFTER_S
@@ -58,7 +58,7 @@ class Sender:
         recorder.rows.add_tensor = self._batcher.add_tensor
         recorder.rows.add("runs", provenance.first_row(self._name))
         self.apply()
-        if self.dir and not self.stream.join:
+        if self.dir:
             self._announce()
         self._ending = self._stopping = False
         self._sampler = SystemSampler()
@@ -66,10 +66,10 @@ class Sender:
         self._thread = threading.Thread(target=self._run, name="tracer-sender", daemon=True)
         self._thread.start()
 
-    def run_id(self) -> str:
-        """The collector has the last word on it when several processes share the run, so it gets a moment."""
-        self._wait(lambda: not self.stream.join, lambda: time.monotonic() - self._opened_at > _AWAY_AFTER_S)
-        return self.stream.run
+    def whereabouts(self) -> tuple[str, Path | None]:
+        """The run's id and its store. A daemon tells the store, and a shared run's id, so it gets a moment."""
+        self._wait(lambda: self._is_announced, lambda: time.monotonic() - self._opened_at > _AWAY_AFTER_S)
+        return self.stream.run, self.dir
 
     def apply(self) -> None:
         settings = self._recorder.settings
@@ -126,8 +126,7 @@ class Sender:
         settings = self._recorder.settings
         if settings.collector:
             return settings.collector
-        if not settings.dir and (directory := endpoints.daemon_dir()):
-            self.dir = directory
+        if not settings.dir and endpoints.is_daemon_running():
             return endpoints.daemon_endpoint()
         self.dir = settings.home
         paths.check_writable(self.dir)
@@ -138,10 +137,10 @@ class Sender:
         return self._private.endpoint
 
     def _announce(self, host: str | None = None) -> None:
-        self._is_announced = True
         name = f" ({self._name})" if self._name else ""
         rank = f"rank {self.stream.rank} of " if self._launch.join else ""
         say(f"{rank}run {self.stream.run}{name} goes to {self.dir}" + (f" on {host}" if host else ""))
+        self._is_announced = True
 
     def _run(self) -> None:
         try:
