@@ -4,7 +4,7 @@ import argparse
 import os
 import time
 
-import duckdb
+import pyarrow.parquet as pq
 from processes import cpu_seconds, end, peak_bytes, scratch, start_daemon
 from senders import Load, send
 
@@ -44,7 +44,7 @@ def measure(case, parent):
             end(daemon)
         files = list((folder / "store" / load.table).glob("*/*.parquet"))
         rows = senders * load.batches * load.batch_rows
-        assert duckdb.read_parquet(list(map(str, files))).count("*").fetchone() == (rows,)
+        assert sum(pq.read_metadata(file).num_rows for file in files) == rows
         stored_bytes = sum(file.stat().st_size for file in files)
         if load.table == "tensors":
             for file in files:

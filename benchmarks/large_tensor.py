@@ -28,6 +28,6 @@ if __name__ == "__main__":
         read_at = time.monotonic()
     assert found.dtype == sent.dtype and np.array_equal(found, sent)
     print(
-        f"{sent.nbytes / 1e9:.2f} GB, equal: stored in {stored_at - began_at:.1f} s, read in {read_at - stored_at:.1f} s; "
-        f"the collector peaked at {memory_bytes / 1e6:,.0f} MB"
+        f"{sent.nbytes / 1e9:.2f} GB, equal: stored in {stored_at - began_at:.1f} s, "
+        f"read in {read_at - stored_at:.1f} s; the collector peaked at {memory_bytes / 1e6:,.0f} MB"
     )

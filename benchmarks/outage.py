@@ -86,6 +86,5 @@ if __name__ == "__main__":
         speeds(folder, options.rounds, options.seconds)
         for has_daemon in (True, False):
             lost_s = [loss_at_a_kill(folder / f"{has_daemon}{index}", has_daemon) for index in range(options.rounds)]
-            print(
-                f"kill -9 of the job, {'daemon' if has_daemon else 'private collector'}: {max(lost_s):.2f} s lost at most"
-            )
+            where = "daemon" if has_daemon else "private collector"
+            print(f"kill -9 of the job, {where}: {max(lost_s):.2f} s lost at most")
