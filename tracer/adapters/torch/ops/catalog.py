@@ -38,9 +38,16 @@ USER_NAMES = {
 _PRODUCTS = {"addmm", "mm", "bmm"}
 
 _RESHAPES = {"view", "reshape", "flatten", "unflatten", "squeeze", "view_as", "reshape_as"}
-_MOVERS = _RESHAPES | set(
-    ["cat", "stack", "clone", "copy", "to", "type_as", "contiguous", "where", "masked_fill", "masked_scatter", "masked_select", "fill", "fill_diagonal", "full", "full_like", "new_full", "scalar_tensor", "tensor", "index", "index_put", "index_put_impl", "index_select", "index_copy", "index_fill", "gather", "scatter", "take", "embedding", "pad", "pad_sequence", "pack_padded_sequence", "pad_packed_sequence", "triu", "tril", "flip", "roll", "repeat", "repeat_interleave", "tile", "slice_scatter", "select_scatter", "slice_backward", "select_backward", "diag_embed", "diagonal_scatter", "sort", "topk", "maximum", "minimum", "clamp", "clamp_min", "clamp_max", "nan_to_num", "threshold", "narrow", "chunk", "split", "unbind", "transpose", "permute", "expand", "expand_as", "unsqueeze", "detach"]
-)
+_MOVERS = _RESHAPES | {
+    *("cat", "stack", "clone", "copy", "to", "type_as", "contiguous", "where", "masked_fill", "masked_scatter"),
+    *("masked_select", "fill", "fill_diagonal", "full", "full_like", "new_full", "scalar_tensor", "tensor", "index"),
+    *("index_put", "index_put_impl", "index_select", "index_copy", "index_fill", "gather", "scatter", "take"),
+    *("embedding", "pad", "pad_sequence", "pack_padded_sequence", "pad_packed_sequence", "triu", "tril", "flip"),
+    *("roll", "repeat", "repeat_interleave", "tile", "slice_scatter", "select_scatter", "slice_backward"),
+    *("select_backward", "diag_embed", "diagonal_scatter", "sort", "topk", "maximum", "minimum", "clamp"),
+    *("clamp_min", "clamp_max", "nan_to_num", "threshold", "narrow", "chunk", "split", "unbind", "transpose"),
+    *("permute", "expand", "expand_as", "unsqueeze", "detach"),
+}
 _MASK_KEEPERS = {"add", "sub", "neg", "log_softmax", "baddbmm", "scaled_dot_product_attention"}
 _OVERWRITERS = {"copy", "fill", "zero", "uniform", "normal", "bernoulli", "random", "exponential"}
 _PLAIN_IN_PLACE = _MOVERS | _OVERWRITERS | {"relu", "add", "sub", "mul", "lerp", "addcmul", "hardtanh", "leaky_relu"}
