@@ -21,7 +21,7 @@ BLOCK_S = 0.6
 
 
 @contextlib.contextmanager
-def traced(endpoint: str, switch_on: Callable[[], None]) -> Iterator[None]:
+def traced(endpoint: str, switch_on: Callable[[], object]) -> Iterator[None]:
     """A run of its own for each block, so that the plain blocks have no hook, thread or busy collector beside them."""
     with contextlib.redirect_stderr(io.StringIO()) as said:
         tracer.configure(collector=endpoint)
@@ -62,8 +62,11 @@ def modes(model: nn.Module, endpoint: str) -> dict[str, Callable[[], contextlib.
         "level 0": partial(traced, endpoint, lambda: tracer.set_trace_level(0)),
         "timing": partial(traced, endpoint, lambda: tracer.set_node_timing(True)),
         "level 1000": partial(traced, endpoint, lambda: tracer.set_trace_level(1000)),
+        "checked": partial(traced, endpoint, lambda: tracer.set_checked_mode(True)),
+        "1000 on ops": partial(traced, endpoint, lambda: (tracer.configure(nodes="op"), tracer.set_trace_level(1000))),
         "hook by hand": partial(by_hand, model),
         "torch.profiler": torch.profiler.profile,
+        "detect_anomaly": partial(torch.autograd.set_detect_anomaly, True),
     }
 
 

@@ -115,7 +115,9 @@ class NumpyAdapter(Adapter):
             f"{origins.WORDS[worst]} {'found' if came_in else 'born'} in",
             [*details, ("first at", str(list(index)))],
             index,
-            evidence={f"input {n}": np.array(array) for n, array in enumerate(inputs) if sizes[n] <= MAX_EVIDENCE_BYTES},
+            evidence={
+                f"input {n}": np.array(array) for n, array in enumerate(inputs) if sizes[n] <= MAX_EVIDENCE_BYTES
+            },
         )
 
     def _arrays(self, value: Any) -> list[Any]:
