@@ -37,6 +37,14 @@ bench-kernel:
 bench-memory *args:
     ./dev run python benchmarks/memory.py "$@"
 
+# gradcheck's time and memory beside torch.autograd.gradcheck
+bench-gradcheck *args:
+    ./dev run python benchmarks/gradcheck.py "$@"
+
+# gradcheck's verdicts on the samples of PyTorch's op_db
+gradcheck-ops *args:
+    ./dev run python benchmarks/op_db.py "$@"
+
 # Kill the collector 100 times under three senders and a reader; about four minutes
 soak *args:
     ./dev run python benchmarks/soak.py "$@"

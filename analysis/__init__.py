@@ -6,6 +6,7 @@ run.plot_timing()
 
 from analysis.catalog import list_runs, open_run
 from analysis.errors import NotFound
+from analysis.graph_sources import load_graph
 from analysis.run import Run
 
-__all__ = ["NotFound", "Run", "list_runs", "open_run"]
+__all__ = ["NotFound", "Run", "list_runs", "load_graph", "open_run"]

@@ -7,6 +7,8 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from analysis import evidence, tensors, timing
+from analysis.graph import Graph
+from analysis.graph_sources import read_graph
 from analysis.info import RunInfo, read_info
 from analysis.selection import Filters, select
 from analysis.source import Source
@@ -38,6 +40,10 @@ class Run:
     def nodes(self, *, engine: Engine = "pandas", **filters: Unpack[Filters]) -> pd.DataFrame:
         """Each node, once for each rank, with the step that first ran it."""
         return self._table("nodes", engine, filters)
+
+    def graph(self, rank: int = 0) -> Graph:
+        """The nodes with their inputs, clients and shapes. `print` gives the tree."""
+        return read_graph(self._source, rank)
 
     def shapes(self, *, engine: Engine = "pandas", **filters: Unpack[Filters]) -> pd.DataFrame:
         """Each tensor when it is first seen, and when its shape changes."""

@@ -13,6 +13,7 @@ from tracer.core.nodes import checked_name
 
 if TYPE_CHECKING:
     from tracer.session import Session
+    from tracer.tools.gradcheck.report import Report
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -113,7 +114,7 @@ def step(number: int | None = None) -> None:
             number = options.whole_number(number)
         except (TypeError, ValueError) as error:
             raise type(error)(f"a step number {error}") from None
-    if session := _session():
+    if (session := _session()) and not session.recorder.is_paused:
         session.recorder.steps.begin_by_hand(number)
 
 
@@ -161,18 +162,45 @@ def node(function: Any = None, /, *, name: str | None = None) -> Any:
     return traced
 
 
+def gradcheck(
+    fn: Callable[..., Any],
+    *inputs: Any,
+    reference: Callable[..., Any] | None = None,
+    grad: Callable[..., Any] | None = None,
+) -> "Report":
+    """Checks the gradients of `fn(*inputs)`, a function or a model, and names the node whose backward is wrong.
+
+    `reference` is a trusted version to compare with. `grad` is the gradient of a NumPy function, written by hand.
+    """
+    from tracer.tools.gradcheck import check
+
+    return check(fn, inputs, reference, grad)
+
+
+def save_graph(model: Any, path: str | os.PathLike[str], *inputs: Any, **keywords: Any) -> None:
+    """Calls `model` once, and saves its graph, shapes and parameters in one file, for `analysis.load_graph`."""
+    if not hasattr(model, "named_modules") or isinstance(model, type):
+        raise TypeError(f"save_graph() takes a model, such as an nn.Module, not {type(model).__name__}")
+    from tracer.tools.saving import save
+
+    save(model, Path(path), inputs, keywords, _settings({}).nodes)
+
+
 def choose(changes: dict[str, Any], arm: bool = False) -> None:
     """Takes checked options. Nothing changes if a variable is malformed."""
-    chosen = _chosen | changes
-    if session := _session():
-        settings = replace(session.settings, **changes)
-    else:
-        settings = options.Settings(**options.from_variables(os.environ, skip=chosen), **chosen)
-    if session or arm:
+    settings = _settings(changes)
+    if _session() or arm:
         from tracer.session import apply
 
         apply(settings)
     _chosen.update(changes)
+
+
+def _settings(changes: dict[str, Any]) -> options.Settings:
+    if session := _session():
+        return replace(session.settings, **changes)
+    chosen = _chosen | changes
+    return options.Settings(**options.from_variables(os.environ, skip=chosen), **chosen)
 
 
 def _session() -> "Session | None":

@@ -78,6 +78,7 @@ class _Cause:
     row: dict[str, Any]
     step: int
     count: int = 1
+    places: set[Place] = field(default_factory=set)
 
 
 class Alarms:
@@ -111,6 +112,11 @@ class Alarms:
             cause.step, cause.count = step, cause.count + 1
             if cause.count.bit_count() == 1:
                 recorder.rows.add("alarms", dict(cause.row, step=step, count=cause.count, time_ns=time.time_ns()))
+        if alarm.kind == "error" and alarm.place not in cause.places and len(cause.places) < MAX_CAUSES:
+            if cause.places:  # each position that a note gives must lead to its node
+                row = dict(alarm.place._asdict(), step=step, count=cause.count, message=alarm.text(step, []))
+                recorder.rows.add("alarms", cause.row | row | dict(time_ns=time.time_ns()))
+            cause.places.add(alarm.place)
         if recorder.settings.on_alarm == "raise" and alarm.kind != "error" and not self.pending:
             again = f"\n  and again in step {step}" * (cause.count > 1)
             self.pending = AlarmError(cause.row["message"] + again, alarm.kind, alarm.place.node)

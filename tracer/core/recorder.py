@@ -1,7 +1,8 @@
 """Turns the node events of any adapter into rows."""
 
+import contextlib
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from time import perf_counter_ns
 from types import FrameType
 from typing import Any, TypeVar
@@ -42,7 +43,7 @@ class Recorder:
         self.checking = False
         self.gaps = Gaps()
         self.listeners: list[StepListener] = []
-        self.is_closing = self.closed = False
+        self.is_closing = self.closed = self.is_paused = False
         self._on_step = on_step
         self._unsampled_training = 0
         self._broken: set[str] = set()
@@ -79,6 +80,19 @@ class Recorder:
         self.closed = True
         self.apply(self.settings)
 
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Sees nothing for a while. Its hooks, and the calls in progress, stay as they are."""
+        was_paused, lanes = self.is_paused, self.lanes
+        self.is_paused, self.lanes = True, Lanes()
+        self._refresh()
+        try:
+            yield
+        finally:
+            self.is_paused, self.lanes = was_paused, lanes
+            if not was_paused:
+                self.apply(self.settings)
+
     def fault(self, probe: str, error: Exception, message: str | None = None) -> None:
         """A fault of our own switches `probe` off, and never reaches the program."""
         if self.settings.strict:
@@ -101,7 +115,7 @@ class Recorder:
             return None
 
     def works(self, probe: str) -> bool:
-        return not self.closed and self._broken.isdisjoint((probe, "tracing"))
+        return not (self.closed or self.is_paused) and self._broken.isdisjoint((probe, "tracing"))
 
     def _refresh(self) -> None:
         self._level = self.settings.level if self.works("values") else 0

@@ -27,6 +27,8 @@ try:
     unwrap: Callable[[torch.Tensor], torch.Tensor] = _c._functorch.get_unwrapped
     AccumulateGrad: type = _c._functions.AccumulateGrad
     CustomBackward: type = torch.autograd.function.BackwardCFunction
+    FUNCTION_BASE: Any = torch.autograd.function._SingleLevelFunction
+    """Each custom function's `apply` ends by looking up this class's."""
     ENGINE = torch.autograd, "_engine_run_backward"
     """Both `backward` and `grad` call this as (roots, gradients, retain, create, inputs, _, accumulate_grad=)."""
     FAILED_CALL_CODE = torch.nn.Module._call_impl.__code__

@@ -1,0 +1,115 @@
+import os
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from collector.commands.terminal import DirOption, JsonOption, print_json, records, say
+
+if TYPE_CHECKING:
+    from analysis import Run
+    from analysis.graph import Graph, Node
+
+Globs = list[str] | None
+
+
+def graph(
+    source: Annotated[
+        str | None,
+        typer.Argument(metavar="[RUN|FILE]", help="A run, or a file of tracer.save_graph. [default: the latest run]"),
+    ] = None,
+    globs: Annotated[Globs, typer.Argument(metavar="[GLOB]...", help="The same as --include.")] = None,
+    depth: Annotated[int | None, typer.Option(min=0, help="Fold what lies deeper; a model is at 0.")] = None,
+    include: Annotated[Globs, typer.Option(metavar="GLOB", help="Show only these nodes and their ancestors.")] = None,
+    exclude: Annotated[Globs, typer.Option(metavar="GLOB", help="Leave out these nodes and their children.")] = None,
+    all: Annotated[bool, typer.Option("--all", help="Show each call of a module, and not only three.")] = False,
+    node: Annotated[str | None, typer.Option(metavar="NAME|POSITION", help="Show one node in full.")] = None,
+    dot: Annotated[bool, typer.Option("--dot", help="Print DOT, for Graphviz.")] = False,
+    rank: Annotated[int | None, typer.Option(min=0, help="Whose graph. [default: the first]")] = None,
+    dir: DirOption = None,
+    json: JsonOption = False,
+) -> None:
+    """Print a graph as a tree with types and shapes, or as DOT; or one node with its inputs, clients and line."""
+    import analysis
+    from analysis import graph_text
+    from analysis.graph_view import View
+
+    if dot and (json or node is not None):
+        raise ValueError(f"--dot and {'--json' if json else '--node'} cannot go together")
+    include = [*(globs or []), *(include or [])]
+    if source and "*" in source and not os.path.exists(source):
+        source, include = None, [source, *include]
+    alarms: list[dict[str, Any]] = []
+    if source and (os.path.isfile(source) or (os.sep in source and not _is_run(source, dir))):
+        found = analysis.load_graph(source)
+    else:
+        run = analysis.open_run(dir, source)
+        alarms = [] if node is None else _alarms_at(run, node, rank)
+        found = run.graph(alarms[0]["rank"] if alarms else min(run.info.ranks) if rank is None else rank)
+    if not found.nodes and not alarms:
+        raise analysis.NotFound(f"{found.title} has no graph: tracer.set_trace_level(1), or --level 1, records it")
+    if node is not None:
+        _show_node(found, node, alarms, json)
+        return
+    view = View(found, depth, include, exclude or [], folds_calls=not (all or json))
+    if json:
+        print_json(dict(nodes=[graph_text.as_record(shown) for shown, _ in view.shown]))
+    else:
+        for line in graph_text.dot_lines(view) if dot else graph_text.tree_lines(view):
+            say(line)
+
+
+def _is_run(name: str, dir: Any) -> bool:
+    import analysis
+
+    return bool((analysis.list_runs(dir).name == name).any())
+
+
+def _alarms_at(run: "Run", key: str, rank: int | None) -> list[dict[str, Any]]:
+    """The alarms of the node with this name, or the errors at this position, the latest first.
+
+    A note's position belongs to its own step. The graph has each node's first, and lacks ops unless they are nodes.
+    """
+    rows = records(run.alarms(rank=rank).sort_values("time_ns", ascending=False).convert_dtypes())
+    at_position = [row for row in rows if row["kind"] == "error" and str(row["position"]) == key]
+    found = [row for row in rows if row["node"] == key] or at_position
+    return list({(row["node"], row["alarm_id"]): row for row in reversed(found)}.values())[::-1]
+
+
+def _show_node(found: "Graph", key: str, alarms: list[dict[str, Any]], json: bool) -> None:
+    import dataclasses
+
+    from analysis import graph_text
+
+    is_position = key.isdecimal() and key not in found.nodes
+    within = None
+    if not alarms:
+        node = found.node(int(key) if is_position else key)
+    elif alarms[0]["node"] in found.nodes:
+        node = found.node(alarms[0]["node"])
+        node = dataclasses.replace(node, position=int(key)) if is_position else node
+    else:
+        node = _from_alarm(alarms[0])
+        within = found.nodes.get(node.parent or "")
+    own = [alarm for alarm in alarms if alarm["node"] == node.name]
+    others = [alarm["node"] for alarm in alarms]
+    others += [other.name for other in found.nodes.values() if is_position and other.position == int(key)]
+    others = [name for name in dict.fromkeys(others) if name != node.name]
+    if json:
+        module = within and graph_text.as_record(within)
+        print_json(dict(graph_text.as_record(node), alarms=own, within=module, same_position=others))
+        return
+    blocks = [graph_text.node_lines(found, node), *(alarm["message"].split("\n") for alarm in own)]
+    if within:
+        blocks.append(["It was not recorded as a node. It ran within:", *graph_text.node_lines(found, within)])
+    if others:
+        blocks.append([f"In other steps or ranks, position {key} is {', '.join(others[:5])}."])
+    for line in [line for block in blocks for line in ["", *block]][1:]:
+        say(line)
+
+
+def _from_alarm(alarm: dict[str, Any]) -> "Node":
+    from analysis.graph import Node
+
+    parent, slash, _ = alarm["node"].rpartition("/")
+    facts = {name: alarm[name] for name in ("op", "position", "module", "file", "line")}
+    return Node(alarm["node"], "op" if slash else "module", parent=parent or None, **facts)

@@ -1,0 +1,34 @@
+"""Lets a tool call the program's code without a trace: no rows in its run, and no use of its random numbers."""
+
+import contextlib
+import random
+import sys
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from tracer import session
+
+Rewind = Callable[[], None]
+
+
+@contextlib.contextmanager
+def aside() -> Iterator[Rewind]:
+    """Yields a function that puts the global random generators back to where they are now."""
+    with contextlib.ExitStack() as stack:
+        states = [(random.setstate, random.getstate()), (np.random.set_state, np.random.get_state(legacy=False))]
+        if "torch" in sys.modules:
+            from tracer.tools import stand_ins
+
+            stack.enter_context(stand_ins.ops_unseen())
+            states += stand_ins.random_states()
+
+        if session.current:
+            stack.enter_context(session.current.recorder.paused())
+
+        def rewind() -> None:
+            for restore, state in states:
+                restore(state)  # type: ignore[operator]
+
+        stack.callback(rewind)
+        yield rewind

@@ -1,0 +1,100 @@
+"""Checks a PyTorch function or model: its custom functions, then the whole, and then its modules if need be."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tracer.tools.aside import Rewind
+from tracer.tools.gradcheck import reference as references
+from tracer.tools.gradcheck import verdicts
+from tracer.tools.gradcheck.report import Checked, Finding, Report, summarize
+from tracer.tools.gradcheck.torch_nodes import Capture, Node, intercepted
+from tracer.tools.gradcheck.torch_problem import BackwardFailed, Invocation, TorchProblem, can_vary, tensors_in
+from tracer.tools.stand_ins import eager_with_gradients
+
+
+def check(name: str, fn: Callable[..., Any], inputs: Sequence[Any], reference: Any, rewind: Rewind) -> Report:
+    with eager_with_gradients(), intercepted(), contextlib.ExitStack() as stack:
+        capture = Capture(stack)
+        *parts, root = _capture(capture, name, fn, inputs, rewind)
+        problem = TorchProblem(root.call, rewind)
+        if not problem.variables:
+            raise ValueError(f"gradcheck() has nothing to check: {name} has no dense floating input, and no parameter")
+        functions = [node for node in parts if node.is_function]
+        if reference is not None:
+            trusted = _capture(capture, "the reference", reference, inputs, rewind, root.call.varied)[-1]
+            whole = Checked(root.name, _guarded(_compare, problem, TorchProblem(trusted.call, rewind)))
+            is_gradient_wrong = any(f.ok is False and f.what == "gradient" for f in whole.findings)
+            culprits = [_check(node, rewind) for node in functions if is_gradient_wrong]
+            return summarize(
+                [*(result for result in culprits if result.ok is False), whole], root.name, "the reference"
+            )
+        results = [_check(node, rewind) for node in functions]
+        if all(result.ok is not False for result in results):
+            whole = Checked(root.name, _guarded(verdicts.check, problem))
+            results += [] if whole.ok else _check_modules([node for node in parts if not node.is_function], rewind)
+            results += [whole] if all(result.ok is not False for result in results) else []
+        return summarize(results, root.name)
+
+
+def _capture(
+    capture: Capture, name: str, fn: Any, inputs: Sequence[Any], rewind: Rewind, varied: set[int] | None = None
+) -> list[Node]:
+    """If no input requires a gradient, all floating ones get one; in a model, all that it gives one."""
+
+    def run(varied: set[int]) -> list[Node]:
+        rewind()
+        return capture.run(name, Invocation(fn, inputs, {}, varied))
+
+    floating = {id(tensor): tensor for tensor in tensors_in(inputs) if can_vary(tensor)}
+    if varied is not None or (varied := {key for key, tensor in floating.items() if tensor.requires_grad}):
+        return run(varied)
+    call = run(set())[-1].call
+    if floating and any(parameter.requires_grad for parameter in call.parameters.values()):
+        call.varied = set(floating)
+        problem = TorchProblem(call, rewind)
+        with contextlib.suppress(Exception):  # as from a loss that has no derivative for its target
+            upstream = [np.ones_like(output) for output in problem.outputs({}, False)]
+            found = problem.gradients(upstream, range(len(floating)), False)
+            varied = {key for key, gradient in zip(floating, found, strict=True) if gradient is not None}
+        return run(varied)
+    return run(set(floating))
+
+
+def _check_modules(nodes: list[Node], rewind: Rewind) -> list[Checked]:
+    """A module that contains a wrong one is not blamed for it."""
+    results, excused = [], set()
+    for node in nodes:
+        if node not in excused:
+            results.append(_check(node, rewind))
+        if node in excused or results[-1].ok is False:
+            excused.add(node.parent)
+    return results
+
+
+def _check(node: Node, rewind: Rewind) -> Checked:
+    try:
+        findings = _guarded(verdicts.check, TorchProblem(node.call, rewind))
+    except Exception as error:
+        findings = [Finding(None, "", [("because of", f"an error when it is called again by itself: {error!r:.300}")])]
+    return Checked(node.name, findings, node.source)
+
+
+def _compare(problem: TorchProblem, reference: TorchProblem) -> list[Finding]:
+    if findings := references.compare_outputs(problem, reference):
+        return findings
+    findings, unpaired = references.compare_gradients(problem, reference)
+    return findings + verdicts.check(problem, unpaired)
+
+
+def _guarded(check: Callable[..., list[Finding]], *problems: TorchProblem) -> list[Finding]:
+    try:
+        return check(*problems)
+    except BackwardFailed as failure:
+        if failure.problem is not problems[0]:
+            raise failure.__cause__ from None  # type: ignore[misc]
+        return [
+            Finding(False, "", [("backward raises", f"{type(failure.__cause__).__name__}: {failure.__cause__!s:.400}")])
+        ]
