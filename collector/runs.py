@@ -67,8 +67,8 @@ class OpenRun:
         return False
 
     def leave_board(self) -> None:
-        if self.orders and self.streams:  # `collector set` may still be waiting to hear who took its order
-            self._read_board_at = 0.0
+        board.unlist_ranks(self.writer.root, self.id, self.writer.number)
+        # `collector set` may still be waiting to hear who took its order, also one that it posted just now.
+        if self.streams and board.read_orders(self.writer.root, self.id, 0):
+            self._read_board_at, self._listed = 0.0, []
             self.visit_board(time.monotonic())
-        else:
-            board.unlist_ranks(self.writer.root, self.id, self.writer.number)

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Hashable, Mapping
+from functools import partial
 from types import FrameType
 from typing import Any
 
@@ -35,6 +36,7 @@ class Checks(StepListener):
         self.alarms = Alarms(recorder)
         self.shapes = ShapeRules(self.alarms)
         self._expectations = Expectations(self.alarms)
+        self.guarded = partial(recorder.guarded, "checked mode")
         recorder.listeners.append(self)
 
     def begin_step(self) -> None:

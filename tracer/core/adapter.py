@@ -34,13 +34,17 @@ class Adapter(StepListener, abc.ABC):
         """Records a tensor that `call` returned, and arranges to see its gradient."""
 
     def produced(self, producers: dict[Hashable, Any], tensor: Any, node: Node) -> None:
-        if type(tensor).__weakrefoffset__:
-            producers[id(tensor)] = weakref.ref(tensor), node
+        if type(anchor := self.anchor(tensor)).__weakrefoffset__:
+            producers[id(tensor)] = weakref.ref(anchor), node
+
+    def anchor(self, tensor: Any) -> Any:
+        """What lives as long as `tensor`, and so shows that an `id` still means it."""
+        return tensor
 
     def sources(self, producers: dict[Hashable, Any], tensor: Any) -> Iterable[Node]:
         """The nodes that `tensor` came from."""
         reference, node = producers.get(id(tensor), (None, None))
-        return [node] if reference and reference() is tensor else []
+        return [node] if reference and reference() is self.anchor(tensor) else []
 
     def apply(self) -> None:
         """Installs the hooks that the recorder's settings need, and removes the others."""

@@ -81,10 +81,13 @@ class TorchAdapter(Adapter):
 
     def produced(self, producers: dict[Hashable, Any], tensor: torch.Tensor, node: Node) -> None:
         if not tensor.requires_grad or node.site.kind == "op":
-            if not isinstance(tensor, torch.nn.Parameter):  # `swap_tensors` forbids weak references
-                super().produced(producers, tensor, node)
+            super().produced(producers, tensor, node)
         elif (graph_node := tensors.graph_node_of(tensor)) is not None:
             producers[graph_node._sequence_nr(), tensor.output_nr] = node
+
+    def anchor(self, tensor: torch.Tensor) -> Any:
+        storage = tensors.storage_of(tensor)  # `swap_tensors` forbids weak references to the tensor itself
+        return tensor if storage is None else storage
 
     def sources(self, producers: dict[Hashable, Any], tensor: torch.Tensor) -> Iterable[Node]:
         """Looks through the ops between two modules, such as a residual sum."""

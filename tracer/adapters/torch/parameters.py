@@ -95,7 +95,8 @@ class Parameters:
 
     def before_update(self, step: Step, optimizer: Any) -> None:
         """Reads what was out of reach earlier: under `torch.func`, or where FSDP sets the gradient itself."""
-        if step.level and self._read and id(optimizer) not in self._optimizers:
+        sees_a_model = any(model.has_parameters for model in self._read)
+        if step.level and sees_a_model and id(optimizer) not in self._optimizers:
             self._optimizers.add(id(optimizer))
             self._note_strays(optimizer)
         unread, self._unread = self._unread, []

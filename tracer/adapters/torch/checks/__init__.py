@@ -50,10 +50,8 @@ class TorchChecks:
 
     # Ops
 
-    def before_write(self, operator: Operator, args: Any, kwargs: Any) -> Saved | None:
+    def before_write(self, operator: Operator, args: Any, kwargs: Any) -> Saved:
         """Copies what an in-place op is about to overwrite, where that is cheap or the op is risky."""
-        if operator.overwrites or operator.is_view or (operator.is_list_op and not operator.may_ruin_input):
-            return None
         saved, room_bytes = {}, MAX_EVIDENCE_BYTES
         for tensor in written_by(operator, args, kwargs):
             size_bytes = tensor.numel() * tensor.element_size()
@@ -64,12 +62,14 @@ class TorchChecks:
         return saved
 
     def bad_outputs(self, operator: Operator, args: Any, kwargs: Any, result: Any) -> Bad | None:
+        if operator.is_harmless and not self.origins.tags:
+            return None
         if type(result) is torch.Tensor and not operator.written:
             return [(0, result, worst)] if (worst := worst_in(result)) else None
-        outputs = {id(tensor): tensor for tensor in tensors_of(result)}
+        outputs = tensors_of(result)
         written = written_by(operator, args, kwargs) if operator.written else []
-        outputs.update((id(tensor), tensor) for tensor in written)
-        bad = [(at, tensor, worst) for at, tensor in enumerate(outputs.values()) if (worst := worst_in(tensor))]
+        outputs += [tensor for tensor in written if tensor is not result]
+        bad = [(at, tensor, worst) for at, tensor in enumerate(outputs) if (worst := worst_in(tensor))]
         if not bad and self.origins.tags:
             for tensor in written:
                 self.origins.clear_tag(tensor)

@@ -1,6 +1,5 @@
 """Finds the autograd node that failed, after the engine has given up."""
 
-import contextlib
 import traceback
 from typing import Any
 
@@ -23,15 +22,13 @@ def failed_node(error: BaseException, roots: list[internals.GraphNode]) -> inter
 
 def _refusal(node: Any) -> str:
     names = ["saved_tensors"] if isinstance(node, internals.CustomBackward) else dir(node)
-    with contextlib.suppress(AttributeError):
-        for name in names:
-            raw = getattr(node, f"_raw_{name.removeprefix('_')}", None) if "saved_" in name else None
+    for name in (name for name in names if "saved_" in name):
+        try:
+            raw = getattr(node, f"_raw_{name.removeprefix('_')}", None)
+            parts = raw if isinstance(raw, tuple) else [raw]
             # Reading a tensor that a checkpoint or an offloading hook holds would run that hook.
-            if raw is not None and not any(
-                getattr(part, "unpack_hook", None) for part in (raw if isinstance(raw, tuple) else [raw])
-            ):
-                try:
-                    getattr(node, name)
-                except RuntimeError as refusal:
-                    return str(refusal)
+            if raw is not None and not any(getattr(part, "unpack_hook", None) for part in parts):
+                getattr(node, name)
+        except RuntimeError as refusal:
+            return str(refusal)
     return "-"

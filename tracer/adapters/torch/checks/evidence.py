@@ -1,6 +1,5 @@
 """Makes an alarm out of an op's call: its inputs in words, copies of them, and a recipe to run it again."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -19,12 +18,14 @@ class NotReplayable(Exception):
     pass
 
 
-def tensors_of(value: Any) -> Iterator[torch.Tensor]:
-    if isinstance(value, torch.Tensor):
-        yield value
-    elif isinstance(value, tuple | list | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from tensors_of(item)
+def tensors_of(value: Any) -> list[torch.Tensor]:
+    found: list[torch.Tensor] = []
+    for item in value.values() if isinstance(value, dict) else value if isinstance(value, tuple | list) else [value]:
+        if isinstance(item, torch.Tensor):
+            found.append(item)
+        elif isinstance(item, tuple | list | dict):
+            found += tensors_of(item)
+    return found
 
 
 def one_of_list(args: Any, output: torch.Tensor, at: int) -> Any:

@@ -101,12 +101,12 @@ class Origins:
 
 
 def written_by(operator: Operator, args: Any, kwargs: Any) -> list[torch.Tensor]:
-    return list(tensors_of([args[at] if at < len(args) else kwargs.get(name) for at, name in operator.written]))
+    return tensors_of([args[at] if at < len(args) else kwargs.get(name) for at, name in operator.written])
 
 
 def _conduct(event: Event, operator: Operator, args: Any, kwargs: Any, output: torch.Tensor) -> Conduct:
     numbers = [value for value in (*args, *kwargs.values()) if isinstance(value, float)]
-    sources = list(tensors_of(args))
+    sources = tensors_of(args)
     narrows = operator.name in ("to", "copy", "type_as") and any(source.dtype != output.dtype for source in sources)
     scales = operator.name in ("mul", "div") and sum(source.dim() > 0 for source in sources) == 1
     # torch.tensor(-inf), and the right side of x[i] = nan, arrive as a fresh tensor of one element.

@@ -5,8 +5,10 @@ embedding stands for them. For floats that need none, the ops up to the first th
 """
 
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import permutations
 from typing import Any
 
 import numpy as np
@@ -32,6 +34,7 @@ class Carrier:
     axes: tuple[int, int] | None
     gaps: Mask
     shape: tuple[int, ...]
+    strides: tuple[int, ...]
     consumers: list[tuple[Event, bool]]
     """The ops that read its memory, and whether each is pointwise."""
     has_gradient: bool = False
@@ -50,8 +53,9 @@ class SideOp:
 class Trail:
     """Follows one marked tensor through one step."""
 
-    def __init__(self, tensor: torch.Tensor, mark: Mark) -> None:
+    def __init__(self, tensor: torch.Tensor, mark: Mark, guarded: Callable[..., None]) -> None:
         self.mark = mark
+        self._guarded = guarded
         self.roots: list[Carrier] = []
         self.carriers: list[Carrier] = []
         self.unhooked: list[tuple[weakref.ref[torch.Tensor], Any]] = []
@@ -85,7 +89,7 @@ class Trail:
                 if source and not source[0].is_floating_point() and operator.name in ("embedding", "one_hot", "index"):
                     self._add_root(output, carrier, builds_graph)
                 elif builds_graph:
-                    self.unhooked.append((weakref.ref(output), partial(self._on_gradient, carrier)))
+                    self.unhooked.append((weakref.ref(output), partial(self._guarded, self._on_gradient, carrier)))
         if event and any(id(tensor) in self._side for tensor in inputs):
             self._add_side_op(SideOp(operator, args, kwargs, outputs), builds_graph)
 
@@ -118,7 +122,7 @@ class Trail:
 
     def _carry(self, tensor: torch.Tensor, axes: tuple[int, int] | None, gaps: Mask) -> Carrier:
         consumers = self._consumers.setdefault(tensors.storage_of(tensor), [])
-        carrier = Carrier(len(self.carriers), axes, gaps, tuple(tensor.shape), consumers)
+        carrier = Carrier(len(self.carriers), axes, gaps, tuple(tensor.shape), tensor.stride(), consumers)
         self.carriers.append(carrier)
         self._by_id[id(tensor)] = weakref.ref(tensor), carrier
         return carrier
@@ -126,9 +130,9 @@ class Trail:
     def _add_root(self, tensor: torch.Tensor, carrier: Carrier, has_graph: bool) -> None:
         self.roots.append(carrier)
         if has_graph and tensor.requires_grad and tensor.is_leaf:
-            self._handles.append(tensor.register_hook(partial(self._on_gradient, carrier)))
+            self._handles.append(tensor.register_hook(partial(self._guarded, self._on_gradient, carrier)))
         elif has_graph:
-            self.unhooked.append((weakref.ref(tensor), partial(self._on_gradient, carrier)))
+            self.unhooked.append((weakref.ref(tensor), partial(self._guarded, self._on_gradient, carrier)))
         elif tensor.is_floating_point():
             self._side[id(tensor)] = tensor
             self._side_roots.append(tensor)
@@ -145,13 +149,13 @@ class Trail:
                 return None if (gaps := _sliced(carrier.gaps, tensor, output)) is None else (None, gaps)
             if operator.name == "embedding":
                 return carrier.axes, carrier.gaps[..., None]
-            if carrier.axes and operator.is_view and (followed := _by_strides(tensor, carrier.axes, output)):
+            if carrier.axes and operator.is_view and (followed := _by_strides(carrier, carrier.axes, output)):
                 axes = followed
-            elif len(shape) == tensor.dim() and not operator.is_view and _fits(carrier.gaps, shape):
+            elif len(shape) == len(carrier.shape) and not operator.is_view and _fits(carrier.gaps, shape):
                 return carrier.axes, carrier.gaps
             elif operator.is_reshape and shape[:1] == (mark.gaps.size,) and carrier.axes and max(carrier.axes) == 1:
                 return None, carrier.gaps.reshape(-1, *[1] * (len(shape) - 1))
-            elif operator.is_reshape and shape == tensor.shape:
+            elif operator.is_reshape and shape == carrier.shape:
                 return carrier.axes, carrier.gaps
         return axes and (axes, mark.mask(*axes, len(shape)))
 
@@ -160,10 +164,17 @@ class Trail:
         if gradient is None or (carrier.order < self._latest_leak and carrier not in self.roots):
             return
         if (array := tensors.array_of(gradient)) is not None and array.shape == carrier.shape:
-            leaks = carrier.gaps & (np.abs(array) > 0)
-            if leaks.any():
+            is_reached = np.abs(array) > 0
+            leaks = carrier.gaps & is_reached
+            if leaks.any() and (carrier in self.roots or not self._has_clean_axes(is_reached)):
                 carrier.leak = tuple(map(int, np.unravel_index(np.argmax(leaks), leaks.shape)))
                 self._latest_leak = max(self._latest_leak, carrier.order if carrier.consumers else -1)
+
+    def _has_clean_axes(self, is_reached: Mask) -> bool:
+        """Where sizes coincide, we may have taken the wrong axes. Gaps without any gradient show the right ones."""
+        shape, mark = is_reached.shape, self.mark
+        pairs = [(b, t) for b, t in permutations(range(len(shape)), 2) if (shape[b], shape[t]) == mark.gaps.shape]
+        return len(pairs) > 1 and any(not (mark.mask(*axes, len(shape)) & is_reached).any() for axes in pairs)
 
     def _add_side_op(self, op: SideOp, builds_graph: bool) -> None:
         if op.operator.is_random or not torch.is_grad_enabled() or len(self._side_ops) >= _MAX_SIDE_OPS:
@@ -189,7 +200,7 @@ class Trail:
                     return found.clone() if copy else found
 
                 args, kwargs = internals.tree_map_only(torch.Tensor, twin_of, (op.args, op.kwargs))
-                results = list(tensors_of(op.operator.run(*args, **kwargs)))
+                results = tensors_of(op.operator.run(*args, **kwargs))
                 twins.update((id(output), result) for output, result in zip(op.outputs, results, strict=False))
                 ends += [(results[at], gradient) for at, gradient in op.gradients.items() if results[at].requires_grad]
             wanted = [
@@ -213,9 +224,9 @@ def _fits(gaps: Mask, shape: Any) -> bool:
     return all(size in (1, wanted) for size, wanted in zip(gaps.shape, shape, strict=True))
 
 
-def _by_strides(tensor: torch.Tensor, axes: tuple[int, int], view: torch.Tensor) -> tuple[int, int] | None:
+def _by_strides(source: Carrier, axes: tuple[int, int], view: torch.Tensor) -> tuple[int, int] | None:
     layout = list(zip(view.shape, view.stride(), strict=True))
-    wanted = [(tensor.shape[axis], tensor.stride(axis)) for axis in axes]
+    wanted = [(source.shape[axis], source.strides[axis]) for axis in axes]
     found = tuple(layout.index(axis) for axis in wanted if axis in layout)
     return (found[0], found[1]) if len(set(found)) == 2 else None
 
@@ -237,7 +248,7 @@ class Padding:
 
     def mark(self, tensor: torch.Tensor, mark: Mark) -> None:
         self._drop(self.trails[_MAX_TRAILS - 1 :])
-        self.trails.insert(0, Trail(tensor, mark))
+        self.trails.insert(0, Trail(tensor, mark, self._checks.guarded))
         self.hook_last_outputs()
 
     def after_op(self, *op: Any) -> None:

@@ -53,7 +53,8 @@ class OpShapes:
 
         source, shape = args[0].shape, result.shape
         key = event.parent and event.parent.node, event.file, event.line, event.op, event.repeat
-        if (before := self._rules.earlier_rank((key, len(source)), shape)) is not None:
+        source_rank = None if result is args[0] else len(source)  # an in-place op has changed it already
+        if (before := self._rules.earlier_rank((key, source_rank), shape)) is not None:
             self._rules.reshape_changed_rank(before, shape, accuse)
             if operator.name == "squeeze" and result.is_floating_point():
                 self._rules.node_changed_rank(before, shape, accuse)

@@ -48,6 +48,10 @@ _MOVERS = _RESHAPES | {
     *("clamp_min", "clamp_max", "nan_to_num", "threshold", "narrow", "chunk", "split", "unbind", "transpose"),
     *("permute", "expand", "expand_as", "unsqueeze", "detach"),
 }
+_HARMLESS = {
+    *("cat", "stack", "clone", "embedding", "index_select", "gather", "slice_backward", "select_backward"),
+    *("relu", "threshold_backward", "tanh", "sigmoid", "max_pool2d", "zeros", "zeros_like", "ones", "ones_like"),
+}
 _MASK_KEEPERS = {"add", "sub", "neg", "log_softmax", "baddbmm", "scaled_dot_product_attention"}
 _OVERWRITERS = {"copy", "fill", "zero", "uniform", "normal", "bernoulli", "random", "exponential"}
 _PLAIN_IN_PLACE = _MOVERS | _OVERWRITERS | {"relu", "add", "sub", "mul", "lerp", "addcmul", "hardtanh", "leaky_relu"}
@@ -81,6 +85,8 @@ class Operator:
         ]
         if name == "batch_norm":  # its schema does not admit to the running statistics
             self.written = [(at, arg.name) for at, arg in enumerate(arguments) if arg.name.startswith("running_")]
+        if name.startswith("fused_adam"):  # gradients are read just before, and a bad mean ruins its parameter too
+            self.written = [(at, arg) for at, arg in self.written if arg not in ("grads", "exp_avgs")]
         tags = getattr(func, "tags", ())
         changes_layout = torch.Tag.inplace_view in tags and name != "tensor"
         # A composite such as `reshape` arrives whole under inference_mode, and may copy.
@@ -89,6 +95,8 @@ class Operator:
         self.makes_values = not self.is_unwritten and (not self.is_view or name == "tensor")
         self.is_reshape = name in _RESHAPES
         self.moves = name in _MOVERS
+        self.is_harmless = name in _HARMLESS
+        """It gives finite values for finite ones."""
         self.overwrites = name in _OVERWRITERS
         self.keeps_masks = self.name in _MASK_KEEPERS
         self.is_pointwise = torch.Tag.pointwise in tags or name in ("to", "copy", "detach", "where", "masked_fill")
@@ -98,6 +106,9 @@ class Operator:
         self.may_ruin_input = bool(self.written) and name not in _PLAIN_IN_PLACE and not self.is_list_op
         """Whether its overwritten input is worth a copy, in case it turns out to be evidence."""
         self.may_ruin_input |= self.is_list_op and name in ("addcdiv", "div", "sqrt")
+        self.needs_earlier_values = self.may_ruin_input or (
+            bool(self.written) and not (self.overwrites or self.is_view or self.is_list_op)
+        )
         self.argument_names = [arg.name for arg in arguments]
         self.depends_on_context = self.aten_name in _PRODUCTS or self.aten_name == "convolution"
 

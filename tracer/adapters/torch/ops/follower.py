@@ -63,10 +63,12 @@ class OpFollower:
             self._checks.padding.hook_last_outputs()
 
     def _run(self, operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+        graph_node = running_graph_node() if self._loop.passes else None
+        if graph_node is not None and not operator.makes_values and not torch.is_grad_enabled():
+            return operator.run(*args, **kwargs)  # half of a backward pass's ops, and nothing to learn from
         began_ns, recorder, checks = perf_counter_ns(), self._recorder, self._checks
         lane = recorder.lanes.lane
         ops = lane.ops or self.op_lane(lane)
-        graph_node = running_graph_node() if self._loop.passes else None
         event = call = saved = None
         try:
             if ops.unhooked or checks.padding.unhooked:
@@ -77,7 +79,7 @@ class OpFollower:
             elif (sequence := next_sequence()) > ops.sequence:
                 event = self._event_elsewhere(ops, operator, graph_node)
                 ops.claim(event, sequence, operator, args)
-            if operator.written and recorder.checking:
+            if operator.needs_earlier_values and recorder.checking:
                 saved = checks.before_write(operator, args, kwargs)
         except Exception as error:
             self._fault(error)
@@ -89,14 +91,14 @@ class OpFollower:
             result = operator.run(*args, **kwargs)
         except BaseException as error:
             if call:
-                self._end_node(lane, ops, call, event, None, perf_counter_ns())
+                self._end_node(lane, operator, call, event, None, perf_counter_ns())
             if wants_note(error):
                 recorder.guarded("error notes", self._note_error, error, event, ops, graph_node, operator, args, kwargs)
             raise
         began_ns = perf_counter_ns()
         try:
             if call:
-                self._end_node(lane, ops, call, event, None if operator.is_unwritten else result, began_ns)
+                self._end_node(lane, operator, call, event, None if operator.is_unwritten else result, began_ns)
             if recorder.checking:
                 if operator.makes_values and (bad := checks.bad_outputs(operator, args, kwargs, result)):
                     culprit = event or self._event_elsewhere(ops, operator, graph_node)
@@ -154,11 +156,12 @@ class OpFollower:
         )
         return site
 
-    def _end_node(self, lane: Lane, ops: OpLane, call: Call, event: Any, result: Any, began_ns: int) -> None:
-        step = call.step
+    def _end_node(self, lane: Lane, operator: Operator, call: Call, event: Any, result: Any, began_ns: int) -> None:
+        step, ops = call.step, lane.ops
         self._recorder.exit(lane, call, result, began_ns)
         event.position = call.position
-        if not event.builds_graph or not torch.is_grad_enabled():  # or it is the first op of a custom function
+        # With gradients off, an ATen op that has an autograd node is only the first op of a custom function.
+        if not event.builds_graph or not (torch.is_grad_enabled() or operator.func.namespace != "aten"):
             return
         call.sequence, call.end_sequence = ops.tape.starts[-1], ops.sequence
         if step.timing:

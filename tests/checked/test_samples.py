@@ -15,7 +15,6 @@ TRUTH = json.loads((CASES / "cases.json").read_text())
 @pytest.mark.parametrize("name", TRUTH)
 def test_sample_program(finished, name, nodes):
     truth = TRUTH[name]
-    tracer.set_checked_mode(True)
     tracer.set_trace_level((nodes == "op" and 1000) or 0)
     tracer.configure(nodes=nodes)
     run_case(name)
