@@ -1,5 +1,6 @@
 """One suite for every adapter. A program is `Net`, which doubles its input twice through one shared `double`."""
 
+import io
 import time
 
 import numpy as np
@@ -191,3 +192,40 @@ def test_what_a_numpy_node_can_return(finished):
     assert run.values()[["output", "abs_sum"]].to_numpy().tolist() == [[0, 3], [1, 2], [3, 1], [0, 1.5]]
     assert run.tensor("number", 0).shape == ()
     assert run.steps().skipped_tensors.item() == 1
+
+
+def test_an_alarm_names_the_node_that_made_the_nan(build, finished):
+    program = build()
+    tracer.set_checked_mode(True)
+    for x in (X, X * np.nan, X * np.nan):
+        program.run(x)
+    alarms = finished().alarms()
+    assert list(zip(alarms.alarm_id, alarms.step, alarms["count"], strict=True)) == [(0, 1, 1), (0, 2, 2)]
+    assert (alarms.kind[0], alarms.phase[0], alarms.node[0]) == ("nan", "input", program.root)
+
+
+def test_an_error_gets_a_note_and_a_row(build, finished):
+    program = build(pause_s=-1)
+    tracer.set_trace_level(1)
+    with pytest.raises(ValueError, match="non-negative") as caught:
+        program.run(X)
+    (note,) = caught.value.__notes__
+    assert f"forward pass of {program.inner}, step 0" in note and "float32[1, 3] = [1, -2, 0]" in note
+    assert finished().alarms().kind.item() == "error"
+
+
+def test_a_hook_sees_each_node_and_opens_no_run(build, tmp_path):
+    program, seen = build(), []
+    with tracer.register_op_hook(lambda node, phase, value: seen.append((node.name, phase, float(abs(value).sum())))):
+        program.run(X)
+    program.run(X)
+    assert seen == [(program.inner, "forward", 6), (f"{program.inner}#2", "forward", 12), (program.root, "forward", 12)]
+    assert tracer.current_run() is None and tracer.finish() and not list(tmp_path.iterdir())
+
+
+def test_the_debugger_steps_and_prints(build):
+    program, output = build(), io.StringIO()
+    tracer.debug_model(program.run, io.StringIO(f"n\np\nu {program.inner}\nc\n"), output)(X)
+    stops = [line.split()[-3:] for line in output.getvalue().split("\n") if "float32[*1, 3]" in line]
+    assert [name for name, *_ in stops] == [program.inner, f"{program.inner}#2"]
+    assert "input 0: float32[1, 3], -4 to 2" in output.getvalue() and "[[ 4. -8.  0.]]" in output.getvalue()

@@ -12,8 +12,10 @@ from tracer.core import settings as options
 from tracer.core.nodes import checked_name
 
 if TYPE_CHECKING:
+    from tracer.core.observers import NodeView, Observer
     from tracer.session import Session
     from tracer.tools.gradcheck.report import Report
+    from tracer.tools.op_hook import OpHook
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -21,6 +23,8 @@ _UNCHANGED: Any = type("Unchanged", (), {"__repr__": lambda self: "<unchanged>"}
 
 _chosen: dict[str, Any] = {}
 """What flags, and then code, have set. It wins over the variables."""
+_functions: set[str] = set()
+"""The names under `@node`, for the debugger."""
 
 
 @dataclass(frozen=True)
@@ -41,7 +45,7 @@ def set_node_timing(enable: bool) -> None:
 
 
 def set_checked_mode(
-    enable: bool, on_alarm: Literal["warn", "raise"] = "warn", ignore: str | Iterable[str] = ()
+    enable: bool, on_alarm: Literal["warn", "raise", "debug"] = "warn", ignore: str | Iterable[str] = ()
 ) -> None:
     """Raises alarms for NaN, Inf, shapes and padding, at any level. `ignore` takes kinds and globs on nodes."""
     given = dict(checked=enable, on_alarm=on_alarm, ignore=ignore)
@@ -152,6 +156,7 @@ def node(function: Any = None, /, *, name: str | None = None) -> Any:
     if not callable(function):
         raise TypeError(f"@node takes a function, not {function!r}: give a name as @node(name=...)")
     label = name or getattr(function, "__qualname__", type(function).__name__).rpartition("<locals>.")[2]
+    _functions.add(label)
 
     @functools.wraps(function)
     def traced(*args: Any, **kwargs: Any) -> Any:
@@ -160,6 +165,31 @@ def node(function: Any = None, /, *, name: str | None = None) -> Any:
         return session.functions.call(label, function, args, kwargs)
 
     return traced
+
+
+def register_op_hook(callback: Callable[["NodeView", str, Any], object]) -> "OpHook":
+    """Calls `callback(node, phase, value)` for each node's values and gradients. The handle has `remove()`."""
+    from tracer.tools.op_hook import OpHook
+
+    _attach(hook := OpHook(callback))
+    return hook
+
+
+def debug_model(
+    model: _T, in_stream: Any = None, out_stream: Any = None, exit_func: Callable[[int], object] = sys.exit
+) -> _T:
+    """Returns `model` with a stop after each node, forward and backward. Calling the original does not stop.
+
+    The streams default to the standard ones. They need only `readline`, and `write` and `flush`.
+    """
+    from tracer.tools.debugger import Console, ModelDebugger
+
+    if not callable(model) or isinstance(model, type):
+        raise TypeError(f"debug_model() takes a model or a function, not {model!r:.100}")
+    if not callable(exit_func):
+        raise TypeError(f"exit_func must be a function such as sys.exit, not {exit_func!r:.100}")
+    debugged: _T = ModelDebugger(Console(in_stream, out_stream), exit_func, _functions).wrap(model, _attach)
+    return debugged
 
 
 def gradcheck(
@@ -192,8 +222,20 @@ def choose(changes: dict[str, Any], arm: bool = False) -> None:
     if _session() or arm:
         from tracer.session import apply
 
-        apply(settings)
+        apply(settings, arm, _debug_alarm)
     _chosen.update(changes)
+
+
+def _attach(observer: "Observer") -> None:
+    from tracer.session import apply
+
+    (_session() or apply(_settings({}), False, _debug_alarm)).recorder.observers.add(observer)
+
+
+def _debug_alarm(*alarm: Any) -> None:
+    from tracer.tools.debugger import open_at_alarm
+
+    open_at_alarm(_functions, *alarm)
 
 
 def _settings(changes: dict[str, Any]) -> options.Settings:

@@ -4,12 +4,14 @@ import os
 import sys
 import threading
 import weakref
+from dataclasses import replace
 from typing import Any
 
 import wrapt
 
 from tracer.adapters.numpy import NumpyAdapter
 from tracer.checks import Checks
+from tracer.checks.alarms import Debug
 from tracer.core import notebook, statistics
 from tracer.core.orders import Orders
 from tracer.core.recorder import Recorder
@@ -26,54 +28,75 @@ current: "Session | None" = None
 
 
 class Session:
-    """From the first `set_*` call until `finish`. It outlives a run that a notebook or `configure` replaces."""
+    """From the first `set_*` call or observer until `finish`. It outlives a run that gives way to another.
 
-    def __init__(self, settings: Settings) -> None:
+    Until it is armed, it only serves observers: it opens no run and keeps no rows.
+    """
+
+    def __init__(self, settings: Settings, arm: bool, debug: Debug) -> None:
         self.sender: Sender | None = None
+        self._debug = debug
+        self._exits = self._watch_exits() if arm else None
         self.settings = settings
         """The program's own. The recorder's have the orders of `collector set` over them."""
         self.recorder = self._new_recorder(settings)
-        self._exits = Exits(lambda state, reason: finish(None, state, reason), lambda: self.flush(None))
         self._cell_events = {"pre_run_cell": notebook.next_cell, "post_run_cell": self._after_cell}
         self._shell = notebook.shell()
         for event, callback in self._cell_events.items() if self._shell else ():
             self._shell.events.register(event, callback)
 
-    def apply(self, settings: Settings) -> None:
+    def apply(self, settings: Settings, arm: bool) -> None:
         old, self.settings = self.settings, settings
+        if arm and not self._exits:
+            self._exits = self._watch_exits()
+            self._renew(settings)
+            return
         if self.recorder.steps.current and any(getattr(old, name) != getattr(settings, name) for name in _DESTINATION):
             self._renew(settings)
             return
         self._apply_orders()
 
     def _apply_orders(self) -> None:
-        self.recorder.apply(self._orders.over(self.settings))
+        self.recorder.apply(self._orders.over(self._in_force(self.settings)))
         if self.sender:
             self.sender.apply()
+
+    def _in_force(self, settings: Settings) -> Settings:
+        """Variables alone arm nothing."""
+        return settings if self._exits else replace(settings, level=0, timing=False, checked=False)
+
+    def _watch_exits(self) -> Exits:
+        return Exits(lambda state, reason: finish(None, state, reason), lambda: self.flush(None))
+
+    def _has_nothing_to_store(self) -> bool:
+        return self.recorder.steps.current is None or not self.recorder.is_armed
 
     def flush(self, timeout_s: float | None) -> bool:
         if self.sender:
             self.sender.drain()  # first, so that the step's row counts what is dropped
         self.recorder.steps.settle(final=False)
-        return self.sender.flush(timeout_s) if self.sender else self.recorder.steps.current is None
+        return self.sender.flush(timeout_s) if self.sender else self._has_nothing_to_store()
 
     def end_run(self, timeout_s: float | None, state: str = "finished", reason: str | None = None) -> bool:
         sender, self.sender = self.sender, None
         if sender:
             sender.stop_dropping()
         self.recorder.close()
-        return sender.close(state, reason, timeout_s) if sender else self.recorder.steps.current is None
+        return sender.close(state, reason, timeout_s) if sender else self._has_nothing_to_store()
 
     def detach(self) -> None:
-        self._exits.remove()
+        if self._exits:
+            self._exits.remove()
         for event, callback in self._cell_events.items() if self._shell else ():
             self._shell.events.unregister(event, callback)
 
     def _new_recorder(self, settings: Settings) -> Recorder:
-        recorder = Recorder(settings, self._on_step, lambda: self._renew(self.settings))
+        recorder = Recorder(self._in_force(settings), self._on_step, lambda: self._renew(self.settings))
+        recorder.is_armed = self._exits is not None
         self._orders = Orders(recorder, self._apply_orders)
         recorder.steps.after_training = self._orders.after_training
         self.checks = Checks(recorder)
+        self.checks.alarms.debug = self._debug
         self.functions = NumpyAdapter(recorder, self.checks)
         recorder.add("numpy", self.functions)
         if "torch" in sys.modules:
@@ -83,13 +106,17 @@ class Session:
     def _renew(self, settings: Settings) -> Recorder:
         with _lock:
             self.end_run(None)
-            self.recorder = self._new_recorder(settings)
+            observers, self.recorder = self.recorder.observers.all, self._new_recorder(settings)
+            for observer in observers:
+                self.recorder.observers.add(observer)
             return self.recorder
 
     def _on_step(self, step: Step) -> None:
         if self.sender:
             self._orders.at_step(step)
             self.sender.at_step()
+        elif not self.recorder.is_armed:
+            self.recorder.rows.discard()
         elif self.recorder.works("tracing"):
             self._open_run()
 
@@ -117,13 +144,14 @@ class Session:
         self.recorder.steps.settle(final=False)
 
 
-def apply(settings: Settings) -> None:
+def apply(settings: Settings, arm: bool, debug: Debug) -> Session:
     global current
     with _lock:
         if current:
-            current.apply(settings)
+            current.apply(settings, arm)
         else:
-            current = Session(settings)
+            current = Session(settings, arm, debug)
+        return current
 
 
 def finish(timeout_s: float | None, state: str = "finished", reason: str | None = None) -> bool:

@@ -14,6 +14,7 @@ from tracer.core import statistics, twin
 from tracer.core.adapter import Adapter
 from tracer.core.calls import Call
 from tracer.core.gaps import measure_outside
+from tracer.core.nodes import Form
 from tracer.core.recorder import Recorder
 from tracer.core.settings import STATISTICS, TENSORS
 from tracer.protocol.tables import FORWARD
@@ -37,15 +38,21 @@ class NumpyAdapter(Adapter):
                 packed = measure_outside(array, gaps)
             else:
                 packed = statistics.measure_array(array)
-        reading = (array.shape, array.dtype.name, "cpu"), packed, array if packed and level >= TENSORS else None
+        reading = self.form(array), packed, array if packed and level >= TENSORS else None
         self._recorder.value(call.step, call.node, position, FORWARD, index, reading)
 
     def to_array(self, tensor: Any) -> NDArray[Any] | None:
         return np.asarray(tensor) if np.can_cast(tensor.dtype, np.clongdouble) else None
 
+    def form(self, tensor: Any) -> Form:
+        return tensor.shape, tensor.dtype.name, "cpu"
+
+    def copy(self, tensor: Any) -> Any:
+        return tensor.copy()
+
     def call(self, name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         recorder, lane = self._recorder, self._recorder.lanes.lane
-        call = recorder.guarded("tracing", self._enter, name, function, (args, kwargs))
+        call = None if lane.is_aside else recorder.guarded("tracing", self._enter, name, function, (args, kwargs))
         if call is None:
             return function(*args, **kwargs)
         result = error = None
@@ -71,7 +78,7 @@ class NumpyAdapter(Adapter):
         began_ns, recorder, lane = perf_counter_ns(), self._recorder, self._recorder.lanes.lane
         parent = lane.innermost(sys._getframe())
         site = recorder.names.site(
-            name, "function", parent and parent.node.site.module, getattr(function, "__name__", None)
+            name, "function", parent.node.site.module if parent else None, getattr(function, "__name__", None)
         )
         if parent:
             step = parent.step
@@ -85,6 +92,8 @@ class NumpyAdapter(Adapter):
                 self._checks.keep_batch(self._arrays(inputs))
         step.recorded_level = max(step.recorded_level, step.level)
         call = recorder.enter(lane, step, site, id(function), None, inputs)
+        if step.is_observed:
+            recorder.observers.keep_inputs(call, inputs)
         if step.timing:
             recorder.start_clock(lane, call, began_ns)
         return call
@@ -115,6 +124,7 @@ class NumpyAdapter(Adapter):
             f"{origins.WORDS[worst]} {'found' if came_in else 'born'} in",
             [*details, ("first at", str(list(index)))],
             index,
+            value=self._checks.alarms.kept_value(np.asarray(output)),
             evidence={
                 f"input {n}": np.array(array) for n, array in enumerate(inputs) if sizes[n] <= MAX_EVIDENCE_BYTES
             },

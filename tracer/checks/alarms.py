@@ -4,6 +4,7 @@ import json
 import linecache
 import os
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -49,6 +50,8 @@ class Alarm:
     index: tuple[int, ...] | None = None
     output_shape: tuple[int, ...] | None = None
     evidence: dict[str, NDArray[Any]] = field(default_factory=dict)
+    value: NDArray[Any] | None = None
+    """The bad output, for the debugger."""
     replay: dict[str, Any] | None = None
     """The op and its arguments, with each tensor named as in `evidence`."""
 
@@ -61,6 +64,10 @@ class Alarm:
         width = max([13, *(len(label) + 1 for label, _ in details)])
         lines = [f"  {label:{width}}  {text}".rstrip() for label, text in details]
         return "\n".join([f"{self.what} {self.place}, step {step}", *lines])
+
+
+Debug = Callable[[Alarm, int, dict[str, NDArray[Any]]], None]
+"""Opens the debugger at an alarm, given its step and its batch."""
 
 
 def cause_of(kind: str, place: Place) -> tuple[object, ...]:
@@ -87,8 +94,16 @@ class Alarms:
         self._causes: dict[tuple[object, ...], _Cause] = {}
         self.batch: dict[str, NDArray[Any]] = {}
         """Copies of this step's model inputs."""
-        self.pending: AlarmError | None = None
+        self.pending: Exception | None = None
         """To be raised at the next point where the tracer's own state is whole."""
+        self.debug: Debug = lambda alarm, step, batch: None
+        recorder.observers.defer = self.defer
+
+    def defer(self, error: Exception) -> None:
+        self.pending = self.pending or error
+
+    def kept_value(self, array: NDArray[Any]) -> NDArray[Any] | None:
+        return array.copy() if self._recorder.settings.on_alarm == "debug" else None
 
     def is_known(self, kind: str, place: Place) -> bool:
         return cause_of(kind, place) in self._causes
@@ -108,6 +123,8 @@ class Alarms:
         step = (recorder.steps.current or recorder.steps.at_node()).number + (in_next_step and not is_first)
         if not (cause := self._causes.get(alarm.cause)):
             cause = self._first(alarm, step, reached)
+            if recorder.checking and recorder.settings.on_alarm == "debug" and alarm.cause in self._causes:
+                recorder.observers.run(self.debug, alarm, step, self.batch)
         elif cause.step != step:
             cause.step, cause.count = step, cause.count + 1
             if cause.count.bit_count() == 1:

@@ -1,6 +1,7 @@
 """What the recorder asks of a framework."""
 
 import abc
+import contextlib
 import weakref
 from collections.abc import Hashable, Iterable
 from typing import Any
@@ -55,6 +56,17 @@ class Adapter(StepListener, abc.ABC):
     @abc.abstractmethod
     def to_array(self, tensor: Any) -> NDArray[Any] | None:
         """The elements, valid until the program goes on; None if there are none to read."""
+
+    @abc.abstractmethod
+    def form(self, tensor: Any) -> Form: ...
+
+    @abc.abstractmethod
+    def copy(self, tensor: Any) -> Any:
+        """What the program's later writes do not change."""
+
+    def without_gradients(self) -> contextlib.AbstractContextManager[Any]:
+        """For an observer's code, which must not add to the program's graph."""
+        return contextlib.nullcontext()
 
     def mark_gaps(self, tensor: Any, mark: Mark) -> bool:
         """Begins to look for leaks from this padding, and returns whether it can."""

@@ -14,11 +14,15 @@ class Call:
     __slots__ = (
         *("backward_position", "began_ns", "children_ns", "end_sequence", "facts", "frame"),
         *("node", "owner", "parent", "position", "scope", "sequence", "start_ns", "step"),
+        *("__weakref__", "inputs", "line"),
     )
     start_ns: int
     facts: dict[str, Any]
     """The row for `nodes`, if this is the node's first call."""
     position: int
+    inputs: dict[str, Any]
+    line: tuple[str | None, int | None]
+    """This and `inputs` are set only for observers."""
 
     def __init__(self, node: Node, step: Step, parent: "Call | None", owner: int, frame: FrameType | None) -> None:
         self.node = node
@@ -40,7 +44,7 @@ class Call:
 class Lane:
     """One thread's state."""
 
-    __slots__ = ("ops", "own_ns", "tape", "top")
+    __slots__ = ("is_aside", "ops", "own_ns", "tape", "top")
 
     def __init__(self) -> None:
         self.top: Call | None = None
@@ -48,6 +52,8 @@ class Lane:
         """The time spent in the tracer so far, which node times leave out."""
         self.tape: Any = None
         self.ops: Any = None
+        self.is_aside = False
+        """Whether an observer's code is running."""
 
     def innermost(self, frame: FrameType | None) -> Call | None:
         """The call that `frame` runs in. Forgets calls that a KeyboardInterrupt ended, since no hook reports it."""

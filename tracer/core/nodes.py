@@ -55,6 +55,9 @@ class Names:
                 site.nodes.append(Node(site, name, len(self._names) - 1, self._selects(name)))
         return site.nodes[repeat]
 
+    def all(self) -> set[str]:
+        return {*self._sites, *self._names}
+
     def selects_any(self) -> bool:
         return any(node.selected for site in list(self._sites.values()) for node in site.nodes)
 

@@ -14,6 +14,7 @@ from tracer.core.gaps import Gaps
 from tracer.core.leaves import leaves
 from tracer.core.nodes import Names, Node, Site
 from tracer.core.notes import Notes
+from tracer.core.observers import Observers
 from tracer.core.rows import RowBuffer
 from tracer.core.settings import Settings
 from tracer.core.steps import Step, Steps
@@ -37,10 +38,13 @@ class Recorder:
         self.adapters: dict[str, Adapter] = {}
         self.identity: Callable[[], tuple[str, int]] = lambda: ("", 0)
         """How the `collector` command is told of this run, and this process's rank. Set once the run is open."""
+        self.observers = Observers(self)
+        self.is_armed = True
+        """False while it serves only observers, and keeps no rows."""
         self.has_model = False
         self.tracing = False
-        """Whether any node is to be recorded or checked."""
-        self.checking = False
+        """Whether any node is to be recorded, checked or observed."""
+        self.checking = self.observing = False
         self.gaps = Gaps()
         self.listeners: list[StepListener] = []
         self.is_closing = self.closed = self.is_paused = False
@@ -65,7 +69,7 @@ class Recorder:
     def apply(self, settings: Settings) -> None:
         if (settings.include, settings.exclude) != (self.settings.include, self.settings.exclude):
             self.names.select(settings.selects)
-        self.settings = settings
+        self.settings, self.observers.are_stale = settings, False
         self._refresh()
         if not self.tracing:
             self.lanes = Lanes()  # calls in progress will not report their end
@@ -121,14 +125,20 @@ class Recorder:
         self._level = self.settings.level if self.works("values") else 0
         self._timing = self.settings.timing and self.works("timing")
         self.checking = self.settings.checked and self.works("checked mode")
-        self.tracing = bool(self._level or self._timing or self.checking)
+        # An alarm opens its debugger in the middle of a step, too late to hook the gradients of earlier nodes.
+        may_debug = self.checking and self.settings.on_alarm == "debug"
+        self.observing = (bool(self.observers.all) or may_debug) and self.works("observers")
+        self.tracing = bool(self._level or self._timing or self.checking or self.observing)
         if step := self.steps.current:
             sampled = step.number % self.settings.every == 0
             step.level, step.timing = (self._level, self._timing) if sampled else (0, False)
-            step.is_followed = bool(step.level or step.timing or self.checking)
+            step.is_observed, step.reads = self.observing, self.observing or bool(step.level)
+            step.is_followed = step.reads or step.timing or self.checking
 
     def _begin_step(self, step: Step) -> None:
         self._on_step(step)
+        if self.observers.are_stale:
+            self.apply(self.settings)
         self._refresh()
         self.gaps.begin_step()
         for listener in self.listeners:
@@ -185,7 +195,7 @@ class Recorder:
                 parent.children_ns += total_ns
             if node.selected:
                 self.time(step, node, position, FORWARD, call.start_ns, total_ns, total_ns - call.children_ns)
-        if (step.level and node.selected) or step.producers is not None:
+        if (step.reads and node.selected) or step.producers is not None:
             try:
                 if (adapter := self._adapter_of.get(type(result))) and step.producers is None:
                     adapter.output(call, position, 0, result)
@@ -193,8 +203,12 @@ class Recorder:
                     self._outputs(call, position, result)
             except Exception as error:
                 self.fault("values", error)
+            if step.is_observed and node.selected:
+                self.guarded("observers", self.observers.after_call, call, result)
 
     def value(self, step: Step, node: Node, position: int, phase: int, index: int, reading: Reading) -> None:
+        if not step.level:
+            return
         form, statistics, array = reading
         if statistics:
             self.rows.add_value(_pack_value_key(step.number, position, node.index, phase, index) + statistics)
@@ -245,7 +259,7 @@ class Recorder:
         for index, (adapter, tensor) in enumerate(self.tensors_in(result)):
             if step.producers is not None:
                 adapter.produced(step.producers, tensor, call.node)
-            if step.level and call.node.selected:
+            if step.reads and call.node.selected:
                 adapter.output(call, position, index, tensor)
 
     def _describe(self, call: Call, inputs: Any) -> dict[str, Any]:

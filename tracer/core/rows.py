@@ -29,6 +29,10 @@ class RowBuffer:
     def estimated_bytes(self) -> int:
         return sum(map(len, self.packed.values())) + 200 * sum(map(len, self._rows.values()))
 
+    def discard(self) -> None:
+        for rows in self._rows.values():
+            rows.clear()
+
     def take_packed(self, table: str) -> bytearray:
         buffer = self.packed[table]
         taken = buffer[:]

@@ -26,6 +26,9 @@ class Step:
         # What to record now: the settings, or nothing in a step that `every` passes over.
         self.level = 0
         self.timing = False
+        self.is_observed = False
+        self.reads = False
+        """Whether the level or an observer wants the nodes' tensors."""
         self.is_followed = False
         self.recorded_level = 0
         # A counter, since `next` is atomic when threads share a step.

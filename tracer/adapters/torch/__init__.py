@@ -19,7 +19,7 @@ from tracer.core import source
 from tracer.core.adapter import Adapter
 from tracer.core.calls import Call
 from tracer.core.gaps import Mark
-from tracer.core.nodes import Node
+from tracer.core.nodes import Form, Node
 from tracer.core.recorder import Recorder
 from tracer.core.steps import Step
 from tracer.protocol.tables import FORWARD
@@ -48,14 +48,15 @@ class TorchAdapter(Adapter):
 
     def apply(self) -> None:
         recorder = self._recorder
-        for probe, wanted in ((self._loop, not recorder.closed), (self.modules, recorder.tracing)):
+        counts_steps = recorder.tracing or (recorder.is_armed and not recorder.closed)
+        for probe, wanted in ((self._loop, counts_steps), (self.modules, recorder.tracing)):
             if wanted and probe not in self._installed:
                 self._installed[probe] = probe.install()
             elif not wanted:
                 for handle in self._installed.pop(probe, ()):
                     handle.remove()
         self._ops.apply()
-        if not (recorder.tracing and recorder.settings.level):
+        if not (recorder.observing or (recorder.tracing and recorder.settings.level)):
             self._parameters.forget_all()
             self._gradients.remove_leaf_hooks()
 
@@ -75,6 +76,15 @@ class TorchAdapter(Adapter):
 
     def to_array(self, tensor: torch.Tensor) -> NDArray[Any] | None:
         return tensors.array_of(tensor)
+
+    def form(self, tensor: torch.Tensor) -> Form:
+        return tensors.form_of(tensor)
+
+    def copy(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.clone()
+
+    def without_gradients(self) -> torch.no_grad:
+        return torch.no_grad()
 
     def mark_gaps(self, tensor: torch.Tensor, mark: Mark) -> bool:
         return self._checks.mark_gaps(tensor, mark)

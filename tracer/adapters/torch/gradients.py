@@ -82,7 +82,7 @@ class Gradients:
     def record(self, targets: list[Target], gradient: torch.Tensor | None, prepare: Any = None) -> None:
         recorder = self._recorder
         step = recorder.steps.current
-        if gradient is None or step is None or not step.level or (self.provisional and step.has_backward):
+        if gradient is None or step is None or not step.reads or (self.provisional and step.has_backward):
             return
         began_ns = step.timing and perf_counter_ns()
         try:
@@ -100,6 +100,8 @@ class Gradients:
                     position = next(step.positions)
                 elif (position := call.backward_position) < 0:
                     position = call.backward_position = next(own_step.positions)
+                if step.is_observed:
+                    recorder.observers.tensor(own_step, node, call, BACKWARD, index, gradient)
                 if self.provisional:
                     form, packed, array = reading
                     self._held[node, index] = position, (form, packed, None if array is None else array.copy())

@@ -67,12 +67,12 @@ class ModuleHooks:
 
     def enter(self, module: Module, args: Any, began_ns: int, frame: FrameType) -> None:
         recorder = self._recorder
-        if not recorder.tracing:
+        lane = recorder.lanes.lane
+        if not recorder.tracing or lane.is_aside:
             return
         if self._loop.passes and internals.running_graph_node() is not None:
             self.recomputation.enter(module, self._loop.stopwatch())
             return
-        lane = recorder.lanes.lane
         parent = lane.innermost(frame)
         running: Model | None = parent.scope if parent else None
         if parent and not parent.step.is_followed:
@@ -100,7 +100,7 @@ class ModuleHooks:
             site = recorder.names.site(f"{parent.node.name}/{name}", "module", parent.node.site.module, name)
         else:
             site = member.site
-            if member.model is not running and step.level:
+            if member.model is not running and step.reads:
                 self._read_parameters(member.model, step)
         call = recorder.enter(lane, step, site, id(module), frame, args)
         if member:
@@ -109,6 +109,9 @@ class ModuleHooks:
             self._describe(call, module, frame)
         if parent is None:
             self.boundaries.entered_outermost(call, args, frame)
+        if step.is_observed:
+            own = owners.unwrapped(module).named_parameters(recurse=False)
+            recorder.observers.keep_inputs(call, (args, frame.f_locals.get("kwargs")), own)
         call.sequence = next_sequence()
         if not torch.is_grad_enabled():
             step.has_gradless_call = True
@@ -123,6 +126,8 @@ class ModuleHooks:
             return
         began_ns, recorder = perf_counter_ns(), self._recorder
         lane = recorder.lanes.lane
+        if lane.is_aside:
+            return
         try:
             if self._loop.passes and internals.running_graph_node() is not None:
                 self.recomputation.exit(module, result, self._loop.stopwatch())

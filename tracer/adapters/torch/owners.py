@@ -10,20 +10,26 @@ from torch.nn import Module, Sequential
 from tracer.adapters.torch import internals
 
 
+def real(module: Any) -> Any:
+    """The model itself, in place of what `debug_model` made of it."""
+    return getattr(type(module), "stands_for", module)
+
+
 def children(module: Module) -> list[tuple[str, Module]]:
     # `vars`, because a module on the heap may be only half built.
-    return [(name, child) for name, child in vars(module).get("_modules", {}).items() if child is not None]
+    return [(name, real(child)) for name, child in vars(module).get("_modules", {}).items() if child is not None]
 
 
 def wrapped_by(module: Module) -> Module | None:
     """The module that `module` only wraps, as DDP and torch.compile do."""
     for cls in type(module).__mro__:
         if cls.__module__.startswith("torch.") and (attribute := internals.WRAPPERS.get(cls.__name__)):
-            return module._modules.get(attribute)
+            return real(module._modules.get(attribute))  # type: ignore[no-any-return]
     return None
 
 
 def unwrapped(module: Module) -> Module:
+    module = real(module)
     while (inner := wrapped_by(module)) is not None:
         module = inner
     return module
@@ -68,4 +74,4 @@ def _all_modules() -> list[Module]:
     fill = map(heap.extend, starmap(gc.get_objects, [()]))
     modules = compress(heap, map(Module.__subclasscheck__, map(type, heap)))
     clear = starmap(heap.clear, [()])
-    return [found for found in list(chain(fill, modules, clear)) if found is not None]
+    return [found for found in list(chain(fill, modules, clear)) if found is not None and real(found) is found]

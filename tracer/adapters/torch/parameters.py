@@ -85,7 +85,7 @@ class Parameters:
         """Lazy parameters exist only after their module's first call."""
         waiting, self._lazy = self._lazy, []
         for slot in waiting:
-            if step.level and (tensor := slot.tensor()) is not None:
+            if step.reads and (tensor := slot.tensor()) is not None:
                 self._visit(slot, tensor, step)
 
     def after_backward(self) -> None:
@@ -101,10 +101,9 @@ class Parameters:
             self._note_strays(optimizer)
         unread, self._unread = self._unread, []
         for slot, needs_value in unread:
-            if step.level and (tensor := slot.tensor()) is not None and not internals.is_wrapped(tensor):
+            if step.reads and (tensor := slot.tensor()) is not None and not internals.is_wrapped(tensor):
                 if needs_value:
-                    reading = tensors.read(tensor, step.level, 1.0, self._recorder.skip)
-                    self._recorder.value(step, slot.node, next(step.positions), FORWARD, 0, reading)
+                    self._record(step, slot.node, next(step.positions), tensor)
                 if slot.gradient_step != step.number and tensor.is_leaf:
                     self._gradients.record(slot.targets, tensor.grad)
 
@@ -153,7 +152,7 @@ class Parameters:
             self._unread.append((slot, internals.is_wrapped(tensor)))
             if internals.is_wrapped(tensor):
                 return
-        recorder.value(step, node, position, FORWARD, 0, tensors.read(tensor, step.level, 1.0, recorder.skip))
+        self._record(step, node, position, tensor)
         if tensor._backward_hooks is not slot.hooks or tensor._cdata != slot.body:
             slot.unhook()
             if not tensor._backward_hooks:
@@ -162,9 +161,15 @@ class Parameters:
                 slot.handle = tensor.register_hook(transient(partial(self._on_gradient, slot)))
                 slot.hooks, slot.body = tensor._backward_hooks, tensor._cdata
 
+    def _record(self, step: Step, node: Node, position: int, tensor: torch.Tensor) -> None:
+        recorder = self._recorder
+        recorder.value(step, node, position, FORWARD, 0, tensors.read(tensor, step.level, 1.0, recorder.skip))
+        if step.is_observed:
+            recorder.observers.tensor(step, node, None, FORWARD, 0, tensor)
+
     def _on_gradient(self, slot: Slot, gradient: torch.Tensor | None) -> None:
         step = self._recorder.steps.current
-        if step is None or not step.level or gradient is None:
+        if step is None or not step.reads or gradient is None:
             return
         slot.gradient_step = step.number
         if (

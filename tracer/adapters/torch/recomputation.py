@@ -39,7 +39,7 @@ class Recomputation:
         if stopwatch:
             stopwatch.credit(original)
             stopwatch.tape.mark(internals.next_sequence(), original.parent if original else None)
-        if original and builds_graph and original.step.level and original.node.selected:
+        if original and builds_graph and original.step.reads and original.node.selected:
             for index, (_, tensor) in enumerate(self._recorder.tensors_in(result)):
                 if getattr(tensor, "requires_grad", False):
                     self._gradients.watch(original, index, tensor)

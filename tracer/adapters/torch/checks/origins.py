@@ -72,6 +72,7 @@ class Origins:
         alarm = Alarm(str(KINDS[worst]), place, f"{WORDS[worst]} {'found' if place.phase == 'input' else verb} in")
         if not self._alarms.is_known(alarm.kind, place) and (array := tensors.array_of(tensor)) is not None:
             alarm.index, alarm.output_shape = describing.first_bad_index(array), array.shape
+            alarm.value = self._alarms.kept_value(array)
             alarm.details.append(("values", describing.ranges(array, alarm.index)))
         return alarm
 

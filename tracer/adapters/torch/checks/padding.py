@@ -172,7 +172,10 @@ class Trail:
 
     def _has_clean_axes(self, is_reached: Mask) -> bool:
         """Where sizes coincide, we may have taken the wrong axes. Gaps without any gradient show the right ones."""
-        shape, mark = is_reached.shape, self.mark
+        mark = self.mark
+        if is_reached.shape[:1] == (mark.gaps.size,):  # the two axes are flattened into one
+            is_reached = np.asarray(is_reached.reshape(*mark.gaps.shape, -1).any(-1))
+        shape = is_reached.shape
         pairs = [(b, t) for b, t in permutations(range(len(shape)), 2) if (shape[b], shape[t]) == mark.gaps.shape]
         return len(pairs) > 1 and any(not (mark.mask(*axes, len(shape)) & is_reached).any() for axes in pairs)
 
@@ -209,7 +212,8 @@ class Trail:
                 if (c := self._carrier_of(t)) and twins[key].requires_grad
             ]
             if ends and wanted:
-                found = internals.plain_grad(*zip(*ends, strict=True), [twin for _, twin in wanted])
+                outputs, gradients = zip(*ends, strict=True)
+                found = internals.plain_grad(outputs, gradients, [twin for _, twin in wanted])
                 for (carrier, _), gradient in zip(wanted, found, strict=True):
                     self._on_gradient(carrier, gradient)
 

@@ -23,7 +23,8 @@ class Event:
         self.parent = parent
         self.op = op
         self.repeat = repeat
-        self.file, self.line = (frame.f_code.co_filename, frame.f_lineno) if frame else (None, None)
+        self.file: str | None = frame and frame.f_code.co_filename
+        self.line: int | None = frame and frame.f_lineno
         self.position = position
         self.phase = phase
         self.builds_graph = False
@@ -60,7 +61,7 @@ class OpLane:
         made = None if type(graph_node) is internals.AccumulateGrad else self.tape.owner(graph_node._sequence_nr())
         if frame := source.user_frame(sys._getframe(), boundary=engine):
             phase = "forward" if recomputed or torch.is_grad_enabled() else "backward"
-            return Event(recomputed or (made and made.parent), operator.name, 0, frame, position, phase)
+            return Event(recomputed or (made.parent if made else None), operator.name, 0, frame, position, phase)
         if recomputed or made is None:
             event = Event(recomputed, operator.name, 0, source.user_frame(sys._getframe()), position, "backward")
             if recomputed:

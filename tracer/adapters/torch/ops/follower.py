@@ -68,6 +68,8 @@ class OpFollower:
             return operator.run(*args, **kwargs)  # half of a backward pass's ops, and nothing to learn from
         began_ns, recorder, checks = perf_counter_ns(), self._recorder, self._checks
         lane = recorder.lanes.lane
+        if lane.is_aside:
+            return operator.run(*args, **kwargs)
         ops = lane.ops or self.op_lane(lane)
         event = call = saved = None
         try:
@@ -120,14 +122,16 @@ class OpFollower:
         step = parent.step if parent else self._step_outside(builds_graph)
         name = operator.name
         if operator.depends_on_context:
-            name = operator.name_in_context(args, parent and parent.node.site.op, ops.last_op == "t")
+            name = operator.name_in_context(args, parent.node.site.op if parent else None, ops.last_op == "t")
         ops.last_op = name
-        key = parent and parent.node, name
+        key = parent.node if parent else None, name
         site = self._sites.get(key) or self._new_site(parent, name)
         call, repeat, position = None, 0, 0
-        if step and self._wants_nodes and (step.level or step.timing):
+        if step and self._wants_nodes and (step.reads or step.timing):
             call = recorder.enter(lane, step, site, 0, None, (args, kwargs))
             repeat = step.repeats[site]
+            if step.is_observed:
+                recorder.observers.keep_inputs(call, (args, kwargs), may_change=bool(operator.written))
         elif step:
             repeat = step.repeats[site] = step.repeats.get(site, -1) + 1
             position = next(step.positions)
@@ -151,7 +155,7 @@ class OpFollower:
 
     def _new_site(self, parent: Call | None, name: str) -> Site:
         prefix, module = (parent.node.name, parent.node.site.module) if parent else ("", None)
-        site = self._sites[parent and parent.node, name] = self._recorder.names.site(
+        site = self._sites[parent.node if parent else None, name] = self._recorder.names.site(
             f"{prefix}/{name}", "op", module, name
         )
         return site
@@ -168,7 +172,7 @@ class OpFollower:
             tape = tape_of(lane)
             tape.mark(call.sequence, call)
             tape.mark(call.end_sequence, call.parent)
-        if step.level and call.node.selected:
+        if step.reads and call.node.selected:
             ops.unhooked = call, [weakref.ref(tensor) for _, tensor in self._recorder.tensors_in(result)]
 
     def _event_elsewhere(self, ops: OpLane, operator: Operator, graph_node: Any) -> Event:

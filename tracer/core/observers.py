@@ -1,0 +1,127 @@
+"""Hands node events to the program's own code: op hooks and debuggers. They see what `values` would record."""
+
+import abc
+import contextlib
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from tracer.core import source
+from tracer.core.calls import Call
+from tracer.core.nodes import Node
+from tracer.core.steps import Step
+from tracer.protocol.tables import FORWARD, PHASES
+
+if TYPE_CHECKING:
+    from tracer.core.recorder import Recorder
+
+
+@dataclass(frozen=True)
+class NodeView:
+    """One tensor of a node, as a hook or the debugger sees it."""
+
+    name: str
+    op_name: str
+    shape: tuple[int, ...]
+    dtype: str
+    output: int
+    kind: str
+    module: str | None
+    phase: str
+    step: int
+    file: str | None
+    line: int | None
+
+    @property
+    def uid(self) -> str:
+        """A node's name is already unique."""
+        return self.name
+
+
+@dataclass
+class Event:
+    outputs: list[tuple[NodeView, Any]]
+    """In forward, all that the node returned. In backward, the one gradient that has just been computed."""
+    call: Call | None = None
+    inputs: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def node(self) -> NodeView:
+        return self.outputs[0][0]
+
+
+class Observer(abc.ABC):
+    wants_inputs = False
+
+    @abc.abstractmethod
+    def observe(self, event: Event) -> None: ...
+
+
+class Observers:
+    def __init__(self, recorder: "Recorder") -> None:
+        self._recorder = recorder
+        self.all: tuple[Observer, ...] = ()
+        self.defer: Callable[[Exception], None] = lambda error: None
+        """Takes an observer's exception, to raise it where the tracer's own state is whole."""
+        self.are_stale = False
+        """Whether the adapters have yet to learn of a change."""
+
+    def add(self, observer: Observer) -> None:
+        if observer not in self.all:
+            self._change((*self.all, observer))
+
+    def remove(self, observer: Observer) -> None:
+        if observer in self.all:
+            self._change(tuple(other for other in self.all if other is not observer))
+
+    def _change(self, observers: tuple[Observer, ...]) -> None:
+        self.all, self.are_stale = observers, True
+        if not self._recorder.lanes.lane.is_aside:  # from inside an event, hooks cannot come and go
+            self._recorder.apply(self._recorder.settings)
+
+    def keep_inputs(self, call: Call, inputs: Any, parameters: Any = (), may_change: bool = True) -> None:
+        """An in-place node overwrites its input, so a debugger needs a copy from before."""
+        if any(observer.wants_inputs for observer in self.all):
+            with self._aside():
+                found = self._recorder.tensors_in(inputs)
+                kept = [adapter.copy(tensor) if may_change else tensor for adapter, tensor in found]
+            call.inputs = {f"input {index}": tensor for index, tensor in enumerate(kept)} | dict(parameters)
+
+    def after_call(self, call: Call, result: Any) -> None:
+        inputs, call.inputs, call.line = getattr(call, "inputs", {}), {}, source.user_line()
+        tensors = [tensor for _, tensor in self._recorder.tensors_in(result)]
+        if views := [self._view(call.step, call.node, call, FORWARD, *entry) for entry in enumerate(tensors)]:
+            self._deliver(Event(list(zip(views, tensors, strict=True)), call, inputs))
+
+    def tensor(self, step: Step, node: Node, call: Call | None, phase: int, index: int, tensor: Any) -> None:
+        """A gradient, or a parameter's value."""
+        self._deliver(Event([(self._view(step, node, call, phase, index, tensor), tensor)], call))
+
+    def run(self, function: Callable[..., None], *args: Any) -> None:
+        """Runs the program's own code from inside a hook. What that code computes is no node."""
+        if not self._recorder.lanes.lane.is_aside:
+            with self._aside():
+                try:
+                    function(*args)
+                except Exception as error:
+                    self.defer(error)
+
+    def _deliver(self, event: Event) -> None:
+        for observer in self.all:
+            self.run(observer.observe, event)
+
+    def _view(self, step: Step, node: Node, call: Call | None, phase: int, index: int, tensor: Any) -> NodeView:
+        adapter, site = self._recorder.adapter_for(tensor), node.site
+        assert adapter is not None
+        shape, dtype, _ = adapter.form(tensor)
+        file, line = getattr(call, "line", node.source)
+        place = site.kind, site.module, PHASES[phase], step.number, file, line
+        return NodeView(node.name, site.op or site.kind, shape, dtype, index, *place)
+
+    def _aside(self) -> contextlib.ExitStack:
+        lane, stack = self._recorder.lanes.lane, contextlib.ExitStack()
+        stack.callback(setattr, lane, "is_aside", lane.is_aside)
+        lane.is_aside = True
+        for adapter in self._recorder.adapters.values():
+            stack.enter_context(adapter.without_gradients())
+        return stack

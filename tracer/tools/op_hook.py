@@ -1,0 +1,30 @@
+"""`tracer.register_op_hook`."""
+
+from collections.abc import Callable
+from typing import Any
+
+from tracer import session
+from tracer.core.observers import Event, NodeView, Observer
+
+
+class OpHook(Observer):
+    """The handle of a registered callback. A `with` block removes it at its end."""
+
+    def __init__(self, callback: Callable[[NodeView, str, Any], object]) -> None:
+        if not callable(callback):
+            raise TypeError(f"register_op_hook() takes a function of (node, phase, value), not {callback!r:.100}")
+        self._callback = callback
+
+    def observe(self, event: Event) -> None:
+        for node, tensor in event.outputs:
+            self._callback(node, node.phase, tensor)
+
+    def remove(self) -> None:
+        if session.current:
+            session.current.recorder.observers.remove(self)
+
+    def __enter__(self) -> "OpHook":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.remove()
