@@ -40,7 +40,10 @@ class Source:
         return self.retrying(lambda: read_files([file.path for file in self.files(table)], table, where, columns))
 
     def read_with_dask(self, table: str, where: Any) -> Any:
-        import dask.dataframe as dd
+        try:
+            import dask.dataframe as dd
+        except ImportError as error:
+            raise ImportError(f"engine='dask' needs nodetrace's `dask` extra: {error}") from None
 
         def read() -> Any:
             # The live files are read now, since they will be gone by the time that a worker gets to them.

@@ -1,20 +1,29 @@
 """Resident memory of the training process and of its private collector, over 10,000 steps of `tiny`."""
 
+import argparse
 import tempfile
 
 import psutil
 import torch
 from workloads import tiny
 
+import analysis
 import tracer
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--checked", action="store_true", help="in checked mode too")
+    parser.add_argument("--nan", action="store_true", help="with a weight that is NaN from the start")
+    args = parser.parse_args()
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as folder:
         tracer.configure(dir=folder)
         tracer.set_trace_level(1000)
         tracer.set_node_timing(True)
+        tracer.set_checked_mode(args.checked)
         model, step = tiny()
+        if args.nan:
+            next(model.parameters()).detach().zero_().div_(0)
         for number in range(1, 10_001):
             step()
             if number % 1000 == 0:
@@ -23,3 +32,4 @@ if __name__ == "__main__":
                 )
                 print(f"step {number:6,}: trainer {trainer:.1f} MB, collector {collector:.1f} MB", flush=True)
         assert tracer.finish()
+        print(f"{len(analysis.open_run(folder).alarms())} rows of alarms")

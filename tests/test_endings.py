@@ -47,6 +47,7 @@ def processes_in(folder):
         ("exception", 1, ("crashed", "ZeroDivisionError")),
         ("SIGINT", -signal.SIGINT, ("finished", "interrupted")),
         ("SIGTERM", -signal.SIGTERM, ("finished", "terminated")),
+        ("SIGHUP", -signal.SIGHUP, ("finished", "terminated")),
     ],
 )
 def test_the_unfinished_step_is_kept(tmp_path, runtime_dir, ending, status, state):

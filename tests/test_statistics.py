@@ -114,3 +114,16 @@ def test_arrays_that_the_kernel_cannot_walk():
     assert Statistics.unpack(statistics.measure_array(array.astype(">f4"))).abs_sum == 15
     complex_numbers = Statistics.unpack(statistics.measure_array(np.array([3 + 4j, 0, complex("nan")])))
     assert complex_numbers[:9] == pytest.approx((3, 5, 2.5, math.sqrt(12.5), 0, 5, 1, 1, 0))
+
+
+@pytest.mark.parametrize("vectors", [True, False])
+@given(array=arrays().filter(lambda array: array.dtype.name in DTYPES[:4]))
+def test_the_kernel_finds_the_worst_element(vectors, array):
+    flat, strides = array.astype(np.float64), tuple(stride // array.itemsize for stride in array.strides)
+    expected = twin.NAN if np.isnan(flat).any() else twin.INF if np.isinf(flat).any() else twin.FINITE
+    _kernel.choose(vectors)
+    try:
+        for classify in (_kernel.classify, statistics.classify_with_twin):
+            assert classify(array.ctypes.data, DTYPES.index(array.dtype.name), array.shape, strides) == expected
+    finally:
+        _kernel.choose(True)

@@ -5,6 +5,7 @@ from collections import OrderedDict
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import prune
 from torch_support import Apply, Net, batch, steps_of, train
 
 import tracer
@@ -147,3 +148,32 @@ def test_an_interrupted_call_is_forgotten(finished):
     model.act = act
     train(model, 2)
     assert steps_of(finished(), "Net") == [1, 2]
+
+
+def test_a_slice_of_a_sequential_is_part_of_its_model(finished):
+    model = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 2))
+    for _ in range(3):
+        model[:2](batch()).sum().backward()
+    run = finished()
+    assert steps_of(run, "Sequential.1") == [0, 1, 2]
+    assert "Sequential[0..1]" in names(run) and not any("@" in name for name in names(run))
+
+
+def test_pruning_renames_a_parameter(finished):
+    model = train(Net())
+    prune.random_unstructured(model.fc, "weight", 0.5)
+    train(model)
+    run = finished()
+    assert (steps_of(run, "Net.fc.weight", "backward"), steps_of(run, "Net.fc.weight_orig", "backward")) == ([0], [1])
+
+
+def test_a_parameter_outside_any_model_is_noted(finished):
+    model, scale = Net(), nn.Parameter(torch.ones(7))
+    train(model, 2, torch.optim.SGD([*model.parameters(), scale]), loss=lambda output: output.sum() * scale.sum())
+    assert "a parameter of shape [7]" in finished().notes().message.item()
+
+
+def test_a_filter_that_leaves_nothing_is_noted(finished):
+    tracer.configure(include="fc")
+    train(Net(), 2)
+    assert "Names are like Net.head" in finished().notes().message.item()

@@ -179,3 +179,12 @@ def test_functions_and_losses_begin_no_step(finished):
         nn.L1Loss()(metric(batch()), metric(batch()))
     run = finished()
     assert steps_of(run, "metric#2") == steps_of(run, "L1Loss") == [0, 1]
+
+
+def test_every_that_falls_only_on_validation_is_noted(finished):
+    tracer.configure(every=2)
+    model = Net()
+    for _ in range(22):
+        model.eval()(batch())
+        train(model.train())
+    assert list(finished().notes().topic) == ["every misses training"]
