@@ -17,7 +17,8 @@ from processes import peak_bytes
 
 METHODS = ("forward and backward", "tracer.gradcheck", "torch, fast mode", "torch, slow mode")
 CASES = [("right", "float64"), ("right", "float32"), ("wrong", "float64"), ("wrong", "float32")]
-ADDRESS_SPACE_BYTES = 8 << 30
+ALLOWED_BYTES = 1 << 30
+"""PyTorch's slow mode builds the Jacobian, which takes terabytes; so does its fast mode, to describe a failure."""
 
 
 def measure(method, case, dtype, elements):
@@ -46,12 +47,12 @@ def measure(method, case, dtype, elements):
                 return {True: "right", False: "wrong", None: "undecided"}[tracer.gradcheck(Swish.apply, x).ok]
             torch.autograd.gradcheck(Swish.apply, x, fast_mode=method == METHODS[2])
         except RuntimeError as error:
-            return "out of memory" if "allocate" in str(error) else "wrong"
+            return f"out of memory, with {ALLOWED_BYTES >> 30} GiB to use" if "allocate" in str(error) else "wrong"
         return "right"
 
     torch.manual_seed(0)
-    resource.setrlimit(resource.RLIMIT_AS, (ADDRESS_SPACE_BYTES, ADDRESS_SPACE_BYTES))
     run(20)  # imports
+    resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + ALLOWED_BYTES,) * 2)
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before_bytes, began_at = psutil.Process().memory_info().rss, time.perf_counter()
     verdict = run(elements)
@@ -68,6 +69,7 @@ def in_process(*arguments):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--elements", type=int, default=1_000_000)
+    parser.add_argument("--without-torch", action="store_true", help="leave out torch.autograd.gradcheck")
     parser.add_argument("--one", type=json.loads, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.one:
@@ -75,9 +77,9 @@ if __name__ == "__main__":
         sys.exit()
     for case, dtype in CASES:
         print(f"a {case} gradient, {options.elements:,} elements of {dtype}")
-        for method in METHODS:
+        for method in METHODS[:2] if options.without_torch else METHODS:
             seconds, memory_bytes, verdict = in_process(method, case, dtype, options.elements)
             if method == METHODS[0]:
                 plain_bytes = memory_bytes
-            memory = f"{memory_bytes / 1e6:7.1f} MB {memory_bytes / plain_bytes:5.1f}x"
+            memory = f"{memory_bytes / 1e6:7.1f} MB {memory_bytes / max(plain_bytes, 1):5.1f}x"
             print(f"  {method:22} {seconds:7.2f} s {memory}  {verdict}", flush=True)

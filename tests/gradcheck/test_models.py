@@ -272,6 +272,13 @@ def test_an_op_from_torch_library():
     assert report.node == "Sequential.1/cube_it" and "0.667 times" in str(report)
 
 
+def test_an_output_without_a_gradient_beside_others():
+    x = torch.randn(4, 3)
+    assert tracer.gradcheck(lambda x: (x.sin(), x.detach().mean()), x).ok
+    assert tracer.gradcheck(lambda x: torch.native_layer_norm(x, [3], None, None, 1e-5), x).ok
+    assert tracer.gradcheck(lambda x: x.detach().mean(), x).ok is False
+
+
 def test_a_target_needs_no_gradient():
     model, x, target = nn.Linear(3, 1), torch.randn(4, 3), torch.rand(4, 1)
     assert tracer.gradcheck(lambda x, target: (model(x) - target.detach()).square(), x, target).ok
@@ -328,6 +335,8 @@ def test_bad_input(call, error, message):
 
 @pytest.mark.parametrize("nodes", ["module", "op"])
 def test_adds_nothing_to_the_program_s_run(finished, nodes):
+    zeros = torch.zeros(2)
+
     def train(tools):
         torch.manual_seed(0)
         tracer.configure(nodes=nodes)
@@ -348,8 +357,8 @@ def test_adds_nothing_to_the_program_s_run(finished, nodes):
 
     def tools(model, x):
         assert tracer.gradcheck(model, x).ok
-        assert tracer.gradcheck(lambda x: (tracer.step(), x.sqrt()), torch.zeros(2)).ok is None
+        assert tracer.gradcheck(lambda x: (tracer.step(), x.sqrt()), zeros).ok is None
         tracer.save_graph(model, "model.graph", x)
 
     for plain, checked in zip(train(lambda model, x: None), train(tools), strict=True):
-        assert plain.astype(str).equals(checked.astype(str))
+        assert checked.to_csv().splitlines() == plain.to_csv().splitlines()

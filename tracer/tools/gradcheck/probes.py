@@ -95,8 +95,10 @@ def derivative(flat: Flat, direction: Array, step: float) -> tuple[Array, Array,
     return slope, error, norm(rounding)
 
 
-def measure(flat: Flat, direction: Array, step: float, seed: int, rtol: float) -> tuple[Probe, Array]:
-    """The numeric half of a probe, and its `u`, which is 0 at the outputs that it leaves out."""
+def measure(
+    flat: Flat, direction: Array, step: float, seed: int, rtol: float, skipped: Array | bool = False
+) -> tuple[Probe, Array]:
+    """The numeric half of a probe, and its `u`, which is 0 at the outputs that it leaves out or that are `skipped`."""
     slope, error, rounding = derivative(flat, direction, step)
     unusable = ~(np.isfinite(slope) & np.isfinite(error))
     slope[unusable] = error[unusable] = 0
@@ -106,6 +108,7 @@ def measure(flat: Flat, direction: Array, step: float, seed: int, rtol: float) -
         # that is small by chance does not pick the outputs.
         unusable |= error > max(30 * typical(error, 0.25), rtol * probe.slope / math.sqrt(slope.size) / 2)
         slope[unusable] = error[unusable] = 0
+    unusable |= skipped
     upstream = random_weights(slope.size, 2 * seed + 1)
     upstream[unusable] = 0
     if len(flat.output_parts) > 1:  # a small output counts as much as a large one, unless it is only noise

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -25,7 +26,8 @@ def check(name: str, fn: Callable[..., Any], inputs: Sequence[Any], reference: A
         functions = [node for node in parts if node.is_function]
         if reference is not None:
             trusted = _capture(capture, "the reference", reference, inputs, rewind, root.call.varied)[-1]
-            whole = Checked(root.name, _guarded(_compare, problem, TorchProblem(trusted.call, rewind)))
+            pair = [TorchProblem(node.call, rewind, all_outputs=True) for node in (root, trusted)]
+            whole = Checked(root.name, _guarded(_compare, *pair, problem))
             is_gradient_wrong = any(f.ok is False and f.what == "gradient" for f in whole.findings)
             culprits = [_check(node, rewind) for node in functions if is_gradient_wrong]
             return summarize(
@@ -82,11 +84,12 @@ def _check(node: Node, rewind: Rewind) -> Checked:
     return Checked(node.name, findings, node.source)
 
 
-def _compare(problem: TorchProblem, reference: TorchProblem) -> list[Finding]:
+def _compare(problem: TorchProblem, reference: TorchProblem, alone: TorchProblem) -> list[Finding]:
+    """Parameters that the reference lacks are checked by finite differences, on `alone`."""
     if findings := references.compare_outputs(problem, reference):
         return findings
     findings, unpaired = references.compare_gradients(problem, reference)
-    return findings + verdicts.check(problem, unpaired)
+    return findings + _guarded(partial(verdicts.check, only=unpaired), alone)
 
 
 def _guarded(check: Callable[..., list[Finding]], *problems: TorchProblem) -> list[Finding]:

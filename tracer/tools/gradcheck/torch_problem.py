@@ -65,8 +65,10 @@ class BackwardFailed(Exception):
 
 
 class TorchProblem(Problem):
-    def __init__(self, invocation: Invocation, rewind: Rewind) -> None:
-        self._invocation, self._rewind = invocation, rewind
+    """An output without a gradient, beside others that have one, counts only with `all_outputs`."""
+
+    def __init__(self, invocation: Invocation, rewind: Rewind, all_outputs: bool = False) -> None:
+        self._invocation, self._rewind, self._all_outputs = invocation, rewind, all_outputs
         names = input_names(invocation.args, invocation.kwargs, tensors_in)
         inputs = {id(t): t for t in tensors_in((invocation.args, invocation.kwargs)) if id(t) in invocation.varied}
         named = [(names[key], tensor, False) for key, tensor in inputs.items()]
@@ -124,6 +126,8 @@ class TorchProblem(Problem):
             with call.autocast():
                 outputs = tensors_in(call.function(*args, **kwargs))
             outputs = [y for number, y in enumerate(outputs) if is_floating(y) and number not in call.unused]
+            if not self._all_outputs:
+                outputs = [y for y in outputs if y.requires_grad] or outputs
             types = {*map(type_of, self._tensors), *(output.dtype for output in outputs)}
             self.eps = max([EPS64, *(torch.finfo(dtype).eps for dtype in types)])
             twins.clear()

@@ -1,7 +1,7 @@
 """Chooses the step and the precision, and decides: right, wrong, or why neither can be said."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -185,16 +185,30 @@ def _is_whole(probe: Probe, flat: Flat) -> bool:
 def _is_linear(flat: Flat, probe: Probe, rtol: float) -> bool:
     """The median of equal values is smooth along each line, but the slopes along two lines do not add up."""
     step = probe.step / 2
-    for seed in range(4):
-        first, second = flat.direction(seed), flat.direction(seed + 4)
-        if seed % 2:
-            first[::2] = second[1::2] = 0
-        both, upstream = measure(flat, first + second, step, seed, rtol)
-        apart = along(flat, upstream, first, step) + along(flat, upstream, second, step)
-        gap = abs(both.numeric - dot(flat.gradient(upstream), first + second))
-        if abs(apart - both.numeric) > 0.2 * gap + 10 * both.error + rtol * both.signal:
-            return False
-    return True
+
+    def lines(seed: int) -> Iterator[Array]:
+        """Made anew each time, to hold one at a time."""
+        for half in range(2):
+            direction = flat.direction(seed + 4 * half)
+            direction[half::2] *= 1 - seed % 2
+            yield direction
+
+    def adds_up(seed: int, skipped: Array | bool) -> bool:
+        direction = np.add(*lines(seed))
+        both, upstream = measure(flat, direction, step, seed, rtol, skipped)
+        gap = abs(both.numeric - dot(flat.gradient(upstream), direction))
+        del direction
+        apart = sum(along(flat, upstream, line, step) for line in lines(seed))
+        return bool(both.signal or gap or skipped is False) and (
+            abs(apart - both.numeric) <= 0.2 * gap + 10 * both.error + rtol * both.signal
+        )
+
+    def kinked(seed: int) -> Array:
+        """An output may be smooth along the sum, and yet have a plain kink on one of the two lines."""
+        found: Array = np.logical_or(*(measure(flat, line, step, seed, rtol)[1] == 0 for line in lines(seed)))
+        return found
+
+    return all(adds_up(seed, False) or adds_up(seed, kinked(seed)) for seed in range(4))
 
 
 def is_random(flat: Flat, in_backward: bool = False) -> bool:
