@@ -59,9 +59,8 @@ def measure(method, case, dtype, elements):
     return time.perf_counter() - began_at, peak_bytes(os.getpid()) - before_bytes, verdict or ""
 
 
-def in_process(*arguments):
-    # Freed tensors go back to the system at once, so that the resident set is what is in use.
-    env = os.environ | dict(OMP_NUM_THREADS="1", MALLOC_MMAP_THRESHOLD_="131072")
+def in_process(*arguments, **variables):
+    env = os.environ | dict(OMP_NUM_THREADS="1", **variables)
     command = [sys.executable, "-W", "ignore", __file__, "--one", json.dumps(arguments)]
     return json.loads(subprocess.run(command, env=env, stdout=subprocess.PIPE, check=True).stdout)
 
@@ -78,7 +77,10 @@ if __name__ == "__main__":
     for case, dtype in CASES:
         print(f"a {case} gradient, {options.elements:,} elements of {dtype}")
         for method in METHODS[:2] if options.without_torch else METHODS:
-            seconds, memory_bytes, verdict = in_process(method, case, dtype, options.elements)
+            arguments = method, case, dtype, options.elements
+            seconds, _, verdict = in_process(*arguments)
+            # Freed tensors go back to the system at once, which is slow, so that the resident set is what is in use.
+            memory_bytes = in_process(*arguments, MALLOC_MMAP_THRESHOLD_="131072")[1]
             if method == METHODS[0]:
                 plain_bytes = memory_bytes
             memory = f"{memory_bytes / 1e6:7.1f} MB {memory_bytes / max(plain_bytes, 1):5.1f}x"

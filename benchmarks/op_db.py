@@ -49,33 +49,55 @@ def torch_accepts(op, function, tensors):
         return False
 
 
-def verdicts(ops, dtype, count):
-    """Yields each op's name with gradcheck's report, on the samples that PyTorch accepts."""
+def planted(function):
+    """The same function, whose gradients are 1% too large."""
+
+    def faulty(*tensors):
+        outputs = tuple(output.clone() for output in function(*tensors))
+        for output in outputs:
+            if output.requires_grad:
+                output.register_hook(lambda gradient: None if gradient is None else 1.01 * gradient)
+        return outputs
+
+    return faulty
+
+
+def verdicts(ops, dtype, count, plant=False):
+    """Yields each op's name with gradcheck's report, on the samples that PyTorch accepts.
+
+    With `plant`, only on those that it then rejects: a gradient of 0 stays right.
+    """
     for op in ops:
         if op.supports_autograd and dtype in op.supported_backward_dtypes("cpu"):
             torch.manual_seed(0)
             for function, tensors in cases(op, dtype, count):
-                if all(t.layout == torch.strided for t in tensors) and torch_accepts(op, function, tensors):
-                    yield op.full_name, tracer.gradcheck(function, *tensors)
+                if any(t.layout != torch.strided for t in tensors) or not torch_accepts(op, function, tensors):
+                    continue
+                if not (plant and torch_accepts(op, planted(function), tensors)):
+                    yield op.full_name, tracer.gradcheck(planted(function) if plant else function, *tensors)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--dtype", default="float64", choices=["float64", "float32", "complex128"])
     parser.add_argument("--samples", type=int, default=3, help="for each op; 0 for all")
+    parser.add_argument("--plant", action="store_true", help="make each gradient 1%% too large; none may pass")
     parser.add_argument("ops", nargs="*", help="names; all by default")
     options = parser.parse_args()
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     chosen = [op for op in op_db if not options.ops or op.full_name in options.ops]
+    if unknown := set(options.ops) - {op.full_name for op in chosen}:
+        parser.error(f"op_db has no {', '.join(sorted(unknown))}")
     counts, names = collections.Counter(), set()
-    for name, report in verdicts(chosen, getattr(torch, options.dtype), options.samples):
+    for name, report in verdicts(chosen, getattr(torch, options.dtype), options.samples, options.plant):
         counts[report.ok] += 1
         names.add(name)
-        if not report.ok:
+        if report.ok is not (not options.plant):
             print(f"{name}: {report}", flush=True)
     print(
-        f"{options.dtype}: of {counts.total():,} samples of {len(names)} ops that torch.autograd.gradcheck accepts, "
+        f"{options.dtype}: of {counts.total():,} samples of {len(names)} ops that torch.autograd.gradcheck "
+        f"{'rejects' if options.plant else 'accepts'}, "
         f"{counts[True]:,} passed, {counts[None]:,} were undecided and {counts[False]:,} were blamed"
     )
-    sys.exit(bool(counts[False]))
+    sys.exit(bool(counts[options.plant]))

@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -39,10 +40,12 @@ def graph(
     if source and "*" in source and not os.path.exists(source):
         source, include = None, [source, *include]
     alarms: list[dict[str, Any]] = []
-    if source and (os.path.isfile(source) or (os.sep in source and not _is_run(source, dir))):
+    if source and os.path.isfile(source):
+        if rank is not None:
+            raise ValueError(f"--rank is for a run, and {source} is a file")
         found = analysis.load_graph(source)
     else:
-        run = analysis.open_run(dir, source)
+        run = _open_run(source, dir)
         alarms = [] if node is None else _alarms_at(run, node, rank)
         found = run.graph(alarms[0]["rank"] if alarms else min(run.info.ranks) if rank is None else rank)
     if not found.nodes and not alarms:
@@ -58,10 +61,15 @@ def graph(
             say(line)
 
 
-def _is_run(name: str, dir: Any) -> bool:
+def _open_run(name: str | None, dir: Path | None) -> "Run":
     import analysis
 
-    return bool((analysis.list_runs(dir).name == name).any())
+    try:
+        return analysis.open_run(dir, name)
+    except analysis.NotFound as error:
+        if name is None:
+            raise
+        raise analysis.NotFound(f"there is no file {name!r}, and {error}") from None
 
 
 def _alarms_at(run: "Run", key: str, rank: int | None) -> list[dict[str, Any]]:
