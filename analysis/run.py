@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Literal, Unpack, cast
 import pandas as pd
 from numpy.typing import NDArray
 
-from analysis import evidence, tensors, timing
+from analysis import evidence, findings, tensors, timing
 from analysis.info import RunInfo, read_info
 from analysis.selection import Filters, select
 from analysis.source import Source
@@ -86,6 +86,10 @@ class Run:
     def timing_summary(self, **filters: Unpack[Filters]) -> pd.DataFrame:
         """Each node's calls and mean times. The node that took the most time of its own comes first."""
         return timing.timing_summary(self._source, filters)
+
+    def findings(self) -> pd.DataFrame:
+        """What looks wrong, worst first, each with its evidence and a next step. A healthy run has no row."""
+        return findings.find(self._source)
 
     def plot_timing(
         self,

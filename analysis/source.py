@@ -11,6 +11,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.dataset as ds
 
+from analysis import progress
 from tracer.protocol import paths
 from tracer.protocol.tables import TABLES
 
@@ -54,15 +55,18 @@ class Source:
     def sql(self, query: str, parameters: Any = None) -> pd.DataFrame:
         def read() -> pd.DataFrame:
             with duckdb.connect(config={"memory_limit": _SQL_MEMORY}) as connection:
-                connection.execute("SET enable_progress_bar = false")
+                connection.execute("SET enable_progress_bar_print = false; SET enable_progress_bar = true")
                 for name, table in TABLES.items():
                     if name not in query.lower():
                         continue
                     if files := [glob.escape(str(file.path)) for file in self.files(name)]:
-                        connection.read_parquet(files, hive_partitioning=False).create_view(name)
+                        rows = connection.read_parquet(files, hive_partitioning=False)
+                        newer = [f'NULL AS "{column}"' for column in table.columns if column not in rows.columns]
+                        rows.project(", ".join(["*", *newer])).create_view(name)
                     else:
                         connection.register(name, table.arrow_schema(pa).empty_table())
-                return connection.execute(_quote_values(query), parameters).df()
+                with progress.polling(connection.query_progress, "reading the run"):
+                    return connection.execute(_quote_values(query), parameters).df()
 
         return self.retrying(read)
 

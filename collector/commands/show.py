@@ -32,18 +32,18 @@ def show(
     json: JsonOption = False,
     top: Annotated[int, typer.Option(min=0, help="How many nodes to list; 0 for all. JSON has all.")] = 30,
 ) -> None:
-    """Show one run: its alarms, each node's mean time, slowest first, and what could not be seen."""
+    """Show one run: its alarms and findings, each node's mean time, slowest first, and what could not be seen."""
     import analysis
 
     opened = analysis.open_run(dir, run)
     steps, timing, notes = opened.sql(_STEPS), opened.timing_summary(), opened.notes().drop_duplicates("topic")
     counted = opened.alarms().sort_values("count", kind="stable").groupby(["rank", "alarm_id"], sort=False)
     alarms = counted.head(1).assign(count=counted["count"].transform("max"))
+    findings = opened.findings()
     if json:
         facts = dict(id=opened.id, dir=opened.dir, **dataclasses.asdict(opened.info))
-        print_json(
-            dict(facts, steps=records(steps)[0], timing=records(timing), alarms=records(alarms), notes=records(notes))
-        )
+        tables = dict(timing=timing, alarms=alarms, findings=findings, notes=notes)
+        print_json(dict(facts, steps=records(steps)[0], **{name: records(rows) for name, rows in tables.items()}))
         return
     _print_heading(opened, steps.to_dict("records")[0])
     say()
@@ -52,6 +52,11 @@ def show(
         say(f"alarm {alarm['alarm_id']} ({alarm['kind']}{repeats})")
         for line in [*alarm["message"].split("\n"), ""]:
             say(line)
+    for finding in findings.to_dict("records"):
+        say(f"finding ({finding['kind']}): {finding['message']}")
+        say(f"  evidence  {finding['evidence']}")
+        say(f"  next      {finding['next_step']}")
+        say()
     _print_timing(timing, top)
     if not notes.empty:
         say()

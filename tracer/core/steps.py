@@ -44,6 +44,9 @@ class Step:
         self.loss: float | None = None
         self.loss_scale: float | None = None
         self.skipped_tensors = 0
+        self.idle_since_ns: int | None = None
+        """When the step before ended its training, if it trained."""
+        self.wait_ns: int | None = None
         self.written = False
 
     @property
@@ -99,6 +102,8 @@ class Steps:
             if self.would_begin(entry):
                 self._begin()
             step = self.at_node()
+            if step.idle_since_ns and step.wait_ns is None:
+                step.wait_ns = time.time_ns() - step.idle_since_ns
             if not (can_repeat and step.entries):
                 step.entries.add(entry)
             step.has_training_call |= training
@@ -180,6 +185,7 @@ class Steps:
             number = previous.number + 1 if previous else 0
         self.current = step = Step(number, start_ns)
         step.began_unseen = began_unseen
+        step.idle_since_ns = self._last_event_ns if previous and previous.trained and not began_unseen else None
         self._on_begin(step)
         return step
 
@@ -200,6 +206,7 @@ class Steps:
             level=step.recorded_level,
             dropped_rows=dropped - self._reported_drops,
             skipped_tensors=step.skipped_tensors,
+            wait_ns=step.wait_ns,
         )
         self._rows.add("steps", row)
         self._train_steps += step.trained

@@ -84,7 +84,8 @@ TABLES = {
             "nodes",
             _STEP
             | dict(position="int32", node="string", kind="string", parent="string", inputs="list<string>")
-            | _SOURCE,
+            | _SOURCE
+            | dict(trainable="bool"),
             Priority.FACTS,
         ),
         Table("notes", _STEP | dict(time_ns="int64", topic="string", message="string"), Priority.FACTS),
@@ -119,6 +120,7 @@ TABLES = {
                 level="int64",
                 dropped_rows="int64",
                 skipped_tensors="int64",
+                wait_ns="int64",
             ),
             Priority.FACTS,
         ),

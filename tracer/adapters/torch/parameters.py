@@ -141,7 +141,8 @@ class Parameters:
     def _visit(self, slot: Slot, tensor: torch.Tensor, step: Step) -> None:
         recorder, node, position = self._recorder, slot.node, next(step.positions)
         if not node.announced:
-            recorder.announce(node, step, position, dict(parent=slot.owner.site.name, inputs=[]))
+            facts = dict(parent=slot.owner.site.name, inputs=[], trainable=tensor.requires_grad)
+            recorder.announce(node, step, position, facts)
         if not node.selected:
             slot.unhook()
             return

@@ -1,0 +1,105 @@
+"""A loss that jumps or stops being finite, and the node where that began."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from analysis.findings.survey import Finding, Survey
+
+_MAX_SPIKES = 3
+
+# A jump is measured from the last steps' median, so that a falling loss hides nothing. It must dwarf the earlier jumps
+# (but for the last three, which may be its own beginning) and the run's usual ones, and matter beside the first loss.
+_SPIKES = """
+    WITH jumps AS (
+        SELECT step, rank, loss, arg_min(loss, step) OVER (PARTITION BY rank) AS first_loss,
+            median(loss) OVER (PARTITION BY rank ORDER BY step ROWS BETWEEN 10 PRECEDING AND 1 PRECEDING) AS usual,
+            loss - usual AS jump
+        FROM steps WHERE isfinite(loss)
+    )
+    SELECT step, rank, loss, usual FROM jumps
+    WINDOW earlier AS (PARTITION BY rank ORDER BY step ROWS BETWEEN 500 PRECEDING AND 4 PRECEDING)
+    QUALIFY count(jump) OVER earlier >= 6 AND jump > 4 * max(jump) OVER earlier
+        AND jump > 10 * quantile_cont(abs(jump), 0.6) OVER (PARTITION BY rank)
+        AND jump > abs(usual) / 2 AND jump > abs(first_loss) / 4
+    ORDER BY step, jump DESC LIMIT 1000
+"""
+_FIRST_UNUSUAL = """
+    WITH recent AS (
+        SELECT * FROM values WHERE rank = $rank AND step BETWEEN $low AND $step AND phase = 'forward' AND numel > 0
+    ), usual AS (
+        SELECT node, output, median(rms) AS usual, max(rms) - min(rms) AS spread FROM recent
+        WHERE step IN (SELECT unnest($before)) AND isfinite(rms) GROUP BY ALL HAVING count(*) >= 3
+    )
+    SELECT node, rms, usual FROM recent JOIN usual USING (node, output)
+    WHERE step = $step AND isfinite(rms) AND abs(rms - usual) > 3 * spread + usual / 4 ORDER BY position LIMIT 1
+"""
+# A -inf or a NaN that the node also had in the step before is a mask or padding.
+_FIRST_BAD = """
+    WITH bad AS (
+        SELECT * FROM values WHERE rank = $rank AND step IN ($before, $step) AND nan_count + inf_count > 0
+    )
+    SELECT node, phase, nan_count, inf_count, numel FROM bad AS now WHERE step = $step
+    ORDER BY EXISTS (
+        FROM bad WHERE step = $before AND (node, phase, output) = (now.node, now.phase, now.output)
+            AND (nan_count > 0 OR now.nan_count = 0)
+    ), position LIMIT 1
+"""
+
+
+def not_finite(survey: Survey) -> Iterator[Finding]:
+    bad = survey.steps[survey.steps.bad_loss | survey.steps.bad_gradient]
+    for at in bad.head(1).to_dict("records"):
+        step, rank, what = at["step"], at["rank"], "The loss" if at["bad_loss"] else "A parameter's gradient"
+        evidence = f"{bad.step.nunique():,} of {survey.steps.step.nunique():,} training steps have a NaN or an Inf."
+        node = None
+        for first in survey.rows(_FIRST_BAD, step=step, rank=rank, before=[-1, *_steps_before(survey, at)][-1]):
+            node = first.node
+            evidence += (
+                f" The first is in the {'gradient' if first.phase == 'backward' else 'value'} of {node}: "
+                f"{first.nan_count:,} NaN and {first.inf_count:,} Inf among {first.numel:,} elements."
+            )
+        has_alarm = survey.rows("SELECT 1 FROM alarms WHERE kind IN ('nan', 'inf') LIMIT 1")
+        yield Finding(
+            "not_finite",
+            f"{what} stops being finite in step {step}{f', first at {node}' if node else ''}.",
+            evidence,
+            "The run's alarm names the op and its line."
+            if has_alarm
+            else "Run again with tracer.set_checked_mode(True), which names the op and its line.",
+            node,
+            step,
+            rank,
+        )
+
+
+def spikes(survey: Survey) -> Iterator[Finding]:
+    beginnings: list[Any] = []
+    for spike in survey.rows(_SPIKES):
+        if not beginnings or spike.step > beginnings[-1].step + 20:
+            beginnings.append(spike)
+    for spike in beginnings[:_MAX_SPIKES]:
+        step, rank, steps, node = spike.step, spike.rank, survey.steps, None
+        evidence = f"It is {spike.loss:.4g}, after about {spike.usual:.4g}."
+        before = _steps_before(survey, dict(step=step, rank=rank))
+        if len(before) < 3 or not steps.has_values[(steps.step == step) & (steps["rank"] == rank)].any():
+            next_step = "Record this step and those before it at level 1000 to see the node where it began."
+        elif found := survey.rows(_FIRST_UNUSUAL, step=step, rank=rank, before=before, low=before[0]):
+            node = found[0].node
+            evidence += (
+                f" The first unusual node is {node}, with an rms of {found[0].rms:.3g}, not {found[0].usual:.3g}."
+            )
+            next_step = (
+                "The update before this step moved it: check the learning rate there, and clip the gradients."
+                if survey.nodes.kind.get(node) == "parameter"
+                else "Look at what this node was given in this step, starting with the batch."
+            )
+        else:
+            evidence += " No node's output is of an unusual size."
+            next_step = "Look at this batch's targets, and at the code of the loss."
+        message = f"The loss spikes in step {step}{f', beginning at {node}' if node else ''}."
+        yield Finding("loss_spike", message, evidence, next_step, node, step, rank)
+
+
+def _steps_before(survey: Survey, at: dict[Any, Any]) -> list[int]:
+    steps = survey.steps
+    return steps.step[steps.has_values & (steps.step < at["step"]) & (steps["rank"] == at["rank"])].tail(20).tolist()
