@@ -5,7 +5,8 @@ run.plot_timing()
 """
 
 from analysis.catalog import list_runs, open_run
+from analysis.comparison import diff
 from analysis.errors import NotFound
 from analysis.run import Run
 
-__all__ = ["NotFound", "Run", "list_runs", "open_run"]
+__all__ = ["NotFound", "Run", "diff", "list_runs", "open_run"]

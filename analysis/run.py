@@ -1,24 +1,22 @@
 """One run: its tables, its tensors and its plots."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Unpack, cast
+from typing import Any, Literal, Unpack, cast
 
 import pandas as pd
 from numpy.typing import NDArray
 
-from analysis import evidence, findings, tensors, timing
+from analysis import display, evidence, findings, fusion, tensors, timing
 from analysis.info import RunInfo, read_info
+from analysis.plots import Plots
 from analysis.selection import Filters, select
 from analysis.source import Source
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
 
 Engine = Literal["pandas", "dask"]
 _EXECUTION_ORDER = ("step", "rank", "position", "output", "time_ns", "offset_bytes")
 
 
-class Run:
+class Run(Plots):
     """Each table is a method. It takes the filters `steps`, `nodes`, `phase` and `rank`, applied before loading."""
 
     def __init__(self, source: Source) -> None:
@@ -29,6 +27,9 @@ class Run:
 
     def __repr__(self) -> str:
         return f"<Run {self.id}{f' {self.name!r}' if self.name else ''} in {self.dir}>"
+
+    def _repr_html_(self) -> str:
+        return display.as_html(self)
 
     @property
     def info(self) -> RunInfo:
@@ -91,26 +92,9 @@ class Run:
         """What looks wrong, worst first, each with its evidence and a next step. A healthy run has no row."""
         return findings.find(self._source)
 
-    def plot_timing(
-        self,
-        ax: "Axes | None" = None,
-        *,
-        time: Literal["self", "total"] = "self",
-        top: int = 8,
-        **filters: Unpack[Filters],
-    ) -> "Axes":
-        """The time of the `top` slowest nodes in each step."""
-        from analysis import plots
-
-        return plots.plot_timing(self._source, ax, time, top, filters)
-
-    def plot_values(
-        self, ax: "Axes | None" = None, *, statistic: str = "abs_sum", top: int = 8, **filters: Unpack[Filters]
-    ) -> "Axes":
-        """A column of `values` in each step, for the first output of the `top` nodes where it is largest."""
-        from analysis import plots
-
-        return plots.plot_values(self._source, ax, statistic, top, filters)
+    def fusion_candidates(self, *, rank: int = 0, min_launch_share: float = 0.5) -> pd.DataFrame:
+        """Chains of small elementwise ops, by the time that fusing them would save in a step. Needs timed op nodes."""
+        return fusion.candidates(self._source, rank, min_launch_share)
 
     def _table(self, table: str, engine: Engine, filters: Filters) -> pd.DataFrame:
         if engine not in ("pandas", "dask"):

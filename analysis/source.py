@@ -52,23 +52,32 @@ class Source:
 
         return self.retrying(read)
 
-    def sql(self, query: str, parameters: Any = None) -> pd.DataFrame:
+    def sql(
+        self, query: str, parameters: Any = None, beside: "Source | None" = None, **frames: pd.DataFrame
+    ) -> pd.DataFrame:
+        """The query may also read `frames`, and the tables of the run `beside` this one as `TABLE_b`."""
+
         def read() -> pd.DataFrame:
             with duckdb.connect(config={"memory_limit": _SQL_MEMORY}) as connection:
                 connection.execute("SET enable_progress_bar_print = false; SET enable_progress_bar = true")
-                for name, table in TABLES.items():
-                    if name not in query.lower():
-                        continue
-                    if files := [glob.escape(str(file.path)) for file in self.files(name)]:
-                        rows = connection.read_parquet(files, hive_partitioning=False)
-                        newer = [f'NULL AS "{column}"' for column in table.columns if column not in rows.columns]
-                        rows.project(", ".join(["*", *newer])).create_view(name)
-                    else:
-                        connection.register(name, table.arrow_schema(pa).empty_table())
+                for name in filter(query.lower().__contains__, TABLES):
+                    self._create_view(connection, name, name)
+                    if beside:
+                        beside._create_view(connection, name, f"{name}_b")
+                for name, frame in frames.items():
+                    connection.register(name, frame)
                 with progress.polling(connection.query_progress, "reading the run"):
                     return connection.execute(_quote_values(query), parameters).df()
 
         return self.retrying(read)
+
+    def _create_view(self, connection: duckdb.DuckDBPyConnection, table: str, view: str) -> None:
+        if files := [glob.escape(str(file.path)) for file in self.files(table)]:
+            rows = connection.read_parquet(files, hive_partitioning=False)
+            newer = [f'NULL AS "{column}"' for column in TABLES[table].columns if column not in rows.columns]
+            rows.project(", ".join(["*", *newer])).create_view(view)
+        else:
+            connection.register(view, TABLES[table].arrow_schema(pa).empty_table())
 
 
 def dataset(files: list[Path], table: str) -> Any:

@@ -17,6 +17,7 @@ def examples():
 
     address = dict(run="r-1", stream="0" * 16, rank=0)
     cells = {"string": "text", "float64": 0.5, "list<int64>": [1, 2], "list<string>": ["a==1"], "binary": None}
+    cells["bool"] = True
     found = [
         [messages.header("info")],
         [messages.header("ranks")],

@@ -17,7 +17,7 @@ def test_the_public_surface():
         *("set_trace_level", "set_node_timing", "set_checked_mode", "configure", "watch", "step", "node"),
         *("current_run", "flush", "finish", "expect_shape", "mark_gaps", "AlarmError"),
     }
-    assert sorted(analysis.__all__) == ["NotFound", "Run", "list_runs", "open_run"]
+    assert sorted(analysis.__all__) == ["NotFound", "Run", "diff", "list_runs", "open_run"]
 
 
 def test_import_starts_and_loads_nothing(tmp_path):

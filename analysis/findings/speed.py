@@ -42,7 +42,9 @@ _SLOW_NODES = f"""
 # Without the longest twentieth of the waits, which are the ends of epochs and the checkpoints.
 _WAITS = f"""
     WITH usual AS (
-        FROM ({_SETTLED}) WHERE wait_ns IS NOT NULL AND train_step IS NOT NULL
+        SELECT rank, wait_ns, before_ns AS duration_ns
+        FROM (SELECT *, lag(duration_ns) OVER (PARTITION BY rank ORDER BY step) AS before_ns FROM steps)
+        WHERE wait_ns IS NOT NULL AND train_step >= 2
         QUALIFY row_number() OVER (PARTITION BY rank ORDER BY wait_ns DESC) > 1 + count(*) OVER (PARTITION BY rank) / 20
     )
     SELECT rank, avg(wait_ns) AS wait_ns, avg(duration_ns) AS duration_ns FROM usual

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from collector.commands import deliver, prune, replay, runs, serve, set, show, status
+from collector.commands import deliver, diff, prune, replay, runs, serve, set, show, status
 from collector.commands.terminal import complain
 
 app = typer.Typer(
@@ -16,6 +16,7 @@ app = typer.Typer(
 )
 for command in (serve.serve, runs.runs, show.show, replay.replay, set.set, status.status, prune.prune, deliver.deliver):
     app.command()(command)
+app.command()(diff.diff)
 
 
 def main() -> None:

@@ -34,7 +34,7 @@ def print_json(value: Any) -> None:
 
 
 def records(frame: "pd.DataFrame") -> list[dict[str, Any]]:
-    return list(json.loads(frame.to_json(orient="records", date_format="iso")))
+    return list(json.loads(frame.to_json(orient="records", date_format="iso", double_precision=15)))
 
 
 def print_table(columns: Sequence[str], rows: Iterable[Sequence[str]], left: Sequence[str]) -> None:

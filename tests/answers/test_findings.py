@@ -60,7 +60,7 @@ def vanishing():
 
 def exploding_over_steps():
     model = mlp(nn.Identity)
-    fit(model, 6, sgd(model, 2), loss=lambda out, y: F.mse_loss(out, F.one_hot(y, 4).float()))
+    fit(model, 6, sgd(model, 10), loss=lambda out, y: F.mse_loss(out, F.one_hot(y, 4).float()))
 
 
 def exploding_backward():
@@ -214,7 +214,7 @@ def test_a_straggler_under_ddp(tmp_path, shared_daemon, place):
         """,
     )
     torchrun = (sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", 2)
-    run_command(*torchrun, "-m", "tracer", "--timing", "--run", f"lag in {place}", script, place)
+    run_command(*torchrun, "-m", "tracer", "--timing", script, place, env={"TRACER_RUN": f"lag in {place}"})
     found = analysis.open_run(shared_daemon.store, f"lag in {place}").findings()
     assert found[["kind", "node", "rank"]].iloc[0].tolist() == ["straggler", "Net" if place == "node" else None, 1]
 

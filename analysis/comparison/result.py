@@ -1,0 +1,114 @@
+"""What a comparison found, as data and as text."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+
+from analysis.units import duration
+from tracer.protocol.text import printable
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_LISTED = 10
+
+
+@dataclass(frozen=True)
+class Divergence:
+    step: int
+    """A's step. `step_b` is B's, and both have this `train_step`."""
+    phase: str
+    node: str | None
+    """None if only the loss differs."""
+    output: int
+    position: int
+    rank: int
+    step_b: int
+    train_step: int | None
+    difference: float
+    """Relative to the tensor's size; infinite if shapes or the counts of NaN and Inf differ."""
+    evidence: str
+
+    @classmethod
+    def at(
+        cls, pair: Any, phase: str, node: str | None, output: int, position: int, difference: float, evidence: str
+    ) -> "Divergence":
+        train_step = None if pd.isna(pair["train_step"]) else int(pair["train_step"])
+        place = pair["step"], phase, node, output, position, pair["rank"], pair["step_b"], train_step
+        return cls(*place, math.inf if math.isnan(difference) else difference, evidence)
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Diff:
+    labels: tuple[str, str]
+    rtol: float
+    first: Divergence | None
+    growth: pd.DataFrame
+    """For each pair of steps: the tensors `compared`, those `differing`, the `largest` difference, and both losses."""
+    only_a: list[str]
+    only_b: list[str]
+    changed: pd.DataFrame
+    """Nodes whose op, shape or dtype differs."""
+    slower: pd.DataFrame
+    setup: pd.DataFrame
+    """Differences in the command line, versions, commit and host."""
+
+    @property
+    def differs(self) -> bool:
+        """Whether the values or the graphs do. Times and set-up do not count."""
+        return bool(self.first or self.only_a or self.only_b or len(self.changed))
+
+    def plot(self, ax: "Axes | None" = None) -> "Axes":
+        """How the difference grows."""
+        from analysis.plots import lines
+
+        return lines.plot_difference(self, ax)
+
+    def __repr__(self) -> str:
+        return "\n".join(map(printable, self._lines()))
+
+    def _lines(self) -> Iterator[str]:
+        yield from (f"A  {self.labels[0]}", f"B  {self.labels[1]}", "")
+        yield from self._parting(self.first) if self.first else [self._agreement()]
+        sections = {
+            "only in A": self.only_a,
+            "only in B": self.only_b,
+            "changed": [f"{node}: {what} {a} -> {b}" for node, what, a, b in self.changed.to_numpy()],
+            "slower in B": [
+                f"{node}, {phase}: {duration(a)} -> {duration(b)}" for node, phase, a, b, _ in self.slower.to_numpy()
+            ],
+            "set-up": [f"{what}: {a or 'none'} -> {b or 'none'}" for what, a, b in self.setup.to_numpy()],
+        }
+        for title, lines in sections.items():
+            if lines:
+                yield from ("", title, *(f"  {line}" for line in lines[:_LISTED]))
+                yield from [f"  and {len(lines) - _LISTED:,} more"] * (len(lines) > _LISTED)
+
+    def _agreement(self) -> str:
+        steps, tensors = self.growth.step.nunique(), self.growth.compared.sum()
+        if tensors:
+            return f"no difference above rtol={self.rtol:g} in {tensors:,} tensors of {steps:,} steps"
+        if self.growth.loss.notna().any() and self.growth.loss_b.notna().any():
+            return f"the losses of {steps:,} steps agree; record both runs at level 1000 to compare their nodes"
+        return "no values to compare: the runs share no step that both recorded at level 1000"
+
+    def _parting(self, first: Divergence) -> Iterator[str]:
+        place = f"step {first.step}" + f" (B's step {first.step_b})" * (first.step != first.step_b)
+        place += f", rank {first.rank}" * (self.growth["rank"].nunique() > 1)
+        what = f"{first.phase}, {first.node}" if first.node else "the loss"
+        yield f"first difference: {place}, {what}{f', output {first.output}' * (first.output > 0)}"
+        size = f"The relative difference is {first.difference:.2g}, above rtol={self.rtol:g}."
+        yield f"  {first.evidence} {size}" if math.isfinite(first.difference) else f"  {first.evidence}"
+        later = self.growth[(self.growth.step >= first.step) & (self.growth["rank"] == first.rank)]
+        if (later := later[later.compared > 0]).empty:
+            yield "  Record both runs at level 1000 to see the node."
+            return
+        yield from ("", f"  {'step':>8}  {'tensors that differ':>19}  {'largest':>8}  {'loss A':>10}  {'loss B':>10}")
+        # Steps ever further apart, since a difference tends to grow by a factor in each.
+        for row in later.iloc[sorted({round(len(later) ** (at / 6)) - 1 for at in range(7)})].to_dict("records"):
+            losses = "".join(f"  {row[name]:>10.6g}" for name in ("loss", "loss_b") if pd.notna(row[name]))
+            counts = f"{row['differing']:,} of {row['compared']:,}"
+            yield f"  {row['step']:>8}  {counts:>19}  {row['largest']:>8.2g}{losses}"

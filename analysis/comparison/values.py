@@ -1,0 +1,102 @@
+"""Compares two runs' statistics in the database, a stretch of steps at a time, and then their full tensors."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from analysis import progress
+from analysis.comparison import tensors
+from analysis.comparison.pairing import Pairing
+from analysis.comparison.result import Divergence
+
+_STRETCH_ROWS = 500_000
+
+# Several backward passes in one step leave several rows for a tensor, so rows are first added up.
+_SIDE = """
+    SELECT pair, node, phase, output, min(position) AS position, sum(numel) AS numel, sum(nan_count) AS nans,
+        sum(inf_count) AS infs, sum(fingerprint) AS fingerprint, sum(abs_sum) AS abs_sum, avg(mean) AS mean,
+        max(rms) AS rms, min("min") AS low, max("max") AS high
+    FROM {table} AS rows JOIN pairs ON (rows.step, rows.rank) = (pairs.step{side}, pairs.rank{side})
+    WHERE rows.step BETWEEN $low{side} AND $high{side} GROUP BY ALL
+"""
+_DIFFERENCES = f"""
+    WITH gaps AS (
+        SELECT pair, node, phase, output, a.position, a.rms, b.rms AS rms_b,
+            CASE WHEN a.numel != b.numel THEN format('It has {{:,}} elements in A, and {{:,}} in B.', a.numel, b.numel)
+                WHEN (a.nans, a.infs) != (b.nans, b.infs) THEN format(
+                    'It has {{:,}} NaN and {{:,}} Inf in A, and {{:,}} and {{:,}} in B.', a.nans, a.infs, b.nans, b.infs)
+            END AS mismatch,
+            greatest(a.rms, b.rms) AS size, greatest(-a.low, a.high, -b.low, b.high) AS peak,
+            greatest(abs(a.abs_sum - b.abs_sum) / a.numel, abs(a.mean - b.mean), abs(a.rms - b.rms)) AS bulk_gap,
+            greatest(bulk_gap, abs(a.fingerprint - b.fingerprint) / sqrt(a.numel)) AS gap,
+            greatest(abs(a.low - b.low), abs(a.high - b.high)) AS peak_gap,
+            CASE WHEN mismatch IS NOT NULL THEN 'inf'::DOUBLE WHEN size = 0 OR NOT isfinite(size) THEN 0
+                ELSE greatest(if(gap > $atol, gap / size, 0), if(peak_gap > $atol, peak_gap / peak, 0))
+            END AS difference
+        FROM ({_SIDE.format(table='"values"', side="")}) AS a JOIN ({_SIDE.format(table="values_b", side="_b")}) AS b
+        USING (pair, node, phase, output)
+    )
+    SELECT pair, count(*) AS compared, count(*) FILTER (difference > $rtol) AS differing, max(difference) AS largest,
+        arg_min(
+            {{'node': node, 'phase': phase, 'output': output, 'position': position, 'difference': difference,
+                'mismatch': mismatch, 'rms': rms, 'rms_b': rms_b, 'bulk': bulk_gap / size}},
+            (position::BIGINT << 32) + output
+        ) FILTER (difference > $rtol) AS first
+    FROM gaps GROUP BY pair
+"""
+
+
+def compare(pairing: Pairing, rtol: float, atol: float) -> tuple[Divergence | None, pd.DataFrame]:
+    """The first divergence, and a row for each pair of steps."""
+    steps = pairing.steps.join(_statistics(pairing, rtol, atol))
+    steps = steps.fillna({"compared": 0, "differing": 0}).astype({"compared": int, "differing": int, "largest": float})
+    found = [_divergence(row) for row in steps[steps.differing > 0].head(1).to_dict("records")]
+    earlier = steps[steps.step <= found[0].step] if found else steps
+    for exact in tensors.first_difference(pairing, earlier, rtol, atol):
+        is_its_step = (steps.step == exact.step) & (steps["rank"] == exact.rank)
+        steps.loc[is_its_step, "differing"] = steps.differing.clip(lower=1)
+        steps.loc[is_its_step, "largest"] = steps.largest.clip(lower=exact.difference)
+        found.insert(0, exact)
+    first = min(found, key=lambda at: (at.step, at.rank, at.position, at.output), default=None)
+    is_close = np.isclose(steps.loss.astype(float), steps.loss_b.astype(float), rtol, atol, equal_nan=True)
+    for row in steps[~is_close & steps.train_step.notna() & steps.train_step_b.notna()].head(1).to_dict("records"):
+        evidence = f"The loss is {row['loss']:.7g} in A and {row['loss_b']:.7g} in B."
+        if first is None:
+            difference = abs(row["loss"] - row["loss_b"]) / max(abs(row["loss"]), abs(row["loss_b"]))
+            first = Divergence.at(row, "forward", None, 0, 0, difference, evidence)
+        elif row["step"] < first.step:
+            remark = f" The loss parts earlier, in step {row['step']}, where no recorded node does."
+            first = dataclasses.replace(first, evidence=first.evidence + remark)
+    columns = ["step", "step_b", "train_step", "rank", "compared", "differing", "largest", "loss", "loss_b"]
+    return first, steps[columns]
+
+
+def _statistics(pairing: Pairing, rtol: float, atol: float) -> pd.DataFrame:
+    pairs = pairing.steps[["step", "rank", "step_b", "rank_b"]].reset_index(names="pair")
+    rows = max(source.sql("SELECT count(*) AS n FROM values").n[0] for source in (pairing.a, pairing.b))
+    length = max(_STRETCH_ROWS * len(pairs) // max(rows, 1), 1)
+    parts = []
+    for start in progress.each(range(0, len(pairs), length), "comparing"):
+        part = pairs[start : start + length]
+        bounds = dict(low=part.step.min(), high=part.step.max(), low_b=part.step_b.min(), high_b=part.step_b.max())
+        parameters = {name: int(bound) for name, bound in bounds.items()} | dict(rtol=float(rtol), atol=float(atol))
+        parts.append(pairing.a.sql(_DIFFERENCES, parameters, beside=pairing.b, pairs=part))
+    nothing = pd.DataFrame(columns=["pair", "compared", "differing", "largest", "first"])
+    return pd.concat(parts or [nothing]).set_index("pair")
+
+
+def _divergence(row: dict[Any, Any]) -> Divergence:
+    first = row["first"]
+    if first["mismatch"]:
+        evidence = first["mismatch"]
+    elif first["bulk"] < 1e-6 and first["difference"] > 0.01:
+        evidence = "Its size and mean are equal, and its fingerprint is not: the elements are in another order."
+    else:
+        evidence = f"Its rms is {first['rms']:.7g} in A and {first['rms_b']:.7g} in B."
+        if first["difference"] > 0.01 and np.isclose(first["rms"], first["rms_b"], 1e-6, 0):
+            evidence = "Its size is equal, and its mean and fingerprint are not: signs are flipped."
+    return Divergence.at(
+        row, first["phase"], first["node"], first["output"], first["position"], first["difference"], evidence
+    )

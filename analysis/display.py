@@ -1,0 +1,58 @@
+"""How a run shows itself in a notebook."""
+
+import html
+import shlex
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+
+from analysis.units import duration
+from tracer.protocol.text import printable
+
+if TYPE_CHECKING:
+    from analysis.run import Run
+
+_ROWS = 5
+_FACTS = """
+    SELECT count(DISTINCT step) AS steps, median(duration_ns) AS median_ns, count(loss) AS losses,
+        arg_min(loss, step) AS first_loss, arg_max(loss, step) AS last_loss, max(level) AS level
+    FROM steps
+"""
+_ALARMS = "SELECT arg_min(message, step) AS message FROM alarms GROUP BY rank, alarm_id ORDER BY min((step, position))"
+
+
+def as_html(run: "Run") -> str:
+    info, facts = run.info, run.sql(_FACTS).to_dict("records")[0]
+    summary = [info.state + (f" ({info.reason})" if info.reason else ""), f"{facts['steps']:,} steps"]
+    summary += [f"{len(info.ranks)} ranks"] * (len(info.ranks) > 1)
+    if facts["steps"]:
+        summary += [f"median {duration(facts['median_ns'])}", f"level {facts['level']}"]
+    if facts["losses"]:
+        summary.append(f"loss {facts['first_loss']:.4g} to {facts['last_loss']:.4g}")
+    parts = [
+        f"<p><b>Run {_text(run.name or run.id)}</b>: {_text(', '.join(summary))}<br>",
+        f"<small>{_text(f'{run.id} in {run.dir}')}<br>{_text(shlex.join(info.command))}</small></p>",
+    ]
+    alarms = ["\n".join(map(_text, message.split("\n"))) for message in run.sql(_ALARMS).message]
+    parts += _section("Alarms", [f"<pre>{alarm}</pre>" for alarm in alarms], "run.alarms()")
+    findings = [
+        f"{_text(row.message)}<br><small>{_text(row.evidence)}<br>Next: {_text(row.next_step)}</small>"
+        for row in run.findings().itertuples()
+    ]
+    parts += _section("Findings", findings, "run.findings()") or ["<p>No findings.</p>"]
+    if len(timing := run.timing_summary().head(_ROWS)):
+        times = timing[["forward_self_ns", "backward_self_ns"]].map(lambda ns: "" if pd.isna(ns) else duration(ns))
+        table = pd.concat([timing.node.map(printable), timing.share.map("{:.0%}".format), times], axis=1)
+        parts.append(table.set_axis(["slowest nodes", "share", "forward", "backward"], axis=1).to_html(index=False))
+    parts += _section("Notes", list(map(_text, run.notes().drop_duplicates("topic").message)), "run.notes()")
+    # These classes keep MathJax from reading a name such as $x$ as a formula.
+    return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
+
+
+def _section(title: str, items: list[str], call: str) -> list[str]:
+    more = [f"and {len(items) - _ROWS:,} more in <code>{call}</code>"] * (len(items) > _ROWS)
+    return [f"<b>{title}</b><ul>", *(f"<li>{item}</li>" for item in items[:_ROWS] + more), "</ul>"] if items else []
+
+
+def _text(value: Any) -> str:
+    return html.escape(printable(str(value))).replace("$", "<span>$</span>")

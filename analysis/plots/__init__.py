@@ -1,0 +1,103 @@
+"""A run's `plot_*` methods. Each takes and returns an `Axes`, and loads matplotlib only when it is called."""
+
+from typing import TYPE_CHECKING, Literal, Unpack
+
+from analysis.selection import Filters
+from analysis.source import Source
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+
+class Plots:
+    _source: Source
+
+    def plot_timing(
+        self,
+        ax: "Axes | None" = None,
+        *,
+        time: Literal["self", "total"] = "self",
+        top: int = 8,
+        depth: int | None = None,
+        **filters: Unpack[Filters],
+    ) -> "Axes":
+        """The time of the `top` slowest nodes in each step. A node at `depth` stands for all that it calls."""
+        from analysis.plots import lines
+
+        return lines.plot_timing(self._source, ax, time, top, depth, filters)
+
+    def plot_values(
+        self,
+        ax: "Axes | None" = None,
+        *,
+        statistic: str = "abs_sum",
+        top: int = 8,
+        depth: int | None = None,
+        **filters: Unpack[Filters],
+    ) -> "Axes":
+        """A column of `values` in each step, for the first output of the `top` nodes where it is largest."""
+        from analysis.plots import lines
+
+        return lines.plot_values(self._source, ax, statistic, top, depth, filters)
+
+    def plot_flame(
+        self, ax: "Axes | None" = None, *, step: int | None = None, rank: int = 0, depth: int | None = None
+    ) -> "Axes":
+        """Where one step's time went, each node under its caller. The default is a step of median length."""
+        from analysis.plots import flame
+
+        return flame.plot_flame(self._source, ax, step, rank, depth)
+
+    def plot_heatmap(
+        self,
+        ax: "Axes | None" = None,
+        *,
+        statistic: str = "rms",
+        top: int = 40,
+        depth: int | None = None,
+        **filters: Unpack[Filters],
+    ) -> "Axes":
+        """A column of `values`, or `self_ns` or `total_ns`, by node and step, with the alarms. One phase at a time."""
+        from analysis.plots import heatmap
+
+        return heatmap.plot_heatmap(self._source, ax, statistic, top, depth, filters)
+
+    def plot_gradient_flow(self, ax: "Axes | None" = None, **filters: Unpack[Filters]) -> "Axes":
+        """The size of each layer's gradient, from input to output, in up to five steps across the run."""
+        from analysis.plots import flow
+
+        return flow.plot_gradient_flow(self._source, ax, filters)
+
+    def plot_histogram(
+        self, node: str, step: int, phase: str = "forward", output: int = 0, rank: int = 0, *, ax: "Axes | None" = None
+    ) -> "Axes":
+        """The elements of a tensor from level 1000000."""
+        from analysis.plots import tensor
+
+        return tensor.plot_histogram(self._source, ax, node, step, phase, output, rank)
+
+    def plot_image(
+        self, node: str, step: int, phase: str = "forward", output: int = 0, rank: int = 0, *, ax: "Axes | None" = None
+    ) -> "Axes":
+        """A tensor from level 1000000 as a picture. With more than two axes, its matrices lie side by side."""
+        from analysis.plots import tensor
+
+        return tensor.plot_image(self._source, ax, node, step, phase, output, rank)
+
+    def plot_loss(self, ax: "Axes | None" = None, **filters: Unpack[Filters]) -> "Axes":
+        """The loss in each step, with the alarms."""
+        from analysis.plots import ranks
+
+        return ranks.plot_loss(self._source, ax, filters)
+
+    def plot_system(self, ax: "Axes | None" = None, **filters: Unpack[Filters]) -> "Axes":
+        """Memory and CPU over time."""
+        from analysis.plots import ranks
+
+        return ranks.plot_system(self._source, ax, filters)
+
+    def plot_ranks(self, ax: "Axes | None" = None, **filters: Unpack[Filters]) -> "Axes":
+        """Each rank's mean training step, split into waiting for data, forward, backward and the rest."""
+        from analysis.plots import ranks
+
+        return ranks.plot_ranks(self._source, ax, filters)

@@ -1,0 +1,107 @@
+"""What all plots share: their look, their labels, and the checks of their arguments."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import matplotlib.pyplot as plt
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator, StrMethodFormatter
+
+from analysis.errors import NotFound
+from analysis.selection import Filters, Selection, select
+from analysis.source import Source
+from tracer.protocol.text import printable
+
+POINTS = 500
+ALARM = "#d62728"
+FORWARD, BACKWARD = "#8fb8de", "#f2b880"
+_RECORDED_BY = {"timings": "tracer.set_node_timing(True)", "values": "tracer.set_trace_level(1000)"}
+
+
+def prepare(ax: Axes | None, title: str, x: str, y: str = "", height: float = 4.5) -> Axes:
+    if ax is None:
+        ax = plt.figure(figsize=(10, height), layout="constrained").add_subplot()
+    elif not isinstance(ax, Axes):
+        raise TypeError(f"ax must be a matplotlib Axes, not {ax!r}; give other arguments by name")
+    ax.set_title(printable(title), loc="left", parse_math=False)
+    ax.set(xlabel=x, ylabel=y)
+    ax.spines[["top", "right"]].set_visible(False)
+    ax.set_axisbelow(True)
+    if x == "step":
+        ax.xaxis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True, min_n_ticks=1))
+        ax.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
+    return ax
+
+
+def legend(ax: Axes, handles: Sequence[Any], **place: Any) -> None:
+    """Beside the plot, unless the figure has other plots there."""
+    spec = ax.get_subplotspec()
+    has_neighbours = spec is None or spec.get_topmost_subplotspec().get_gridspec().ncols > 1
+    beside: dict[str, Any] = dict(loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
+    place = place or (dict(loc="best") if has_neighbours else beside)
+    for text in ax.legend(handles, [handle.get_label() for handle in handles], fontsize="small", **place).get_texts():
+        text.set_parse_math(False)
+
+
+def name_rows(ax: Axes, names: Sequence[str], most: int = 50) -> None:
+    """Labels the rows 0, 1, ... from the top, or evenly spaced ones of them."""
+    rows = range(0, len(names), -(-len(names) // most))
+    ax.set_yticks(rows, [shortened(names[row]) for row in rows], fontsize="small", parse_math=False)
+    ax.set_ylim(len(names) - 0.5, -0.5)
+    ax.tick_params(axis="y", length=0)
+
+
+def choose_scale(ax: Axes, y: "pd.Series[float]") -> None:
+    """Logarithmic where one spike or one large node would flatten the rest."""
+    ax.grid(axis="y", alpha=0.25)
+    if y.min() >= 0 and 0 < 10 * y.median() < y.max():
+        ax.set_yscale("log", nonpositive="mask")
+    elif y.min() >= 0:
+        ax.set_ylim(bottom=0)
+
+
+def shortened(name: str, length: int = 48) -> str:
+    name = printable(name)
+    return name if len(name) <= length else f"{name[: length // 3]}…{name[length // 3 - length + 1 :]}"
+
+
+def missing(source: Source, table: str, filters: Any, what: str = "") -> NotFound:
+    among = "".join(f" with {name}={value!r}" for name, value in filters.items() if value is not None)
+    advice = f" {_RECORDED_BY[table]} records them." if table in _RECORDED_BY else ""
+    return NotFound(f"run {source.id} has no {what or table}{among}.{advice}")
+
+
+def check_count(name: str, value: Any, least: int) -> None:
+    if not hasattr(value, "__index__") or operator.index(value) < least:
+        raise ValueError(f"{name} must be {least} or more, not {value!r}")
+
+
+def node_tree(source: Source) -> pd.DataFrame:
+    """Each node's `parent`, and its `depth`: 0 for a model, 1 for what the model calls, and so on."""
+    nodes = source.sql("SELECT node, any_value(parent) AS parent FROM nodes GROUP BY node").set_index("node")
+    depths, above = pd.Series(0, nodes.index), nodes.parent
+    for _ in range(len(nodes)):
+        if above.isna().all():
+            break
+        depths += above.notna()
+        above = above.map(nodes.parent)
+    return nodes.assign(depth=depths)
+
+
+def select_to_depth(source: Source, table: str, filters: Filters, depth: int | None) -> Selection:
+    selection = select(source, table, filters)
+    if depth is not None:
+        check_count("depth", depth, 0)
+        shallow = node_tree(source).query("depth <= @depth").index
+        selection.choices["node"] = list(shallow.intersection(selection.choices.get("node", list(shallow))))
+    return selection
+
+
+def first_alarms(source: Source, filters: Filters) -> pd.DataFrame:
+    where, parameters = select(
+        source, "alarms", Filters(steps=filters.get("steps"), rank=filters.get("rank"))
+    ).for_sql()
+    query = f"SELECT min(step) AS step, arg_min(node, step) AS node FROM alarms WHERE {where} GROUP BY rank, alarm_id"
+    return source.sql(query, parameters)

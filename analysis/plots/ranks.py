@@ -1,0 +1,111 @@
+"""Plots of whole ranks: the loss, memory and CPU, and the parts of a step."""
+
+from typing import Any
+
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.lines import Line2D
+
+from analysis.plots import canvas
+from analysis.selection import Filters, select
+from analysis.source import Source
+
+_NAMED_RANKS = 8
+_PARTS = {"waiting for data": "#c5b0d5", "forward": canvas.FORWARD, "backward": canvas.BACKWARD, "rest": "0.85"}
+
+
+def plot_loss(source: Source, ax: Axes | None, filters: Filters) -> Axes:
+    rows = _thinned(source, "steps", "step", "loss", filters)
+    if rows.empty:
+        raise canvas.missing(source, "steps", filters, "finite loss")
+    ax = canvas.prepare(ax, "Loss per minibatch", "step", "loss")
+    handles = _draw_ranks(ax, rows)
+    where, parameters = select(source, "steps", filters).for_sql()
+    bad = source.sql(f"SELECT min(step) AS step FROM steps WHERE {where} AND NOT isfinite(loss)", parameters).step
+    handles += [ax.axvline(step, color="0.3", linestyle=":", label="first NaN or Inf") for step in bad.dropna()]
+    if len(steps := canvas.first_alarms(source, filters).step):
+        style: dict[str, Any] = dict(color=canvas.ALARM, transform=ax.get_xaxis_transform(), label="alarm")
+        handles += ax.plot(steps, [0.97] * len(steps), "X", markersize=9, **style)
+    if handles:
+        canvas.legend(ax, handles)
+    canvas.choose_scale(ax, rows.y)
+    return ax
+
+
+def plot_system(source: Source, ax: Axes | None, filters: Filters) -> Axes:
+    columns = "rss_bytes / 1e6", "device_memory_bytes / 1e6", "cpu_percent"
+    memory, device, cpu = (_thinned(source, "system", "time_ns", column, filters) for column in columns)
+    if memory.empty:
+        raise canvas.missing(source, "system", filters, "samples of memory and CPU")
+    ax = canvas.prepare(ax, "Memory and CPU", "time (s)", "memory (MB)")
+    twin, handles = ax.twinx(), []
+    lines: list[tuple[Axes, pd.DataFrame, str, dict[str, Any]]] = [
+        (ax, memory, "memory", dict(linewidth=2)),
+        (ax, device, "device memory", dict(linestyle="--")),
+        (twin, cpu, "CPU", dict(linewidth=0.8, linestyle=":", alpha=0.8)),
+    ]
+    for axes, rows, label, style in lines:
+        if len(rows):
+            ranks = _draw_ranks(axes, rows.assign(x=(rows.x - memory.x.min()) / 1e9), **style)
+            handles.append(Line2D([], [], color="0.3" if ranks else "C0", label=label, **style))
+    ax.set_ylim(0, 1.1 * pd.concat([memory.y, device.y]).max())
+    twin.set(ylabel="CPU (% of one core)", ylim=(0, 1.1 * max(100, cpu.y.max())))
+    twin.spines[["top", "left"]].set_visible(False)
+    ax.grid(axis="y", alpha=0.25)
+    canvas.legend(twin, handles + ranks, loc="lower right", ncols=1 + len(ranks) // 4, edgecolor="none")
+    return ax
+
+
+def plot_ranks(source: Source, ax: Axes | None, filters: Filters) -> Axes:
+    where, parameters = select(source, "steps", filters).for_sql()
+    # The first step's set-up would swamp the means of a short run, and so would steps that `every` left untimed.
+    query = f"""
+        WITH in_nodes AS (
+            SELECT step, rank, sum(self_ns) FILTER (phase = 'forward') AS forward_ns,
+                sum(self_ns) FILTER (phase = 'backward') AS backward_ns
+            FROM timings WHERE {where} GROUP BY ALL
+        ), chosen AS (
+            FROM steps LEFT JOIN in_nodes USING (step, rank) WHERE {where}
+            QUALIFY dense_rank() OVER (ORDER BY train_step IS NULL, forward_ns IS NULL, step = 0) = 1
+        )
+        SELECT rank, avg(COLUMNS(['wait_ns', 'forward_ns', 'backward_ns', 'duration_ns'])) / 1e6
+        FROM chosen GROUP BY rank ORDER BY rank
+    """
+    times = source.sql(query, parameters).set_index("rank").astype(float).fillna(0)
+    if times.empty:
+        raise canvas.missing(source, "steps", filters)
+    times = times.rename(columns={"wait_ns": "waiting for data", "forward_ns": "forward", "backward_ns": "backward"})
+    times["rest"] = (times.pop("duration_ns") - times.sum(axis=1)).clip(lower=0)
+    ax = canvas.prepare(ax, "A mean step on each rank", "time (ms)", height=1.8 + 0.3 * min(len(times), 16))
+    lefts, handles = times.cumsum(axis=1) - times, []
+    for part, color in _PARTS.items():
+        if times[part].any():
+            label = "rest: update, other ranks, tracer" if part == "rest" and times.forward.any() else part
+            height = 0.7 if len(times) < 40 else 1
+            handles.append(ax.barh(range(len(times)), times[part], height, lefts[part], color=color, label=label))
+    canvas.name_rows(ax, [f"rank {rank}" for rank in times.index], 16)
+    ax.grid(axis="x", alpha=0.25)
+    canvas.legend(ax, handles)
+    return ax
+
+
+def _thinned(source: Source, table: str, x: str, y: str, filters: Filters) -> pd.DataFrame:
+    where, parameters = select(source, table, filters).for_sql()
+    query = f"""
+        SELECT rank, arg_max(x, abs(y)) AS x, arg_max(y, abs(y)) AS y FROM (
+            SELECT rank, {x} AS x, {y} AS y, ntile({canvas.POINTS}) OVER (PARTITION BY rank ORDER BY {x}) AS part
+            FROM {table} WHERE {where} AND isfinite({y})
+        ) GROUP BY rank, part ORDER BY rank, part
+    """
+    return source.sql(query, parameters)
+
+
+def _draw_ranks(ax: Axes, rows: pd.DataFrame, **style: Any) -> list[Any]:
+    """Returns the legend's entries for the ranks. Many ranks share one colour."""
+    count, handles = rows["rank"].nunique(), []
+    for number, (rank, line) in enumerate(rows.groupby("rank")):
+        color = f"C{number}" if count <= _NAMED_RANKS else "C0"
+        ax.plot(line.x, line.y, **dict(linewidth=1, color=color, marker="." if len(line) < 30 else None) | style)
+        label = f"rank {rank}" if count <= _NAMED_RANKS else f"each of {count:,} ranks"
+        handles.append(Line2D([], [], color=color, linewidth=3, label=label))
+    return [] if count == 1 else handles if count <= _NAMED_RANKS else handles[:1]
