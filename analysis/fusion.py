@@ -59,14 +59,16 @@ def candidates(source: Source, rank: int, min_launch_share: float) -> pd.DataFra
 
 def _with_costs(ops: pd.DataFrame) -> Any:
     """An op's time in a mean step, and the part of it that is its launch: what the run's quickest ops take."""
-    ops = ops.assign(time_ns=0.0, launch_ns=0.0)
-    launch_ns = min(ops.forward[ops.op.isin(_ELEMENTWISE)].quantile(0.25), _MAX_LAUNCH_NS)
-    # A derivative is about two ops.
-    for phase, launches in (("forward", 1), ("backward", 2)):
-        times, rates = ops[phase].fillna(0), ops[f"{phase}_rate"].fillna(0)
-        ops["time_ns"] += times * rates
-        ops["launch_ns"] += times.clip(upper=launches * launch_ns) * rates
-    return ops
+    ceiling_ns = max(_MAX_LAUNCH_NS, ops.forward[ops.op.isin(_VIEWS)].median())  # a view is nothing but a launch
+    launch_ns = min(ops.forward[ops.op.isin(_ELEMENTWISE)].quantile(0.25), ceiling_ns)
+    ops = ops.fillna(dict.fromkeys(["forward", "backward", "forward_rate", "backward_rate"], 0))
+    launch = ops.forward.clip(upper=launch_ns)
+    backward_launch = ops.backward.clip(upper=2 * launch_ns)  # a derivative is about two ops
+    return ops.assign(
+        forward_launch=launch,
+        time_ns=ops.forward * ops.forward_rate + ops.backward * ops.backward_rate,
+        launch_ns=launch * ops.forward_rate + backward_launch * ops.backward_rate,
+    )
 
 
 def _chains(ops: dict[str, Any]) -> list[list[str]]:
@@ -96,11 +98,12 @@ def _chains(ops: dict[str, Any]) -> list[list[str]]:
 
 def _candidate(ops: dict[str, Any], chains: list[list[str]]) -> list[Any]:
     first, nodes = chains[0], [node for chain in chains for node in chain]
-    time_ns, launch_ns = (sum(ops[node][cost] for node in nodes) for cost in ("time_ns", "launch_ns"))
+    costs = "time_ns", "launch_ns", "forward", "forward_launch"
+    time_ns, launch_ns, forward, forward_launch = (sum(ops[node][cost] for node in nodes) for cost in costs)
     source = list(dict.fromkeys(filter(None, (_line(ops[node]) for node in first))))
     saving_ns = launch_ns * (1 - 1 / len(first))  # one launch remains
     names = [ops[node]["op"] for node in first]
-    return [first[0], names, len(chains), time_ns, launch_ns / (time_ns or 1), saving_ns, source, nodes]
+    return [first[0], names, len(chains), time_ns, forward_launch / (forward or 1), saving_ns, source, nodes]
 
 
 def _line(op: dict[str, Any]) -> str | None:

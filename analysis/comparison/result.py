@@ -109,6 +109,6 @@ class Diff:
         yield from ("", f"  {'step':>8}  {'tensors that differ':>19}  {'largest':>8}  {'loss A':>10}  {'loss B':>10}")
         # Steps ever further apart, since a difference tends to grow by a factor in each.
         for row in later.iloc[sorted({round(len(later) ** (at / 6)) - 1 for at in range(7)})].to_dict("records"):
-            losses = "".join(f"  {row[name]:>10.6g}" for name in ("loss", "loss_b") if pd.notna(row[name]))
+            losses = "".join(f"  {row[name]:>10.6g}" for name in ("loss", "loss_b"))
             counts = f"{row['differing']:,} of {row['compared']:,}"
             yield f"  {row['step']:>8}  {counts:>19}  {row['largest']:>8.2g}{losses}"

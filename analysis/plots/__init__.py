@@ -53,14 +53,18 @@ class Plots:
         ax: "Axes | None" = None,
         *,
         statistic: str = "rms",
+        relative: bool = False,
         top: int = 40,
         depth: int | None = None,
         **filters: Unpack[Filters],
     ) -> "Axes":
-        """A column of `values`, or `self_ns` or `total_ns`, by node and step, with the alarms. One phase at a time."""
+        """A column of `values`, or `self_ns` or `total_ns`, by node and step, with the alarms. One phase at a time.
+
+        With `relative`, each node is divided by its median, which shows change where the nodes' sizes differ.
+        """
         from analysis.plots import heatmap
 
-        return heatmap.plot_heatmap(self._source, ax, statistic, top, depth, filters)
+        return heatmap.plot_heatmap(self._source, ax, statistic, relative, top, depth, filters)
 
     def plot_gradient_flow(self, ax: "Axes | None" = None, **filters: Unpack[Filters]) -> "Axes":
         """The size of each layer's gradient, from input to output, in up to five steps across the run."""

@@ -14,6 +14,8 @@ from analysis.selection import Filters, Selection, select
 from analysis.source import Source
 from tracer.protocol.text import printable
 
+ABOVE: dict[str, Any] = dict(loc="lower right", bbox_to_anchor=(1, 1), frameon=False, borderpad=0)
+"""A legend's place where the right side is taken."""
 POINTS = 500
 ALARM = "#d62728"
 FORWARD, BACKWARD = "#8fb8de", "#f2b880"
@@ -79,8 +81,8 @@ def check_count(name: str, value: Any, least: int) -> None:
 
 
 def node_tree(source: Source) -> pd.DataFrame:
-    """Each node's `parent`, and its `depth`: 0 for a model, 1 for what the model calls, and so on."""
-    nodes = source.sql("SELECT node, any_value(parent) AS parent FROM nodes GROUP BY node").set_index("node")
+    """Each node's `parent` and `op`, and its `depth`: 0 for a model, 1 for what the model calls, and so on."""
+    nodes = source.sql("SELECT node, any_value(COLUMNS(['parent', 'op'])) FROM nodes GROUP BY node").set_index("node")
     depths, above = pd.Series(0, nodes.index), nodes.parent
     for _ in range(len(nodes)):
         if above.isna().all():

@@ -39,7 +39,8 @@ def plot_flame(source: Source, ax: Axes | None, step: int | None, rank: int, dep
     rows = source.sql(query, parameters)
     if rows.empty:
         raise canvas.missing(source, "timings", dict(step=step, rank=rank or None))
-    bars = _lay_out(rows, canvas.node_tree(source).parent.dropna().to_dict())
+    tree = canvas.node_tree(source)
+    bars = _lay_out(rows, tree.parent.dropna().to_dict())
     levels, total = bars.level.max() + 1, (bars.left + bars.width).max() or 1
     title = f"Step {step:,}{f', rank {rank}' * (rank > 0)}: each node under its caller"
     ax = canvas.prepare(ax, title, "time in nodes (ms)", height=1.3 + 0.4 * min(levels, 20))
@@ -51,7 +52,7 @@ def plot_flame(source: Source, ax: Axes | None, step: int | None, rank: int, dep
     ax.spines["left"].set_visible(False)
     letters = ax.bbox.width * 72 / ax.figure.dpi / (0.6 * _FONT_POINTS) / total
     for bar in bars[bars.width * letters >= 2].to_dict("records"):
-        if label := _fitting(bar["label"], int(bar["width"] * letters)):
+        if label := _fitting(bar["label"], tree.op.get(bar["node"]), int(bar["width"] * letters)):
             x = bar["left"] + bar["width"] / 2
             ax.text(x, bar["level"], label, ha="center", va="center", fontsize=_FONT_POINTS, parse_math=False)
     canvas.legend(ax, [Patch(color=_COLORS[phase], label=phase) for phase in rows.phase.unique()])
@@ -78,7 +79,10 @@ def _lay_out(rows: pd.DataFrame, parents: dict[Any, str]) -> pd.DataFrame:
     return pd.DataFrame(bars)
 
 
-def _fitting(label: str, letters: int) -> str:
+def _fitting(label: str, op: Any, letters: int) -> str:
+    """With the class where there is room, since a name such as `3` says little."""
+    if isinstance(op, str) and op not in label and len(label) + len(op) + 3 < letters:
+        return f"{label} ({printable(op)})"
     if len(label) < letters:
         return label
     return f"…{label[2 - letters :]}" if letters >= 6 else ""

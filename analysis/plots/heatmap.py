@@ -20,7 +20,7 @@ _NAN_COLOR = "#f4a3c8"
 
 
 def plot_heatmap(
-    source: Source, ax: Axes | None, statistic: str, top: int, depth: int | None, filters: Filters
+    source: Source, ax: Axes | None, statistic: str, relative: bool, top: int, depth: int | None, filters: Filters
 ) -> Axes:
     if statistic not in (*STATISTICS, *_TIMES):
         raise ValueError(f"statistic must be one of {', '.join((*STATISTICS, *_TIMES))}, not {statistic!r}")
@@ -39,7 +39,7 @@ def plot_heatmap(
     query = f"""
         SELECT node, min(step) AS low, max(step) AS high, avg(position) AS position FROM ({points}) GROUP BY node
         ORDER BY min(step) FILTER (bad), avg(position) FILTER (bad),
-            (max(abs(y)) FILTER (isfinite(y)) + 1e-30) / (min(abs(y)) + 1e-30) DESC, node
+            (max(y) FILTER (isfinite(y)) - min(y)) / nullif(avg(abs(y)) FILTER (isfinite(y)), 0) DESC, node
     """
     nodes = source.sql(query, parameters)
     if nodes.empty:
@@ -58,6 +58,8 @@ def plot_heatmap(
     y, bad = (cells.pivot(index="node", columns="start", values=name).reindex(names) for name in ("y", "bad"))
     title = f"{label}, {phase}" + f": the {top} of {len(nodes):,} nodes that change most" * (len(nodes) > top)
     ax = canvas.prepare(ax, title, "step", height=1.8 + 0.17 * min(len(names), 50))
+    if relative:
+        y, label = y.div(y.abs().median(axis=1).replace(0, np.nan), axis=0), f"{label} / the node's median"
     edges = np.append(y.columns, high + 1) - 0.5, np.arange(len(names) + 1) - 0.5
     handles = _fill(ax, edges, y.to_numpy(float), bad.to_numpy(float) > 0, label, statistic)
     canvas.name_rows(ax, names)
@@ -66,7 +68,7 @@ def plot_heatmap(
         style: dict[str, Any] = dict(color=canvas.ALARM, edgecolor="white", clip_on=False, zorder=3, label="alarm")
         handles.append(ax.scatter(alarms.step, rows, 90, marker="X", **style))
     if handles:
-        canvas.legend(ax, handles, loc="lower right", bbox_to_anchor=(1, 1), ncols=3, frameon=False, borderpad=0)
+        canvas.legend(ax, handles, ncols=2, **canvas.ABOVE)
     return ax
 
 

@@ -42,17 +42,19 @@ def plot_system(source: Source, ax: Axes | None, filters: Filters) -> Axes:
     lines: list[tuple[Axes, pd.DataFrame, str, dict[str, Any]]] = [
         (ax, memory, "memory", dict(linewidth=2)),
         (ax, device, "device memory", dict(linestyle="--")),
-        (twin, cpu, "CPU", dict(linewidth=0.8, linestyle=":", alpha=0.8)),
+        (twin, cpu, "CPU", dict(linewidth=0.8, alpha=0.6)),
     ]
+    if not 1 < memory["rank"].nunique() <= _NAMED_RANKS:  # colour is free to tell the two apart
+        lines[-1][-1].update(color="C1", alpha=1)
     for axes, rows, label, style in lines:
         if len(rows):
             ranks = _draw_ranks(axes, rows.assign(x=(rows.x - memory.x.min()) / 1e9), **style)
-            handles.append(Line2D([], [], color="0.3" if ranks else "C0", label=label, **style))
+            handles.append(Line2D([], [], label=label, **dict(color="0.3" if ranks[1:] else "C0") | style))
     ax.set_ylim(0, 1.1 * pd.concat([memory.y, device.y]).max())
     twin.set(ylabel="CPU (% of one core)", ylim=(0, 1.1 * max(100, cpu.y.max())))
     twin.spines[["top", "left"]].set_visible(False)
     ax.grid(axis="y", alpha=0.25)
-    canvas.legend(twin, handles + ranks, loc="lower right", ncols=1 + len(ranks) // 4, edgecolor="none")
+    canvas.legend(twin, handles + ranks, ncols=6, **canvas.ABOVE)
     return ax
 
 

@@ -43,7 +43,7 @@ def plot_image(source: Source, ax: Axes | None, node: str, step: int, phase: str
     else:
         # Those with a NaN or an Inf are sure of a place.
         shown = np.sort(np.argsort(np.isfinite(matrices).all(axis=(1, 2)), kind="stable")[:_MAX_TILES])
-        picture = _tiled(matrices[shown])
+        picture = _tiled(matrices[shown], squeezed.shape[-3] if squeezed.ndim > 3 else None)
         count = f"{len(shown)} of {len(matrices):,}" if len(shown) < len(matrices) else len(shown)
         x, y, (height, width) = f"{count} matrices of {matrices.shape[1]} by {matrices.shape[2]}", "", picture.shape
     ax = canvas.prepare(ax, title, x + _non_finite(array, "in green"), y, height=5)
@@ -51,10 +51,11 @@ def plot_image(source: Source, ax: Axes | None, node: str, step: int, phase: str
     is_signed = finite.min(initial=0) < 0
     peak = float(abs(finite).max(initial=0)) or 1
     norm = CenteredNorm(halfrange=peak) if is_signed else Normalize(0, peak)
-    colors = matplotlib.colormaps["RdBu_r" if is_signed else "magma"].with_extremes(bad="0.6")
+    colors = matplotlib.colormaps["RdBu_r" if is_signed else "magma"].with_extremes(bad="white")
     pixels = colors(norm(picture))
     pixels[~np.isfinite(np.ma.filled(picture, 0))] = matplotlib.colors.to_rgba(_BAD_COLOR)
-    ax.imshow(pixels, aspect="auto", interpolation="nearest", extent=(-0.5, width - 0.5, height - 0.5, -0.5))
+    aspect: Any = "equal" if 1 <= width / height <= 4 else "auto"
+    ax.imshow(pixels, aspect=aspect, interpolation="nearest", extent=(-0.5, width - 0.5, height - 0.5, -0.5))
     ax.figure.colorbar(matplotlib.cm.ScalarMappable(norm, colors), ax=ax, pad=0.02, aspect=30)
     ax.spines[:].set_visible(False)
     for axis in (ax.xaxis, ax.yaxis):
@@ -90,10 +91,11 @@ def _pooled(matrix: NDArray[Any], pixels: int) -> NDArray[Any]:
     return matrix
 
 
-def _tiled(matrices: NDArray[Any]) -> Any:
-    """In rows, in a picture about twice as wide as high. The gaps are masked."""
+def _tiled(matrices: NDArray[Any], channels: int | None) -> Any:
+    """A row for each example if its channels fit, or else a picture about twice as wide as high. Gaps are masked."""
     count, height, width = matrices.shape
     columns = min(max(round(math.sqrt(2 * count * height / width)), 1), count)
+    columns = channels if channels and 4 <= channels <= 16 else columns
     rows = math.ceil(count / columns)
     tiles = [_pooled(matrix, max(_PIXELS // max(rows, columns // 2), 1)) for matrix in matrices]
     height, width = (length + 1 for length in tiles[0].shape)

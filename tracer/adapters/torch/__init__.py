@@ -80,6 +80,8 @@ class TorchAdapter(Adapter):
         return self._checks.mark_gaps(tensor, mark)
 
     def produced(self, producers: dict[Hashable, Any], tensor: torch.Tensor, node: Node) -> None:
+        if node.site.kind != "op" and any(maker.site.kind == "op" for maker in super().sources(producers, tensor)):
+            return  # a module only hands on what an op made
         if not tensor.requires_grad or node.site.kind == "op":
             if not isinstance(tensor, torch.nn.Parameter):  # `swap_tensors` forbids weak references
                 super().produced(producers, tensor, node)
