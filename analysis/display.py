@@ -40,6 +40,8 @@ def as_html(run: "Run") -> str:
         for row in run.findings().itertuples()
     ]
     parts += _section("Findings", findings, "run.findings()") or ["<p>No findings.</p>"]
+    if facts["steps"] and facts["level"] < 1000:
+        parts.append("<p>Most findings need the statistics that <code>tracer.set_trace_level(1000)</code> records.</p>")
     if len(timing := run.timing_summary().head(_ROWS)):
         times = timing[["forward_self_ns", "backward_self_ns"]].map(lambda ns: "" if pd.isna(ns) else duration(ns))
         table = pd.concat([timing.node.map(printable), timing.share.map("{:.0%}".format), times], axis=1)

@@ -20,12 +20,12 @@ def each(items: Iterable[_T], label: str) -> Iterator[_T]:
 
 @contextlib.contextmanager
 def polling(percent: Callable[[], float], label: str) -> Iterator[None]:
-    """For one long call, which another thread can ask how far it is."""
+    """For one long call, which another thread can ask how far it is. A percentage below 0 is unknown."""
     done = threading.Event()
 
     def watch() -> None:
         if not done.wait(DELAY_S):
-            with _bar(label, 0, total=100) as bar:
+            with _bar(label, 0, _FORMAT if percent() >= 0 else "{desc} {elapsed}", total=100) as bar:
                 while not done.wait(0.2):
                     bar.update(max(percent() - bar.n, 0))
 
@@ -38,6 +38,6 @@ def polling(percent: Callable[[], float], label: str) -> Iterator[None]:
         watcher.join()
 
 
-def _bar(label: str, delay_s: float, **options: Any) -> Any:
+def _bar(label: str, delay_s: float, form: str = _FORMAT, **options: Any) -> Any:
     is_seen = sys.stderr.isatty() or "ipykernel" in sys.modules
-    return tqdm(desc=label, delay=delay_s, disable=not is_seen, leave=False, bar_format=_FORMAT, miniters=0, **options)
+    return tqdm(desc=label, delay=delay_s, disable=not is_seen, leave=False, bar_format=form, miniters=0, **options)

@@ -1,5 +1,6 @@
 """Reads one run's Parquet files, live and sealed, while a collector may be replacing them."""
 
+import contextlib
 import glob
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -59,7 +60,8 @@ class Source:
 
         def read() -> pd.DataFrame:
             with duckdb.connect(config={"memory_limit": _SQL_MEMORY}) as connection:
-                connection.execute("SET enable_progress_bar_print = false; SET enable_progress_bar = true")
+                with contextlib.suppress(duckdb.InvalidInputException):  # refused in Jupyter without ipywidgets
+                    connection.execute("SET enable_progress_bar_print = false; SET enable_progress_bar = true")
                 for name in filter(query.lower().__contains__, TABLES):
                     self._create_view(connection, name, name)
                     if beside:

@@ -28,5 +28,7 @@ def test_the_demo(tmp_path):
     output = python(ROOT / "examples/digits.py").stdout
     assert "Digits.conv2" in output
     assert (tmp_path / "timing.png").read_bytes().startswith(b"\x89PNG")
-    loss = analysis.open_run("traces").steps().loss
+    run = analysis.open_run("traces")
+    loss = run.steps().loss
+    assert run.findings().to_dict("records") == []
     assert len(loss) == 150 and loss.iloc[-1] < loss.iloc[0] / 5

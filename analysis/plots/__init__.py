@@ -66,11 +66,16 @@ class Plots:
 
         return heatmap.plot_heatmap(self._source, ax, statistic, relative, top, depth, filters)
 
-    def plot_gradient_flow(self, ax: "Axes | None" = None, **filters: Unpack[Filters]) -> "Axes":
-        """The size of each layer's gradient, from input to output, in up to five steps across the run."""
+    def plot_gradient_flow(
+        self, ax: "Axes | None" = None, *, depth: int | None = None, **filters: Unpack[Filters]
+    ) -> "Axes":
+        """The size of each layer's gradient, from input to output, in up to five steps across the run.
+
+        A layer's is the largest among its parameters. A node at `depth` stands for all the layers inside it.
+        """
         from analysis.plots import flow
 
-        return flow.plot_gradient_flow(self._source, ax, filters)
+        return flow.plot_gradient_flow(self._source, ax, depth, filters)
 
     def plot_histogram(
         self, node: str, step: int, phase: str = "forward", output: int = 0, rank: int = 0, *, ax: "Axes | None" = None
@@ -95,7 +100,7 @@ class Plots:
         return ranks.plot_loss(self._source, ax, filters)
 
     def plot_system(self, ax: "Axes | None" = None, **filters: Unpack[Filters]) -> "Axes":
-        """Memory and CPU over time."""
+        """Memory over time, with the CPU in a strip under it."""
         from analysis.plots import ranks
 
         return ranks.plot_system(self._source, ax, filters)

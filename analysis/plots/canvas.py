@@ -7,7 +7,8 @@ from typing import Any
 import matplotlib.pyplot as plt
 import pandas as pd
 from matplotlib.axes import Axes
-from matplotlib.ticker import MaxNLocator, StrMethodFormatter
+from matplotlib.axis import Axis
+from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter, StrMethodFormatter
 
 from analysis.errors import NotFound
 from analysis.selection import Filters, Selection, select
@@ -41,7 +42,7 @@ def legend(ax: Axes, handles: Sequence[Any], **place: Any) -> None:
     """Beside the plot, unless the figure has other plots there."""
     spec = ax.get_subplotspec()
     has_neighbours = spec is None or spec.get_topmost_subplotspec().get_gridspec().ncols > 1
-    beside: dict[str, Any] = dict(loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
+    beside: dict[str, Any] = dict(loc="upper left", bbox_to_anchor=(1, 1), frameon=False, ncols=len(handles) // 24 + 1)
     place = place or (dict(loc="best") if has_neighbours else beside)
     for text in ax.legend(handles, [handle.get_label() for handle in handles], fontsize="small", **place).get_texts():
         text.set_parse_math(False)
@@ -60,8 +61,18 @@ def choose_scale(ax: Axes, y: "pd.Series[float]") -> None:
     ax.grid(axis="y", alpha=0.25)
     if y.min() >= 0 and 0 < 10 * y.median() < y.max():
         ax.set_yscale("log", nonpositive="mask")
+        label_log_axis(ax.yaxis)
     elif y.min() >= 0:
         ax.set_ylim(bottom=0)
+
+
+def label_log_axis(axis: Axis) -> None:
+    """Within a few powers of ten, 0.2 and 0.5 read better than their scientific forms."""
+    low, high = axis.get_view_interval()
+    if low > 5e-5 and high < min(1e4 * low, 1e6):
+        axis.set_major_locator(LogLocator(subs=(1, 2, 5)) if high > 5 * low else MaxNLocator(5))
+        axis.set_major_formatter(StrMethodFormatter("{x:,g}"))
+        axis.set_minor_formatter(NullFormatter())
 
 
 def shortened(name: str, length: int = 48) -> str:

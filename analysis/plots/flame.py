@@ -5,6 +5,7 @@ from typing import Any
 
 import pandas as pd
 from matplotlib.axes import Axes
+from matplotlib.colors import to_rgba
 from matplotlib.patches import Patch
 
 from analysis.plots import canvas
@@ -14,8 +15,8 @@ from tracer.protocol.text import printable
 
 _COLORS = {"forward": canvas.FORWARD, "backward": canvas.BACKWARD}
 _FONT_POINTS = 8
-_THINNEST = 1e-3
-"""Of the plot's width. Thinner bars lose their outline, which would hide them."""
+_THINNEST = 5e-3
+"""Of the plot's width. An outline would hide thinner bars, so every other one is paler instead."""
 _MEDIAN_STEP = """
     WITH timed AS (
         SELECT step, count(DISTINCT phase) AS phases, sum(self_ns) AS time_ns FROM timings WHERE {where} GROUP BY step
@@ -45,8 +46,9 @@ def plot_flame(source: Source, ax: Axes | None, step: int | None, rank: int, dep
     title = f"Step {step:,}{f', rank {rank}' * (rank > 0)}: each node under its caller"
     ax = canvas.prepare(ax, title, "time in nodes (ms)", height=1.3 + 0.4 * min(levels, 20))
     for (level, phase), row in bars.groupby(["level", "phase"]):
-        outlines = (row.width > _THINNEST * total) * 0.6
-        style: dict[str, Any] = dict(facecolor=_COLORS[str(phase)], edgecolor="white", linewidth=list(outlines))
+        is_wide = (row.width > _THINNEST * total).to_numpy()
+        colors = [to_rgba(_COLORS[str(phase)], 1 if wide or at % 2 else 0.75) for at, wide in enumerate(is_wide)]
+        style: dict[str, Any] = dict(facecolor=colors, edgecolor="white", linewidth=list(0.6 * is_wide))
         ax.broken_barh(list(zip(row.left, row.width, strict=True)), (float(str(level)) - 0.47, 0.94), **style)
     ax.set(xlim=(0, total), ylim=(levels - 0.5, -0.5), yticks=[])
     ax.spines["left"].set_visible(False)

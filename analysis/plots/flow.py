@@ -1,5 +1,7 @@
 """The gradient's size, layer by layer."""
 
+from typing import Any
+
 import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
@@ -9,14 +11,17 @@ from analysis.selection import Filters, select
 from analysis.source import Source
 
 _STEPS = 5
+_POINTS = 60
+"""With more layers than this, a point is the median of several, and a band shows their range."""
 
 
-def plot_gradient_flow(source: Source, ax: Axes | None, filters: Filters) -> Axes:
+def plot_gradient_flow(source: Source, ax: Axes | None, depth: int | None, filters: Filters) -> Axes:
     if filters.get("phase") not in (None, "backward"):
         raise ValueError(f"gradients are in the phase 'backward', not {filters['phase']!r}")
     where, parameters = select(source, "values", filters | Filters(phase="backward")).for_sql()
     gradients = f"""
-        FROM values JOIN (SELECT DISTINCT node, parent FROM nodes WHERE kind = 'parameter') USING (node)
+        FROM values JOIN (SELECT DISTINCT node, coalesce(parent, node) AS parent FROM nodes WHERE kind = 'parameter')
+            USING (node)
         WHERE {where} AND isfinite(rms)
     """
     steps = source.sql(f"SELECT DISTINCT step {gradients} ORDER BY step", parameters).step
@@ -28,16 +33,27 @@ def plot_gradient_flow(source: Source, ax: Axes | None, filters: Filters) -> Axe
         AND step IN ({", ".join(map(str, chosen))}) GROUP BY ALL
     """
     rows = source.sql(query, parameters)
+    if depth is not None:
+        canvas.check_count("depth", depth, 0)
+        tree = canvas.node_tree(source)
+        while (is_deep := rows.parent.map(tree.depth) > depth).any():
+            rows.loc[is_deep, "parent"] = rows.parent.map(tree.parent)
     layers = list(rows.groupby("parent").position.max().sort_values(ascending=False).index)
-    sizes = rows.pivot(index="parent", columns="step", values="rms").reindex(layers)
-    height = 2.2 + 0.17 * min(len(layers), 30)
+    sizes = rows.groupby(["parent", "step"]).rms.max().unstack().reindex(layers).reset_index(drop=True)
+    each = -(-len(layers) // _POINTS)
+    groups = sizes.where(sizes > 0).assign(y=sizes.index).groupby(sizes.index // each)
+    middle, height = groups.median(), 2.2 + 0.17 * min(len(layers), 30)
     ax = canvas.prepare(ax, "Gradient flow, from the first layer to the last", "rms of the gradient", height=height)
-    handles = []
+    handles: list[Any] = []
     for step, shade in zip(chosen, np.linspace(1, 0.35, len(chosen))[::-1], strict=True):
-        style = dict(color=matplotlib.colormaps["Blues"](shade), marker="." if len(layers) <= 60 else None)
-        handles += ax.plot(sizes[step].to_numpy(), range(len(layers)), linewidth=1.2, label=f"step {step:,}", **style)
+        style: dict[str, Any] = dict(color=matplotlib.colormaps["Blues"](shade), marker="." if each == 1 else None)
+        handles += ax.plot(middle[step], middle.y, linewidth=1.2, label=f"step {step:,}", **style)
+    if each > 1:
+        low, high = groups.min()[chosen].min(axis=1), groups.max()[chosen].max(axis=1)
+        handles.append(ax.fill_betweenx(middle.y, low, high, color="0.9", label=f"range of {each} layers"))
     if (rows.rms > 0).any():
         ax.set_xscale("log", nonpositive="mask")
+        canvas.label_log_axis(ax.xaxis)
     # A logarithmic axis has no place for them.
     if len(zeros := np.flatnonzero((sizes == 0).any(axis=1))):
         style = dict(color=canvas.ALARM, transform=ax.get_yaxis_transform(), label="exactly 0")

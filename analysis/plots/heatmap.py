@@ -84,7 +84,9 @@ def _fill(ax: Axes, edges: Any, y: Any, bad: Any, label: str, statistic: str) ->
         norm = LogNorm(max(positive.min(), positive.quantile(0.05) / 10), positive.max())
         y = np.where(y == 0, norm.vmin, y)
     mesh = ax.pcolormesh(*edges, np.ma.masked_invalid(y), cmap=colors, norm=norm, rasterized=True)
-    ax.figure.colorbar(mesh, ax=ax, label=label, pad=0.02, aspect=30)
+    bar = ax.figure.colorbar(mesh, ax=ax, label=label, pad=0.02, aspect=30)
+    if isinstance(norm, LogNorm):
+        canvas.label_log_axis(bar.ax.yaxis)
     if bad.any() and statistic not in ("nan_count", "inf_count"):
         ax.pcolormesh(*edges, np.ma.masked_equal(bad, 0), cmap=ListedColormap([_NAN_COLOR]), rasterized=True)
         handles.append(Patch(color=_NAN_COLOR, label="NaN"))

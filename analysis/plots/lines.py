@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
+import matplotlib
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from analysis.comparison.result import Diff
 
 _STYLES: dict[str, Any] = {"forward": "-", "backward": "--"}
+_FEW_SPIKES = 10
 
 
 def plot_timing(source: Source, ax: Axes | None, time: str, top: int, depth: int | None, filters: Filters) -> Axes:
@@ -30,6 +32,10 @@ def plot_timing(source: Source, ax: Axes | None, time: str, top: int, depth: int
     if rows.empty:
         raise canvas.missing(source, "timings", filters)
     label = f"{time} time (ms)" if depth is None else f"time at depth {depth} (ms)"
+    # On a busy machine, lines to every spike would hide all else.
+    usual = rows.groupby(["node", "phase"]).y.transform(lambda y: y.rolling(15, 1, center=True).quantile(0.25))
+    is_spike = (rows.y > 3 * usual) & (usual > 0)
+    rows["is_dot"] = is_spike & (is_spike.sum() > _FEW_SPIKES)
     return _draw(ax, rows, label, "Node time per minibatch" + f": the {top} slowest of {count:,} nodes" * (count > top))
 
 
@@ -42,7 +48,7 @@ def plot_values(source: Source, ax: Axes | None, statistic: str, top: int, depth
     if rows.empty:
         raise canvas.missing(source, "values", filters)
     remark = f": the {top} largest of {count:,} nodes" * (count > top)
-    return _draw(ax, rows, statistic, f"{statistic} per minibatch{remark}")
+    return _draw(ax, rows.assign(is_dot=False), statistic, f"{statistic} per minibatch{remark}")
 
 
 def plot_difference(diff: "Diff", ax: Axes | None) -> Axes:
@@ -93,12 +99,19 @@ def _series(
 def _draw(ax: Axes | None, rows: pd.DataFrame, y_label: str, title: str) -> Axes:
     ax = canvas.prepare(ax, title, "step", y_label)
     handles: list[Any] = []
+    has_many = rows.node.nunique() > 10
     for number, (node, of_node) in enumerate(rows.groupby("node", sort=False)):
-        for phase, line in of_node.groupby("phase", sort=False):
-            style = dict(color=f"C{number}", linestyle=_STYLES[str(phase)], marker="." if len(line) < 30 else None)
-            ax.plot(line.step, line.y, linewidth=1, label=f"{node} {phase}", zorder=3 - number / 1000, **style)
-        handles.append(Line2D([], [], color=f"C{number}", linewidth=3, label=canvas.shortened(str(node))))
+        color = matplotlib.colormaps["tab20"](number % 20) if has_many else f"C{number}"
+        for phase, points in of_node.groupby("phase", sort=False):
+            line, dots = points[~points.is_dot], points[points.is_dot]
+            style: dict[str, Any] = dict(linestyle=_STYLES[str(phase)], marker="." if len(line) < 30 else None)
+            ax.plot(line.step, line.y, color=color, lw=1, label=f"{node} {phase}", zorder=3 - number / 1000, **style)
+            if len(dots):
+                ax.scatter(dots.step, dots.y, 9, edgecolor=color, facecolor=color if phase == "forward" else "none")
+        handles.append(Line2D([], [], color=color, linewidth=3, label=canvas.shortened(str(node))))
     handles += [Line2D([], [], color="0.3", linestyle=_STYLES[phase], label=phase) for phase in rows.phase.unique()]
+    if rows.is_dot.any():
+        handles.append(Line2D([], [], color="0.3", linestyle="", marker=".", label="spike"))
     canvas.legend(ax, handles)
     canvas.choose_scale(ax, rows.y)
     return ax

@@ -11,6 +11,7 @@ from analysis.selection import Filters, select
 from analysis.source import Source
 
 _NAMED_RANKS = 8
+_MEMORIES = {"host": "-", "device": "--"}
 _PARTS = {"waiting for data": "#c5b0d5", "forward": canvas.FORWARD, "backward": canvas.BACKWARD, "rest": "0.85"}
 
 
@@ -37,24 +38,21 @@ def plot_system(source: Source, ax: Axes | None, filters: Filters) -> Axes:
     memory, device, cpu = (_thinned(source, "system", "time_ns", column, filters) for column in columns)
     if memory.empty:
         raise canvas.missing(source, "system", filters, "samples of memory and CPU")
-    ax = canvas.prepare(ax, "Memory and CPU", "time (s)", "memory (MB)")
-    twin, handles = ax.twinx(), []
-    lines: list[tuple[Axes, pd.DataFrame, str, dict[str, Any]]] = [
-        (ax, memory, "memory", dict(linewidth=2)),
-        (ax, device, "device memory", dict(linestyle="--")),
-        (twin, cpu, "CPU", dict(linewidth=0.8, alpha=0.6)),
-    ]
-    if not 1 < memory["rank"].nunique() <= _NAMED_RANKS:  # colour is free to tell the two apart
-        lines[-1][-1].update(color="C1", alpha=1)
-    for axes, rows, label, style in lines:
-        if len(rows):
-            ranks = _draw_ranks(axes, rows.assign(x=(rows.x - memory.x.min()) / 1e9), **style)
-            handles.append(Line2D([], [], label=label, **dict(color="0.3" if ranks[1:] else "C0") | style))
-    ax.set_ylim(0, 1.1 * pd.concat([memory.y, device.y]).max())
-    twin.set(ylabel="CPU (% of one core)", ylim=(0, 1.1 * max(100, cpu.y.max())))
-    twin.spines[["top", "left"]].set_visible(False)
-    ax.grid(axis="y", alpha=0.25)
-    canvas.legend(twin, handles + ranks, ncols=6, **canvas.ABOVE)
+    span_ns = memory.x.max() - memory.x.min()
+    unit, unit_ns = ("h", 3600e9) if span_ns > 7200e9 else ("min", 60e9) if span_ns > 600e9 else ("s", 1e9)
+    ax = canvas.prepare(ax, "Memory and CPU", "", "memory (MB)", height=5)
+    strip = canvas.prepare(_strip_under(ax), "", f"time ({unit})", "CPU (% of a core)")
+    memory, device, cpu = (rows.assign(x=(rows.x - memory.x.min()) / unit_ns) for rows in (memory, device, cpu))
+    handles = _draw_ranks(ax, memory)
+    _draw_ranks(ax, device, linestyle="--")
+    _draw_ranks(strip, cpu)
+    if len(device):
+        handles += [Line2D([], [], color="0.3", ls=style, label=name) for name, style in _MEMORIES.items()]
+    for axes, peak in ((ax, pd.concat([memory.y, device.y]).max()), (strip, max(100, cpu.y.max()))):
+        axes.set_ylim(0, 1.1 * peak)
+        axes.grid(axis="y", alpha=0.25)
+    if handles:
+        canvas.legend(ax, handles)
     return ax
 
 
@@ -89,6 +87,18 @@ def plot_ranks(source: Source, ax: Axes | None, filters: Filters) -> Axes:
     ax.grid(axis="x", alpha=0.25)
     canvas.legend(ax, handles)
     return ax
+
+
+def _strip_under(ax: Axes) -> Axes:
+    """Takes the lower third of the room of `ax`, as a colour bar takes its side."""
+    ax.tick_params(labelbottom=False)
+    if spec := ax.get_subplotspec():
+        rows = spec.subgridspec(2, 1, height_ratios=[2, 1])
+        ax.set_subplotspec(rows[0])
+        return ax.figure.add_subplot(rows[1], sharex=ax)
+    left, bottom, width, height = ax.get_position().bounds
+    ax.set_position((left, bottom + 0.37 * height, width, 0.63 * height))
+    return ax.figure.add_axes((left, bottom, width, 0.3 * height), sharex=ax)
 
 
 def _thinned(source: Source, table: str, x: str, y: str, filters: Filters) -> pd.DataFrame:

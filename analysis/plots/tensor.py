@@ -46,20 +46,24 @@ def plot_image(source: Source, ax: Axes | None, node: str, step: int, phase: str
         picture = _tiled(matrices[shown], squeezed.shape[-3] if squeezed.ndim > 3 else None)
         count = f"{len(shown)} of {len(matrices):,}" if len(shown) < len(matrices) else len(shown)
         x, y, (height, width) = f"{count} matrices of {matrices.shape[1]} by {matrices.shape[2]}", "", picture.shape
-    ax = canvas.prepare(ax, title, x + _non_finite(array, "in green"), y, height=5)
     finite = array[np.isfinite(array)]
     is_signed = finite.min(initial=0) < 0
+    is_square = 1 <= width / height <= 6  # the pixels
+    inches = min(0.9 + 8.8 * height / width, 5) if is_square else 5
+    ax = canvas.prepare(ax, title, x + _non_finite(array, "in green"), y, height=inches)
     peak = float(abs(finite).max(initial=0)) or 1
     norm = CenteredNorm(halfrange=peak) if is_signed else Normalize(0, peak)
-    colors = matplotlib.colormaps["RdBu_r" if is_signed else "magma"].with_extremes(bad="white")
+    colors = matplotlib.colormaps["RdBu_r" if is_signed else "magma"].with_extremes(
+        bad="0.75" if is_signed else "white"
+    )
     pixels = colors(norm(picture))
     pixels[~np.isfinite(np.ma.filled(picture, 0))] = matplotlib.colors.to_rgba(_BAD_COLOR)
-    aspect: Any = "equal" if 1 <= width / height <= 4 else "auto"
+    aspect: Any = "equal" if is_square else "auto"
     ax.imshow(pixels, aspect=aspect, interpolation="nearest", extent=(-0.5, width - 0.5, height - 0.5, -0.5))
     ax.figure.colorbar(matplotlib.cm.ScalarMappable(norm, colors), ax=ax, pad=0.02, aspect=30)
     ax.spines[:].set_visible(False)
     for axis in (ax.xaxis, ax.yaxis):
-        axis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1))
+        axis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True, min_n_ticks=1))
         if len(matrices) > 1:
             axis.set_ticks([])
     return ax

@@ -5,7 +5,6 @@ import json
 import sys
 import time
 
-import numpy as np
 import pytest
 import torch
 import workloads
@@ -150,11 +149,6 @@ def slow_loader():
     fit(mlp(), 14, batch=lambda step: time.sleep(0.08) or batch())
 
 
-def leak():
-    kept = []
-    fit(mlp(), 70, loss=lambda *pair: kept.append(np.ones(1 << 20)) or time.sleep(0.1) or F.cross_entropy(*pair))
-
-
 FAULTS = {
     vanishing: ("vanishing_gradient", "Net.0", ...),
     exploding_over_steps: ("exploding_gradient", ..., ...),
@@ -175,7 +169,6 @@ FAULTS = {
     nan: ("not_finite", "Net.1", 7),
     slow_node: ("slow_step", "Net.3", 12),
     slow_loader: ("waiting_for_data", None, ...),
-    leak: ("growing_memory", None, ...),
 }
 
 
@@ -184,12 +177,31 @@ def test_a_planted_fault_is_found(finished, train):
     train()
     found = finished().findings()
     kind, node, step = FAULTS[train]
-    print(found.to_dict("records"))
+    assert kind in set(found.kind), found.to_dict("records")
     first = found[found.kind == kind].iloc[0]
     assert node in (..., first.node) and (step is ... or first.step == step)
     assert first.message.endswith(".") and first.evidence and first.next_step
     # A run that blows up has a spike and a NaN too.
     assert kind == "exploding_gradient" or set(found.kind) == {kind}
+
+
+def test_a_leak(tmp_path):
+    """In a process of its own: this one may have freed memory for a leak to fill."""
+    script = write_script(
+        tmp_path,
+        """
+        import time, torch
+        model, outputs = torch.nn.Linear(4, 2048), []
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        for _ in range(70):
+            outputs.append(model(torch.randn(1024, 4)))
+            outputs[-1].mean().backward()
+            time.sleep(0.1)
+            optimizer.step()
+        """,
+    )
+    python("-m", "tracer", "--level", 1, script, env={"TRACER_COLLECTOR": ""})
+    assert list(analysis.open_run("traces").findings().kind) == ["growing_memory"]
 
 
 @pytest.mark.parametrize("place", ["node", "loader"])
