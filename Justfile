@@ -37,6 +37,18 @@ bench-kernel:
 bench-memory *args:
     ./dev run python benchmarks/memory.py "$@"
 
+# The predicted saving of a fusion beside torch.compile's
+bench-fusion:
+    ./dev run python benchmarks/fusion.py
+
+# Findings, a diff and each plot on a run of 10M rows
+bench-answers *args:
+    ./dev run python benchmarks/answers.py "$@"
+
+# Redraw the pictures that the manual takes from the notebooks
+pictures:
+    ./dev run python benchmarks/notebooks.py
+
 # Kill the collector 100 times under three senders and a reader; about four minutes
 soak *args:
     ./dev run python benchmarks/soak.py "$@"

@@ -45,7 +45,9 @@ def as_html(run: "Run") -> str:
     if len(timing := run.timing_summary().head(_ROWS)):
         times = timing[["forward_self_ns", "backward_self_ns"]].map(lambda ns: "" if pd.isna(ns) else duration(ns))
         table = pd.concat([timing.node.map(printable), timing.share.map("{:.0%}".format), times], axis=1)
-        parts.append(table.set_axis(["slowest nodes", "share", "forward", "backward"], axis=1).to_html(index=False))
+        parts.append(
+            table.set_axis(["slowest nodes", "share", "forward", "backward"], axis=1).to_html(index=False, border=0)
+        )
     parts += _section("Notes", list(map(_text, run.notes().drop_duplicates("topic").message)), "run.notes()")
     # These classes keep MathJax from reading a name such as $x$ as a formula.
     return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'

@@ -20,7 +20,11 @@ ABOVE: dict[str, Any] = dict(loc="lower right", bbox_to_anchor=(1, 1), frameon=F
 POINTS = 500
 ALARM = "#d62728"
 FORWARD, BACKWARD = "#8fb8de", "#f2b880"
-_RECORDED_BY = {"timings": "tracer.set_node_timing(True)", "values": "tracer.set_trace_level(1000)"}
+_ADVICE = {
+    "timings": " tracer.set_node_timing(True) records them.",
+    "values": " tracer.set_trace_level(1000) records them.",
+    "system": " One is taken each second.",
+}
 
 
 def prepare(ax: Axes | None, title: str, x: str, y: str = "", height: float = 4.5) -> Axes:
@@ -82,8 +86,7 @@ def shortened(name: str, length: int = 48) -> str:
 
 def missing(source: Source, table: str, filters: Any, what: str = "") -> NotFound:
     among = "".join(f" with {name}={value!r}" for name, value in filters.items() if value is not None)
-    advice = f" {_RECORDED_BY[table]} records them." if table in _RECORDED_BY else ""
-    return NotFound(f"run {source.id} has no {what or table}{among}.{advice}")
+    return NotFound(f"run {source.id} has no {what or table}{among}.{_ADVICE.get(table, '')}")
 
 
 def check_count(name: str, value: Any, least: int) -> None:

@@ -44,7 +44,7 @@ def plot_values(source: Source, ax: Axes | None, statistic: str, top: int, depth
         raise ValueError(f"statistic must be one of {', '.join(STATISTICS)}, not {statistic!r}")
     selection = canvas.select_to_depth(source, "values", filters, depth)
     selection.bounds["output"] = 0, 0
-    rows, count = _series(source, "values", selection, f'"{statistic}"::DOUBLE', "avg(abs(y))", top, {})
+    rows, count = _series(source, "values", selection, f'"{statistic}"::DOUBLE', "max(abs(y))", top, {})
     if rows.empty:
         raise canvas.missing(source, "values", filters)
     remark = f": the {top} largest of {count:,} nodes" * (count > top)

@@ -76,8 +76,12 @@ def _read(source: Source, node: str, step: int, phase: str, output: int, rank: i
     name = "gradient of " * (phase == "backward") + canvas.shortened(node) + f", output {output}" * (output > 0)
     title = f"{name}, step {step:,}{f', rank {rank}' * (rank > 0)}: {array.dtype.name}{list(array.shape)}"
     if np.iscomplexobj(array):
-        return abs(array), f"{title}, magnitude"
-    return array.astype(np.float64 if array.itemsize > 4 else np.float32, copy=False), title
+        array, title = abs(array), f"{title}, magnitude"
+    array = array.astype(np.float64 if array.itemsize > 4 else np.float32, copy=False)
+    if (peak := abs(array[np.isfinite(array)]).max(initial=0)) > 1e30:  # the width of its range could overflow
+        unit = 10.0 ** int(math.log10(peak))
+        return array / unit, f"{title}, in units of {unit:.0e}"
+    return array, title
 
 
 def _non_finite(array: NDArray[Any], remark: str) -> str:

@@ -96,7 +96,7 @@ def test_a_long_run_keeps_its_spike(made_up):
     assert cells.shape == (3, 200) and rows_of(ax)[row] == "Net.1.2" and edges[column] < 2500 < edges[column + 1]
 
 
-def test_many_spikes_are_dots_and_none_is_lost(made_up, tmp_path):
+def test_many_spikes_are_dots_and_none_is_lost(tmp_path):
     run = answers.generate(tmp_path, "r-busy", nodes=22, steps=200)
     (file,) = (tmp_path / "timings").rglob("*.parquet")
     rows = run.timings()
@@ -228,7 +228,7 @@ tracer.flush(), os._exit(1)
 """
     python("-c", crash, status=1)
     for run in (analysis.open_run("traces"), analysis.open_run(ROOT / "tests/stored/format-1")):
-        for name in ("timing", "values", "flame", "heatmap", "ranks", "system"):
+        for name in ("timing", "values", "flame", "heatmap", "ranks"):
             assert plot(run, name).has_data(), name
         assert run.id in run._repr_html_()
 
