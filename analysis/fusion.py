@@ -60,7 +60,7 @@ def candidates(source: Source, rank: int, min_launch_share: float) -> pd.DataFra
 def _with_costs(ops: pd.DataFrame) -> Any:
     """An op's time in a mean step, and the part of it that is its launch: what the run's quickest ops take."""
     ceiling_ns = max(_MAX_LAUNCH_NS, ops.forward[ops.op.isin(_VIEWS)].median())  # a view is nothing but a launch
-    launch_ns = min(ops.forward[ops.op.isin(_ELEMENTWISE)].quantile(0.25), ceiling_ns)
+    launch_ns = float(min(ops.forward[ops.op.isin(_ELEMENTWISE)].quantile(0.25), ceiling_ns))
     ops = ops.fillna(dict.fromkeys(["forward", "backward", "forward_rate", "backward_rate"], 0))
     launch = ops.forward.clip(upper=launch_ns)
     backward_launch = ops.backward.clip(upper=2 * launch_ns)  # a derivative is about two ops

@@ -38,7 +38,7 @@ def diff(a: Run, b: Run, rtol: float = 1e-5, *, atol: float = 0.0, ranks: tuple[
         only_b=only_b,
         changed=changed,
         slower=facts.slower(pairing),
-        setup=facts.setup(a.info, b.info),
+        setup=facts.setup(pairing),
     )
 
 

@@ -5,7 +5,7 @@ import shlex
 import pandas as pd
 
 from analysis.comparison.pairing import Pairing
-from analysis.info import RunInfo
+from analysis.info import read_info
 from analysis.source import Source
 
 _TIMED_STEPS = 500
@@ -62,14 +62,18 @@ def slower(pairing: Pairing) -> pd.DataFrame:
     return rows[["node", "phase", "a_ns", "b_ns", "ratio"]].reset_index(drop=True)
 
 
-def setup(a: RunInfo, b: RunInfo) -> pd.DataFrame:
-    left, right = (
-        dict(command=shlex.join(info.command), **info.versions)
-        | {"git commit": info.git_commit, "host": info.host, "ranks": str(len(info.ranks))}
-        for info in (a, b)
-    )
+def setup(pairing: Pairing) -> pd.DataFrame:
+    left, right = _setup_of(pairing.a), _setup_of(pairing.b)
     rows = [(what, left.get(what), right.get(what)) for what in left | right if left.get(what) != right.get(what)]
     return pd.DataFrame(rows, columns=["what", "a", "b"], dtype=object)
+
+
+def _setup_of(source: Source) -> dict[str, str | None]:
+    """With the length, since runs that agree in the steps that they share may not have got equally far."""
+    info, steps = read_info(source), source.sql("SELECT count(DISTINCT train_step) AS n FROM steps").n[0]
+    started = {"git commit": info.git_commit, "host": info.host, "ranks": str(len(info.ranks))}
+    ended = {"state": info.state, "training steps": f"{steps:,}"}
+    return {"command": shlex.join(info.command), **info.versions, **started, **ended}
 
 
 def _sample(steps: pd.DataFrame, count: int) -> pd.DataFrame:

@@ -54,7 +54,7 @@ class Diff:
     """Nodes whose op, shape or dtype differs."""
     slower: pd.DataFrame
     setup: pd.DataFrame
-    """Differences in the command line, versions, commit and host."""
+    """Differences in the command line, versions, commit, host, state and length."""
 
     @property
     def differs(self) -> bool:

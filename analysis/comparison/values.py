@@ -26,7 +26,8 @@ _DIFFERENCES = f"""
         SELECT pair, node, phase, output, a.position, a.rms, b.rms AS rms_b,
             CASE WHEN a.numel != b.numel THEN format('It has {{:,}} elements in A, and {{:,}} in B.', a.numel, b.numel)
                 WHEN (a.nans, a.infs) != (b.nans, b.infs) THEN format(
-                    'It has {{:,}} NaN and {{:,}} Inf in A, and {{:,}} and {{:,}} in B.', a.nans, a.infs, b.nans, b.infs)
+                    'It has {{:,}} NaN and {{:,}} Inf in A, and {{:,}} and {{:,}} in B.',
+                    a.nans, a.infs, b.nans, b.infs)
             END AS mismatch,
             greatest(a.rms, b.rms) AS size, greatest(-a.low, a.high, -b.low, b.high) AS peak,
             greatest(abs(a.abs_sum - b.abs_sum) / a.numel, abs(a.mean - b.mean), abs(a.rms - b.rms)) AS bulk_gap,

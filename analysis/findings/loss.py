@@ -102,4 +102,5 @@ def spikes(survey: Survey) -> Iterator[Finding]:
 
 def _steps_before(survey: Survey, at: dict[Any, Any]) -> list[int]:
     steps = survey.steps
-    return steps.step[steps.has_values & (steps.step < at["step"]) & (steps["rank"] == at["rank"])].tail(20).tolist()
+    earlier = steps.step[steps.has_values & (steps.step < at["step"]) & (steps["rank"] == at["rank"])]
+    return list(map(int, earlier.tail(20)))

@@ -99,7 +99,7 @@ def waiting_for_data(survey: Survey) -> Iterator[Finding]:
         if rank.wait_ns > max(_WAIT_NS, rank.duration_ns / 3):
             yield Finding(
                 "waiting_for_data",
-                f"{min(rank.wait_ns / rank.duration_ns, 1):.0%} of the time goes by between steps, where data are loaded.",
+                f"{min(rank.wait_ns / rank.duration_ns, 1):.0%} of the time is between steps, where data are loaded.",
                 f"From the end of one update to the next call of a model takes {duration(rank.wait_ns)}, in a step of "
                 f"{duration(rank.duration_ns)}.",
                 "Give the DataLoader more workers, or prepare the data once. Logging in that part of the loop counts "
@@ -145,7 +145,7 @@ def growing_memory(survey: Survey) -> Iterator[Finding]:
                     f"{name} grows by {size(growth / steps)} in each step.",
                     f"It rose steadily from {size(first)} in step {rank.first_step} to {size(first + growth)} in step "
                     f"{rank.last_step}.",
-                    "See run.plot_system(). Look for a list or a sum that keeps tensors, such as losses without .item().",
+                    "See run.plot_system(). Look for a list or a sum that keeps tensors, like losses without .item().",
                     step=rank.first_step,
                     rank=rank.rank,
                 )

@@ -41,7 +41,7 @@ class Survey:
         nodes = self.source.sql(query).set_index("node")
         paths = zip(nodes.parent.where(nodes.kind == "parameter"), nodes.module, strict=True)
         models = [owner.removesuffix(f".{module}") if isinstance(owner, str) else None for owner, module in paths]
-        return nodes.assign(model=models)
+        return nodes.assign(model=pd.Series(models, nodes.index, object))
 
     @cached_property
     def steps(self) -> pd.DataFrame:

@@ -93,9 +93,9 @@ def _fill(ax: Axes, edges: Any, y: Any, bad: Any, label: str, statistic: str) ->
     return handles
 
 
-def _nearest(node: Any, known: set[str]) -> str | None:
+def _nearest(node: Any, known: set[str]) -> str:
     """An alarm names an op, which is a node only under nodes="op". Its module stands in for it."""
     name = node if isinstance(node, str) else ""
     while name and name not in known:
         name = name[: max(name.rfind("/"), name.rfind("."), 0)]
-    return name or None
+    return name

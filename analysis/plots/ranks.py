@@ -117,7 +117,7 @@ def _draw_ranks(ax: Axes, rows: pd.DataFrame, **style: Any) -> list[Any]:
     count, handles = rows["rank"].nunique(), []
     for number, (rank, line) in enumerate(rows.groupby("rank")):
         color = f"C{number}" if count <= _NAMED_RANKS else "C0"
-        ax.plot(line.x, line.y, **dict(linewidth=1, color=color, marker="." if len(line) < 30 else None) | style)
+        ax.plot(line.x, line.y, linewidth=1, color=color, marker="." if len(line) < 30 else None, **style)
         label = f"rank {rank}" if count <= _NAMED_RANKS else f"each of {count:,} ranks"
         handles.append(Line2D([], [], color=color, linewidth=3, label=label))
     return [] if count == 1 else handles if count <= _NAMED_RANKS else handles[:1]

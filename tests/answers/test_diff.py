@@ -161,6 +161,26 @@ def test_names_stay_text(train):
     assert "([red])" in shown and "forward, '; DROP [bold]\\x1b.head.weight" in shown
 
 
+def test_a_crashed_run_is_compared_as_far_as_it_got(tmp_path):
+    script = write_script(
+        tmp_path,
+        """
+        import os, torch, tracer
+        tracer.set_trace_level(1000)
+        torch.manual_seed(0)
+        model = torch.nn.Linear(2, 2)
+        for step in range(5):
+            model(torch.ones(2)).sum().backward()
+            assert str(step) != os.environ["TRACER_RUN"]
+        """,
+    )
+    python(script, env=dict(TRACER_RUN="whole"))
+    python(script, env=dict(TRACER_RUN="2"), status=1)
+    shown = collector("diff", "whole", "2").stdout
+    assert all(part in shown for part in ("no difference", "state: finished -> crashed", "training steps: 5 -> 3"))
+    assert "crashed (AssertionError" in collector("show", "2").stdout
+
+
 def test_nothing_to_compare(train, finished):
     tracer.set_trace_level(1)
     Apply(torch.relu)(torch.ones(1))

@@ -60,5 +60,5 @@ def test_large_ops_are_no_candidates(record):
 def test_a_run_without_ops(finished):
     tracer.set_node_timing(True)
     train(Net())
-    with pytest.raises(analysis.NotFound, match='no timed ops on rank 0. tracer.configure\\(nodes="op"\\)'):
+    with pytest.raises(analysis.NotFound, match=r'no timed ops on rank 0. tracer.configure\(nodes="op"\)'):
         finished().fusion_candidates()

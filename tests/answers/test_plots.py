@@ -2,6 +2,7 @@
 
 import re
 import tempfile
+from itertools import pairwise
 from xml.etree import ElementTree
 
 import answers
@@ -82,7 +83,7 @@ def test_2000_nodes_fit_in_the_picture(made_up, name):
     drawn, page = ax.figure.get_tightbbox(), ax.figure.bbox_inches.padded(0.05)
     assert page.contains(*drawn.p0) and page.contains(*drawn.p1)
     labels = [label.get_window_extent() for label in ax.get_yticklabels()]
-    assert len(ax.lines) <= 16 and not any(a.overlaps(b) for a, b in zip(labels, labels[1:], strict=False))
+    assert len(ax.lines) <= 16 and not any(a.overlaps(b) for a, b in pairwise(labels))
 
 
 def test_a_long_run_keeps_its_spike(made_up):
