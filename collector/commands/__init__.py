@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from collector.commands import deliver, prune, replay, runs, serve, set, show, status
+from collector.commands import deliver, export, prune, replay, report, runs, serve, set, show, status
 from collector.commands.terminal import complain
 
 app = typer.Typer(
@@ -15,6 +15,8 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 for command in (serve.serve, runs.runs, show.show, replay.replay, set.set, status.status, prune.prune, deliver.deliver):
+    app.command()(command)
+for command in (report.report, export.export):
     app.command()(command)
 
 

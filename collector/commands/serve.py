@@ -16,8 +16,12 @@ def serve(
     listen: Annotated[
         str | None, typer.Option(metavar="ENDPOINT", help="ipc:///PATH or tcp://HOST:PORT, beside your own socket.")
     ] = None,
+    http: Annotated[
+        int | None, typer.Option(min=0, max=65535, metavar="PORT", help="Serve the runs' pages here, on loopback.")
+    ] = None,
 ) -> None:
     """Run the daemon, which writes every job's rows to Parquet."""
+    from collector.commands import live_page
     from collector.listening import CannotListen
     from collector.server import Server
     from tracer.protocol import endpoints, keys
@@ -27,16 +31,19 @@ def serve(
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
     own = endpoints.daemon_endpoint()
     endpoint = own if listen is None else endpoints.parse_endpoint(listen)
-    with Server(dir.expanduser().resolve(), log=complain) as server:
+    with Server(dir.expanduser().resolve(), log=complain) as server, contextlib.ExitStack() as stack:
         bound = server.listen(endpoint)
         if endpoint != own:
             with contextlib.suppress(CannotListen):  # another daemon takes the jobs that name no collector
                 server.listen(own)
         server.open_store()
+        page = None if http is None else stack.enter_context(live_page.serving(server.directory, http))
         say(f"listening on {bound} and writing to {server.directory}")
         if bound.startswith("tcp://"):
             address, token = shlex.quote(_reachable(bound)), keys.own_keys().token.spell()
             say(f"export TRACER_COLLECTOR={address} {keys.TOKEN_VARIABLE}={token}")
+        if page:
+            say(f"the runs' pages are at {page}")
         server.serve()
         if counts := server.refusals.counts:
             complain("refused in all: " + ", ".join(f"{count:,} {kind}" for kind, count in counts.most_common()))

@@ -1,0 +1,1 @@
+"""The report: one page about a run, as a file or served live."""

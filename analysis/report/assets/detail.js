@@ -1,0 +1,76 @@
+// One node: its facts, and its history as charts.
+
+function nodeFacts(node) {
+  const form = ({ dtype, shape, device, forms }) =>
+    `${dtype}[${shape.join(", ")}] on ${device}${forms > 1 ? `, the latest of ${count(forms)} shapes` : ""}`;
+  const phases = ["forward", "backward"].filter((phase) => node[`${phase}_ns`] !== null);
+  const facts = {
+    Kind: [node.kind, node.op].filter(Boolean).join(", "),
+    "Called at": node.file && `${node.file}:${node.line}`,
+    [node.kind === "parameter" ? "Shape" : "Output"]: node.outputs?.slice(0, 8).map(form).join("\n"),
+    "Mean time": node.calls && phases.map((phase) => `${duration(node[`${phase}_ns`])} ${phase}`).join(", "),
+    "Self time": node.calls && `${duration(node.self_ns)}, ${(100 * node.share).toFixed(1)}% of all nodes', in ${count(node.calls)} calls`,
+    "NaN or Inf": node.first_fault != null && `first in step ${count(node.first_fault)}`,
+  };
+  const rows = Object.entries(facts).filter(([, text]) => text);
+  return make("dl", { class: "facts" }, ...rows.flatMap(([label, text]) => [make("dt", {}, label), make("dd", {}, text)]));
+}
+
+function nodeMarks(node) {
+  const mark = (tone) => ({ kind, text }) =>
+    make("p", { class: "mark" }, make("span", { class: `badge ${tone}` }, kind?.replaceAll("_", " ")), text);
+  return [...(node.alarms ?? []).slice(0, 8).map(mark("alarm")), ...(node.findings ?? []).slice(0, 8).map(mark("finding"))];
+}
+
+function nodeCharts(node, history, output, ranks) {
+  const of = (table) => history.filter((series) => series.table === table).sort((a, b) => b.phase.localeCompare(a.phase));
+  const byPhase = (allSeries, column) => allSeries.map((series) => ({ label: series.phase, tone: series.phase, series, y: series[column] }));
+  const [timings, values] = [of("timings"), of("values").filter((series) => series.output === output)];
+  const charts = values.map((series) => {
+    const tone = series.phase;
+    const rms = { label: "rms", tone, series, y: series.rms };
+    if (tone === "forward") {
+      const range = { label: "min to max", tone, series, low: series.min, high: series.max };
+      return { title: node.kind === "parameter" ? "Value" : "Output", lines: [range, rms] };
+    }
+    const high = series.max.map((max, at) => (max === null ? null : Math.max(max, -series.min[at])));
+    return { title: "Gradient", lines: [{ label: "up to the largest element", tone, series, low: series.rms, high }, rms] };
+  });
+  if (values.some((series) => series.zeros.some((share) => share >= 0.01))) {
+    charts.push({ title: "Zeros", format: ".0%", lines: byPhase(values, "zeros") });
+  }
+  if (timings.length) {
+    const spikes = timings.filter((series) => series.width > 1 || ranks > 1).map((series) => ({ tone: series.phase, series, low: series.self, high: series.max }));
+    if (node.children.some((child) => child.kind !== "parameter")) charts.push({ title: "Time with children", unit: "s", lines: byPhase(timings, "total") });
+    charts.push({ title: "Self time", unit: "s", lines: [...spikes, ...byPhase(timings, "self")] });
+  }
+  return charts.map((chart) => ({ ...chart, alarms: (node.alarms ?? []).map((alarm) => alarm.step) }));
+}
+
+class Detail {
+  head = make("div", { class: "head" });
+  choice = make("select", { "aria-label": "Output" });
+  charts = make("div", {});
+  note = make("p", { class: "quiet" });
+
+  constructor() {
+    byId("detail").append(this.head, this.choice, this.charts, this.note);
+  }
+
+  show(node, history, ranks) {
+    const outputs = [...new Set(history.map((series) => series.output))].filter(Number.isInteger).sort((a, b) => a - b);
+    if (this.name !== node.node || this.choice.length !== outputs.length) {
+      this.choice.replaceChildren(...outputs.map((output) => new Option(`Output ${output}`, output)));
+    }
+    this.name = node.node;
+    this.choice.hidden = outputs.length < 2;
+    this.choice.onchange = () => this.show(node, history, ranks);
+    this.head.replaceChildren(make("h3", {}, node.node), ...nodeMarks(node), nodeFacts(node));
+    const output = Number(this.choice.value);
+    drawCharts(this.charts, `${node.node} ${output}`, nodeCharts(node, history, output, ranks));
+    const covered = coverage(history, ranks);
+    this.note.textContent = history.length
+      ? covered && `${covered}: their largest rms, their mean time and share of zeros, and their extremes as a band.`
+      : "This node has no history. It gets one at level 1000 or with node timing, unless include or exclude leave it out.";
+  }
+}

@@ -1,0 +1,100 @@
+"""What the page says about a run: its summary, what it lacks, its alarms and findings, and its tree of nodes."""
+
+import json
+import re
+from collections.abc import Container
+from typing import Any, NamedTuple
+
+import pandas as pd
+
+from analysis.run import Run
+
+Row = dict[str, Any]
+
+_STEPS = """
+    SELECT count(DISTINCT step) AS count, median(duration_ns) AS median_ns,
+        (max(start_ns + duration_ns) - min(start_ns))::DOUBLE AS elapsed_ns,
+        arg_min(loss, step) AS first_loss, arg_max(loss, step) AS last_loss, count(loss) AS losses,
+        coalesce(sum(dropped_rows), 0)::BIGINT AS dropped_rows
+    FROM steps
+"""
+_ALARMS = """
+    SELECT kind, phase, node, min(step) AS step, max(count) AS count, list(DISTINCT rank ORDER BY rank) AS ranks,
+        first(message ORDER BY step, rank) AS message
+    FROM alarms GROUP BY kind, phase, node, file, line ORDER BY min(step), min(time_ns)
+"""
+_SHAPES = """
+    SELECT node, output, last(dtype ORDER BY step) AS dtype, last(shape ORDER BY step) AS shape,
+        last(device ORDER BY step) AS device, count(DISTINCT shape) AS forms
+    FROM shapes WHERE phase = 'forward' AND shape IS NOT NULL GROUP BY node, output ORDER BY output
+"""
+_FAULTS = 'SELECT node, min(step) AS step FROM "values" WHERE nan_count > 0 OR inf_count > 0 GROUP BY node'
+
+
+class Remark(NamedTuple):
+    what: str
+    advice: str
+    is_grave: bool = False
+
+
+def remarks(run: Run) -> list[Remark]:
+    """Why the page has less than a reader might expect."""
+    info, found = run.info, []
+    nodes, values, timings, steps = (
+        not run.sql(f'SELECT 1 FROM "{table}" LIMIT 1').empty for table in ("nodes", "values", "timings", "steps")
+    )
+    if info.state == "crashed":
+        how = f"crashed ({info.reason})" if info.reason else "fell silent without ending"
+        found.append(Remark(f"The run {how}.", "The report has what was stored until then.", is_grave=True))
+    if info.state == "live" and not (nodes or steps):
+        return [Remark("The run has no steps yet.", "Its first rows come within seconds of the first step's end.")]
+    if not (nodes or values or timings):
+        advice = "tracer.set_trace_level(1000) records their statistics, and tracer.set_node_timing(True) their times."
+        return [*found, Remark("The run has no nodes.", advice)]
+    if not values:
+        found.append(Remark("The run has no statistics.", "tracer.set_trace_level(1000) records them."))
+    if not timings:
+        found.append(Remark("The run has no node times.", "tracer.set_node_timing(True) records them."))
+    return found
+
+
+def summary(run: Run) -> Row:
+    return run.sql(_STEPS).to_dict("records")[0]  # type: ignore[return-value]
+
+
+def alarms(run: Run) -> list[Row]:
+    """A row for each cause, whichever ranks had it."""
+    return records(run.sql(_ALARMS))
+
+
+def tree(run: Run, alarms: list[Row], findings: list[Row]) -> list[Row]:
+    """A row for each node, in execution order. Gives each alarm and finding the `owner` that shows it in the tree."""
+    columns = ["node", "parent", "kind", "op", "file", "line"]
+    nodes = {row["node"]: row for row in records(run.nodes().drop_duplicates("node")[columns])}
+    for name, node in nodes.items():
+        node["parent"] = _nearest(node["parent"], nodes) if node["parent"] != name else None
+    times = run.timing_summary()[["node", "calls", "self_ns", "total_ns", "forward_ns", "backward_ns", "share"]]
+    for row in records(times.round(dict.fromkeys(times.columns[1:-1], 0) | dict(share=5))):
+        nodes.get(row["node"], {}).update(row)
+    for row in records(run.sql(_SHAPES)):
+        nodes.get(row.pop("node"), {}).setdefault("outputs", []).append(row)
+    for row in records(run.sql(_FAULTS)):
+        nodes.get(row["node"], {})["first_fault"] = row["step"]
+    for topic, rows in dict(alarms=alarms, findings=findings).items():
+        for row in rows:
+            row["owner"] = _nearest(row["node"], nodes)
+            mark = dict(kind=row["kind"], step=row["step"], text=(row["message"] or "").partition("\n")[0])
+            nodes.get(row["owner"], {}).setdefault(topic, []).append(mark)
+    return list(nodes.values())
+
+
+def records(frame: pd.DataFrame) -> list[Row]:
+    """With plain types, and None for what is missing."""
+    return list(json.loads(frame.to_json(orient="records")))
+
+
+def _nearest(name: str | None, known: Container[str]) -> str | None:
+    """An alarm's op may be no node, and a parameter's owner may never be called."""
+    while name and name not in known:
+        name = re.sub(r"[./#]?[^./#]*\Z", "", name, count=1)
+    return name or None

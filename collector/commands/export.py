@@ -1,0 +1,52 @@
+import gzip
+import re
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from collector.commands.terminal import DirOption, JsonOption, RunArgument, complain, print_json, say, size
+
+
+def export(
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="FILE.json, or FILE.json.gz.")],
+    run: RunArgument = None,
+    dir: DirOption = None,
+    steps: Annotated[str | None, typer.Option(metavar="N|FIRST:END", help="One step, or a range without END.")] = None,
+    rank: Annotated[list[int] | None, typer.Option(min=0, metavar="N", help="Only this rank; may be repeated.")] = None,
+    nodes: Annotated[list[str] | None, typer.Option(metavar="GLOB", help="Only these nodes; may be repeated.")] = None,
+    json: JsonOption = False,
+) -> None:
+    """Write a trace that Perfetto opens: each rank's steps, nested nodes and alarms."""
+    from rich.console import Console
+    from rich.progress import Progress
+
+    import analysis
+    from analysis.export import Trace
+
+    opened = analysis.open_run(dir, run)
+    trace = Trace(opened, dict(steps=_steps(steps), rank=rank or None, nodes=nodes or None))
+    console = Console(stderr=True)
+    with (
+        gzip.open(output, "wt", compresslevel=3) if output.suffix == ".gz" else output.open("w") as file,
+        Progress(console=console, transient=True, disable=not console.is_terminal) as progress,
+    ):
+        task = progress.add_task("exporting", total=trace.span_count)
+        trace.write(file, lambda count: progress.advance(task, count))
+    if not trace.span_count:
+        complain("the trace has no nodes, as none was timed: tracer.set_node_timing(True), or --timing, times them")
+    if trace.first_step is not None:
+        complain(f"nodes begin at step {trace.first_step}, to keep the trace small: --steps chooses others, or : all")
+    size_bytes = output.stat().st_size
+    if json:
+        print_json(dict(run=opened.id, file=output, size_bytes=size_bytes, spans=trace.span_count))
+    else:
+        say(f"wrote {output} ({size(size_bytes)}, {trace.span_count:,} node spans): open it at https://ui.perfetto.dev")
+
+
+def _steps(text: str | None) -> int | slice | None:
+    if text is None:
+        return None
+    if not (match := re.fullmatch(r"(\d{1,18})|(\d{0,18}):(\d{0,18})", text)):
+        raise ValueError(f"--steps takes a step or a range, such as 7, 100:200 or 100:, not {text!r}")
+    return int(match[1]) if match[1] else slice(*(int(bound) if bound else None for bound in match.groups()[1:]))

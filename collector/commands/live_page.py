@@ -1,0 +1,35 @@
+"""Starts the live page in a process of its own, so that no reader can hold up or crash the collector's loop."""
+
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+
+@contextlib.contextmanager
+def serving(store: Path, port: int) -> Iterator[str]:
+    """Yields the page's address."""
+    try:
+        listener = socket.create_server(("127.0.0.1", port))
+    except OSError as error:
+        cause = os.strerror(error.errno or 0)
+        raise OSError(f"cannot serve the page on port {port}: {cause}. --http 0 takes a free one.") from None
+    with listener:
+        address = f"http://127.0.0.1:{listener.getsockname()[1]}/"
+        process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "analysis.report.live", str(store), str(listener.fileno())],
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+            stdin=subprocess.PIPE,  # closes even if we are killed
+            stdout=subprocess.DEVNULL,
+            pass_fds=[listener.fileno()],
+            process_group=0,  # Ctrl-C is for us
+        )
+    with process:
+        try:
+            os.setpriority(os.PRIO_PROCESS, process.pid, 19)
+            yield address
+        finally:
+            process.kill()

@@ -1,0 +1,30 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from collector.commands.terminal import DirOption, JsonOption, RunArgument, complain, print_json, say, size
+
+
+def report(
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="The HTML file to write.")],
+    run: RunArgument = None,
+    dir: DirOption = None,
+    json: JsonOption = False,
+) -> None:
+    """Write one run's report: an HTML file that needs no network."""
+    from rich.console import Console
+
+    import analysis
+    from analysis.report import contents, pages
+
+    opened = analysis.open_run(dir, run)
+    with Console(stderr=True).status("reading the run"):
+        page, remarks = pages.report(opened), contents.remarks(opened)
+    output.write_bytes(page)
+    for remark in remarks:
+        complain(f"{remark.what} {remark.advice}")
+    if json:
+        print_json(dict(run=opened.id, file=output, size_bytes=len(page)))
+    else:
+        say(f"wrote {output} ({size(len(page))})")
