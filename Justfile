@@ -58,6 +58,10 @@ bench-ingest *args:
 bench-reading *args:
     ./dev run python benchmarks/reading.py "$@"
 
+# Time and size of the report and the export of a run of 10M rows
+bench-report *args:
+    ./dev run python benchmarks/report.py "$@"
+
 # One tensor of 3 GB, there and back
 bench-tensor *args:
     ./dev run python benchmarks/large_tensor.py "$@"

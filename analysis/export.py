@@ -2,19 +2,19 @@
 
 import json
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, TextIO
 
 import pandas as pd
 
-from analysis import spans
+from analysis import progress, spans
 from analysis.errors import NotFound
 from analysis.run import Run
 from analysis.selection import Filters, select
 
 MAX_SPANS = 500_000
 """Unless steps are chosen. This makes about 100 MB, which a browser still opens with ease."""
-_CHUNK_ROWS = 100_000
+_CHUNK_ROWS = 25_000
 _ALARMS, _STEPS, _NODES = range(3)
 _COUNTERS = {"cpu_percent": "CPU", "rss_bytes": "memory", "device_memory_bytes": "device memory"}
 
@@ -38,22 +38,22 @@ class Trace:
         self.first_step = int(self._timed.step.iloc[0]) if len(self._timed) < len(timed) else None
         """Where the nodes begin, if earlier ones had to be left out."""
 
-    def write(self, file: TextIO, advance: Callable[[int], None] = lambda span_count: None) -> None:
+    def write(self, file: TextIO) -> None:
         facts = dict(run=self._run.id, name=self._run.name, origin_unix_ns=str(self._origin_ns))
         file.write(f'{{"displayTimeUnit":"ns","otherData":{json.dumps(facts)},"traceEvents":[')
         encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
-        for count, event in enumerate(self._events(advance)):
+        for count, event in enumerate(self._events()):
             file.write(f"{',' * bool(count)}\n{encode(event)}")
         file.write("\n]}\n")
 
-    def _events(self, advance: Callable[[int], None]) -> Iterator[Event]:
+    def _events(self) -> Iterator[Event]:
         wanted = self._filters.get("rank")
         for rank in self._run.info.ranks:
             if wanted is None or rank in (wanted if isinstance(wanted, Iterable) else [wanted]):
                 yield dict(ph="M", name="process_name", pid=_pid(rank), args=dict(name=f"rank {rank}"))
                 yield dict(ph="M", name="process_sort_index", pid=_pid(rank), args=dict(sort_index=rank))
                 yield from self._step_events(rank, self._steps[self._steps["rank"] == rank])
-                yield from self._node_events(rank, advance)
+                yield from self._node_events(rank)
                 yield from self._alarm_events(rank)
                 yield from self._system_events(rank)
 
@@ -68,14 +68,14 @@ class Trace:
             if math.isfinite(loss):
                 yield self._event("C", rank, _STEPS, start_ns, name="training", args=dict(loss=loss))
 
-    def _node_events(self, rank: int, advance: Callable[[int], None]) -> Iterator[Event]:
+    def _node_events(self, rank: int) -> Iterator[Event]:
         nodes = self._run.nodes(rank=rank).dropna(subset="parent")
         ancestors, tracks = spans.ancestry(dict(zip(nodes.node, nodes.parent, strict=True))), spans.Tracks()
-        for _, chunk in self._timed.groupby(self._timed.n.cumsum() // _CHUNK_ROWS):
+        chunks = self._timed.groupby(self._timed.n.cumsum() // _CHUNK_ROWS)
+        for _, chunk in progress.each(chunks, f"exporting rank {rank}"):
             rows = self._run.timings(steps=list(chunk.step), rank=rank, nodes=self._filters.get("nodes"))
             for span in spans.spans(rows.itertuples(), ancestors):
                 yield from (self._edge(rank, *edge) for edge in tracks.add(span))
-            advance(len(rows))
         yield from (self._edge(rank, *edge) for edge in tracks.close())
         for number in range(len(tracks)):
             yield _track_name(rank, _NODES + number, "overlapping nodes" if number else "nodes")

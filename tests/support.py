@@ -25,9 +25,10 @@ def layer(x):
 
 
 class Daemon:
-    def __init__(self, store, endpoint=None, env=None, prefix=()):
+    def __init__(self, store, endpoint=None, env=None, prefix=(), options=()):
         self.store, self.env = Path(store), env
         self.command = [*prefix, COLLECTOR, "serve", "--dir", str(store), *(["--listen", endpoint] if endpoint else [])]
+        self.command += options
         self.start()
 
     def start(self):

@@ -56,9 +56,6 @@ class Handler(BaseHTTPRequestHandler):
         with contextlib.suppress(ConnectionError):  # a tab was closed
             super().handle()
 
-    def log_message(self, format: str, *args: object) -> None:
-        """Nothing: our stderr is the collector's, and a full pipe would stop it."""
-
     def _send(self, status: HTTPStatus, kind: str, body: bytes) -> None:
         self.send_response(status)
         for name, value in {"Content-Type": kind, "Content-Length": str(len(body)), **_HEADERS}.items():

@@ -7,15 +7,15 @@ import hashlib
 import json
 import shlex
 from dataclasses import dataclass
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from importlib import resources
 from typing import Any
 
 import jinja2
 import pandas as pd
 from plotly.offline import get_plotlyjs
-from rich.filesize import decimal
 
+from analysis import units
 from analysis.report import contents, series
 from analysis.run import Run
 
@@ -83,9 +83,7 @@ def _encoded(page: str) -> bytes:
 
 
 def _duration(time_ns: float) -> str:
-    units = {"d": 86400e9, "h": 3600e9, "min": 60e9, "s": 1e9, "ms": 1e6, "µs": 1e3}
-    unit = next((unit for unit, unit_ns in units.items() if time_ns >= unit_ns), "µs")
-    return f"{float(f'{time_ns / units[unit]:.3g}'):g} {unit}"
+    return units.duration(time_ns) if time_ns < 100e9 else str(timedelta(seconds=time_ns // 1e9))
 
 
 _TEMPLATES = jinja2.Environment(
@@ -99,7 +97,7 @@ _TEMPLATES.filters.update(
     count=lambda number: f"{number:,.0f}",
     number=lambda number: f"{number:.4g}".replace("nan", "NaN").replace("inf", "Inf"),
     duration=_duration,
-    size=decimal,
+    size=units.size,
     command=shlex.join,
     moment=lambda time_ns: f"{datetime.fromtimestamp(time_ns // 10**9, UTC).astimezone():%Y-%m-%d %H:%M %Z}",
 )

@@ -6,6 +6,7 @@ from typing import Any
 
 import pandas as pd
 
+from analysis import progress
 from analysis.run import Run
 
 POINTS = 1000
@@ -39,7 +40,9 @@ def curves(run: Run) -> dict[str, Series]:
         points = f"(SELECT step, {y} AS y FROM {table} WHERE y IS NOT NULL AND step IS NOT NULL)"
         width = _width(run.sql(f"SELECT DISTINCT step FROM {points}").step, POINTS)
         columns = _CURVE | dict(faults="count(*) FILTER (NOT isfinite(y))")
-        rows = run.sql(f"SELECT min(step) AS step, {_listed(columns)} FROM {points} GROUP BY step // {width} ORDER BY 1")
+        rows = run.sql(
+            f"SELECT min(step) AS step, {_listed(columns)} FROM {points} GROUP BY step // {width} ORDER BY 1"
+        )
         if not rows.empty:
             found[name] = dict(width=width, step=rows.step.tolist(), **{key: _rounded(rows[key]) for key in columns})
     return found
@@ -54,7 +57,7 @@ def histories(run: Run, node: str | None = None) -> list[Series]:
         numbers += int(run.sql(query, parameters).n[0]) * len(columns)
     points = min(max(BUDGET // max(numbers, 1), 1), POINTS)
     found = []
-    for table, (keys, columns) in _HISTORIES.items():
+    for table, (keys, columns) in progress.each(_HISTORIES.items(), "reading the nodes' histories"):
         width = _width(run.sql(f'SELECT DISTINCT step FROM "{table}" WHERE {where}', parameters).step, points)
         query = f"""
             SELECT {keys}, min(step) AS first, {_listed(columns)} FROM "{table}" AS rows WHERE {where}

@@ -18,21 +18,13 @@ def export(
     json: JsonOption = False,
 ) -> None:
     """Write a trace that Perfetto opens: each rank's steps, nested nodes and alarms."""
-    from rich.console import Console
-    from rich.progress import Progress
-
     import analysis
     from analysis.export import Trace
 
     opened = analysis.open_run(dir, run)
     trace = Trace(opened, dict(steps=_steps(steps), rank=rank or None, nodes=nodes or None))
-    console = Console(stderr=True)
-    with (
-        gzip.open(output, "wt", compresslevel=3) if output.suffix == ".gz" else output.open("w") as file,
-        Progress(console=console, transient=True, disable=not console.is_terminal) as progress,
-    ):
-        task = progress.add_task("exporting", total=trace.span_count)
-        trace.write(file, lambda count: progress.advance(task, count))
+    with gzip.open(output, "wt", compresslevel=3) if output.suffix == ".gz" else output.open("w") as file:
+        trace.write(file)
     if not trace.span_count:
         complain("the trace has no nodes, as none was timed: tracer.set_node_timing(True), or --timing, times them")
     if trace.first_step is not None:

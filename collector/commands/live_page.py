@@ -24,6 +24,7 @@ def serving(store: Path, port: int) -> Iterator[str]:
             env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
             stdin=subprocess.PIPE,  # closes even if we are killed
             stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,  # no progress bars among our messages; an error goes to the reader
             pass_fds=[listener.fileno()],
             process_group=0,  # Ctrl-C is for us
         )

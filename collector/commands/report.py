@@ -13,16 +13,13 @@ def report(
     json: JsonOption = False,
 ) -> None:
     """Write one run's report: an HTML file that needs no network."""
-    from rich.console import Console
-
     import analysis
     from analysis.report import contents, pages
 
     opened = analysis.open_run(dir, run)
-    with Console(stderr=True).status("reading the run"):
-        page, remarks = pages.report(opened), contents.remarks(opened)
+    page = pages.report(opened)
     output.write_bytes(page)
-    for remark in remarks:
+    for remark in contents.remarks(opened):
         complain(f"{remark.what} {remark.advice}")
     if json:
         print_json(dict(run=opened.id, file=output, size_bytes=len(page)))

@@ -2,69 +2,88 @@
 
 const color = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
 
+const SECONDS = { unit: "s", format: ".3~s", fromZero: true };
+const BYTES = { unit: "B", format: ".3~s", fromZero: true };
+
 // A line is {label, tone, series, y}; with `low` and `high` in place of `y` it is a band.
-function traces({ label, tone, series, y, low, high, dash }, format) {
-  const shared = { x: series.step, hovertemplate: format, mode: "lines" };
+function traces({ label, tone, series, y, low, high }, hovertemplate) {
+  const shared = { x: series.step, mode: "lines" };
   if (y) {
     const mode = y.filter((number) => number !== null).length < 25 ? "lines+markers" : "lines";
-    return [{ ...shared, y, mode, name: label, line: { color: color(tone), width: 1.5, dash }, marker: { size: 4 } }];
+    const style = { line: { color: color(tone), width: 1.5 }, marker: { size: 4 } };
+    return [{ ...shared, ...style, y, mode, name: label, hovertemplate }];
   }
-  const edge = { ...shared, line: { color: color(tone), width: 0 } };
+  const edge = { ...shared, line: { color: `${color(tone)}66`, width: 0.75 } }; // or a narrow spike would not show
   return [
-    { ...edge, y: low, name: "least", hoverinfo: low === series.min ? "all" : "skip", hovertemplate: low === series.min ? format : null },
-    { ...edge, y: high, name: "most", fill: "tonexty", fillcolor: `${color(tone)}33` },
+    { ...edge, y: low, ...(low === series.min ? { name: "least", hovertemplate } : { hoverinfo: "skip" }) },
+    { ...edge, y: high, name: "most", hovertemplate, fill: "tonexty", fillcolor: `${color(tone)}2b` },
   ];
 }
 
-// Logarithmic where one spike, or a fall through many orders, would flatten the rest.
-function scaleOf(lines) {
-  const numbers = lines.flatMap((line) => line.y ?? [...line.low, ...line.high]).filter((number) => number !== null);
-  const sizes = numbers.filter((number) => number > 0).sort((a, b) => a - b);
-  const middle = sizes[sizes.length >> 1];
-  const isSpread = sizes.at(-1) > 15 * middle || middle > 1000 * sizes[0];
-  return { isLog: isSpread && sizes.length === numbers.length, isEmpty: !numbers.length };
-}
-
 function markers(steps, name, symbol, height) {
-  const marker = { color: color("alarm"), symbol, size: 7 };
-  return { x: steps, y: steps.map(() => height), yaxis: "y2", mode: "markers", marker, hovertemplate: `${name}<extra></extra>`, cliponaxis: false };
+  const style = { mode: "markers", marker: { color: color("alarm"), symbol, size: 7 }, cliponaxis: false };
+  return { ...style, x: steps, y: steps.map(() => height), yaxis: "y2", hovertemplate: `${name}<extra></extra>` };
 }
 
-function drawChart(figure, { title, lines, unit = "", format, alarms = [] }) {
-  const { isLog, isEmpty } = scaleOf(lines);
+// Logarithmic where one spike, or a fall through many orders, would flatten the rest.
+function yAxis({ lines, unit, format, fromZero }) {
+  const numbers = lines.flatMap((line) => line.y ?? [...line.low, ...line.high]).filter((number) => number !== null);
+  const [least, middle, most] = [0, numbers.length >> 1, -1].map((at) => numbers.sort((a, b) => a - b).at(at));
+  const axis = { visible: numbers.length > 0, fixedrange: true, ticklabelstandoff: 5, ticksuffix: unit };
+  if (least > 0 && (most > 15 * middle || middle > 1000 * least)) {
+    const [low, high] = [Math.floor(Math.log10(least)), Math.ceil(Math.log10(most))];
+    const stride = Math.ceil((high - low) / 5);
+    const powers = Array.from({ length: 7 }, (_, at) => low + at * stride);
+    const tickvals = powers.flatMap((power) => (high - low < 4 ? [1, 3] : [1]).map((digit) => Number(`${digit}e${power}`)));
+    return { ...axis, type: "log", tickvals, tickformat: format ?? ".3~g" };
+  }
+  const rangemode = fromZero ? "tozero" : "normal";
+  return { ...axis, type: "linear", rangemode, nticks: 5, tickformat: format, exponentformat: "e", minexponent: 4 };
+}
+
+function xAxis({ lines, alarms }) {
   const steps = lines.flatMap(({ series }) => [series.step[0], series.step.at(-1)]).concat(alarms);
   const [first, last] = [Math.min(...steps), Math.max(...steps)];
-  const faults = [...new Set(lines.flatMap(({ series }) => series.step.filter((_, at) => series.faults?.[at])))];
-  const numbers = format ?? (unit ? ".3~s" : ".4~g");
-  const data = lines.flatMap((line) => traces(line, `%{y:${numbers}}${unit}`));
-  data.push(markers(faults, "NaN or Inf", "x", 0.96), markers(alarms, "alarm", "triangle-down", 1.04));
+  const room = Math.max((last - first) / 50, 0.2);
+  const labels = { tickformat: ",d", tickprefix: "step ", showtickprefix: "first", ticklabelstandoff: 4 };
+  const ticks = last - first < 6 ? { dtick: 1 } : { nticks: 6 };
+  return { ...labels, ...ticks, range: [first - room, last + room], showgrid: false, showline: true };
+}
 
+function legend({ lines, alarms }, faults) {
   const key = (sign, label) => make("span", {}, sign, label);
   const sign = (text) => make("span", { style: "color: var(--alarm)" }, text);
   const swatch = ({ tone, y }) => make("i", { class: y ? null : "band", style: `background: var(--${tone})` });
-  const keys = lines.filter((line) => line.label && lines.length > 1).map((line) => key(swatch(line), line.label));
+  const labelled = lines.filter((line) => line.label && (lines.length > 1 || line.label === line.tone));
+  const keys = labelled.map((line) => key(swatch(line), line.label));
   if (faults.length) keys.push(key(sign("✕ "), "NaN or Inf"));
   if (alarms.length) keys.push(key(sign("▼ "), "alarm"));
-  figure.firstChild.replaceChildren(make("b", {}, title + (isLog ? " (log scale)" : "")), ...keys);
+  return keys;
+}
 
+function drawChart(figure, chart) {
+  const { title, lines, alarms, unit = "", format = ".4~g" } = chart;
+  const faults = chart.faults?.step.filter((_, at) => chart.faults.faults[at]) ?? [];
+  const data = lines.flatMap((line) => traces(line, `%{y:${format}}${unit}`));
+  data.push(markers(faults, "NaN or Inf", "x", 0.96), markers(alarms, "alarm", "triangle-down", 1.04));
   const axis = { gridcolor: color("line"), linecolor: color("line"), zeroline: false, automargin: true };
-  const room = Math.max((last - first) / 50, 0.2);
-  const ticks = last - first < 6 ? { dtick: 1 } : { nticks: 6 };
+  const rule = { type: "line", yref: "paper", y0: 0, y1: 1, line: { color: color("alarm"), width: 1, dash: "dot" } };
   const layout = {
     uirevision: figure.dataset.key, // keeps the reader's zoom while rows arrive
-    margin: { l: 52, r: 10, t: 12, b: 24 },
+    margin: { l: 58, r: 10, t: 12, b: 26 },
     font: { family: "system-ui, sans-serif", size: 11, color: color("quiet") },
     paper_bgcolor: "transparent",
     plot_bgcolor: "transparent",
     showlegend: false,
     hovermode: "x unified",
     hoverlabel: { bgcolor: color("panel"), bordercolor: color("line"), font: { color: color("text") } },
-    xaxis: { ...axis, ...ticks, range: [first - room, last + room], showgrid: false, showline: true, tickformat: ",d", tickprefix: "step ", showtickprefix: "first" },
-    yaxis: { ...axis, visible: !isEmpty, type: isLog ? "log" : "linear", nticks: 5, fixedrange: true, ticksuffix: unit, rangemode: unit || format ? "tozero" : "normal" },
+    xaxis: { ...axis, ...xAxis(chart) },
+    yaxis: { ...axis, ...yAxis(chart) },
     yaxis2: { overlaying: "y", range: [0, 1.05], visible: false, fixedrange: true },
-    shapes: alarms.map((x) => ({ type: "line", x0: x, x1: x, yref: "paper", y0: 0, y1: 1, line: { color: color("alarm"), width: 1, dash: "dot" } })),
+    shapes: alarms.map((step) => ({ ...rule, x0: step, x1: step })),
   };
-  Object.assign(layout.yaxis, unit || format ? { tickformat: format ?? "~s" } : { exponentformat: "e", minexponent: 4 }, isLog && { minorloglabels: "complete" });
+  const heading = make("b", {}, layout.yaxis.type === "log" ? `${title} (log scale)` : title);
+  figure.firstChild.replaceChildren(heading, ...legend(chart, faults));
   Plotly.react(figure.lastChild, data, layout, { displayModeBar: false, responsive: true, showTips: false });
 }
 
@@ -91,13 +110,17 @@ function coverage(allSeries, ranks) {
 }
 
 function drawCurves({ curves, alarms, ranks }) {
-  const kinds = { loss: { title: "Loss" }, time: { title: "Step time", unit: "s" }, memory: { title: "Process memory", unit: "B" } };
+  const kinds = {
+    loss: { title: "Loss", alarms: alarms.map((alarm) => alarm.step) },
+    time: { title: "Step time", ...SECONDS },
+    memory: { title: "Process memory", ...BYTES },
+  };
   const shown = Object.entries(curves).filter(([, series]) => series.step.length > 1);
   const charts = shown.map(([name, series]) => {
     const band = { tone: "forward", series, low: series.min, high: series.max };
     const lines = [{ label: "median", tone: "forward", series, y: series.median }];
     if (series.width > 1 || ranks > 1) lines.unshift({ ...band, label: "range" });
-    return { ...kinds[name], lines, alarms: name === "loss" ? alarms.map((alarm) => alarm.step) : [] };
+    return { lines, faults: series, alarms: [], ...kinds[name] };
   });
   byId("course").hidden = !charts.length;
   drawCharts(byId("curves"), "the run", charts);

@@ -9,7 +9,8 @@ function nodeFacts(node) {
     "Called at": node.file && `${node.file}:${node.line}`,
     [node.kind === "parameter" ? "Shape" : "Output"]: node.outputs?.slice(0, 8).map(form).join("\n"),
     "Mean time": node.calls && phases.map((phase) => `${duration(node[`${phase}_ns`])} ${phase}`).join(", "),
-    "Self time": node.calls && `${duration(node.self_ns)}, ${(100 * node.share).toFixed(1)}% of all nodes', in ${count(node.calls)} calls`,
+    "Self time": node.calls && `${duration(node.self_ns)}, ${(100 * node.share).toFixed(1)}% of all node time`,
+    Calls: node.calls && count(node.calls),
     "NaN or Inf": node.first_fault != null && `first in step ${count(node.first_fault)}`,
   };
   const rows = Object.entries(facts).filter(([, text]) => text);
@@ -31,18 +32,23 @@ function nodeCharts(node, history, output, ranks) {
     const rms = { label: "rms", tone, series, y: series.rms };
     if (tone === "forward") {
       const range = { label: "min to max", tone, series, low: series.min, high: series.max };
-      return { title: node.kind === "parameter" ? "Value" : "Output", lines: [range, rms] };
+      return { title: node.kind === "parameter" ? "Value" : "Output", lines: [range, rms], faults: series };
     }
     const high = series.max.map((max, at) => (max === null ? null : Math.max(max, -series.min[at])));
-    return { title: "Gradient", lines: [{ label: "up to the largest element", tone, series, low: series.rms, high }, rms] };
+    const range = { label: "up to the largest element", tone, series, low: series.rms, high };
+    return { title: "Gradient", lines: [range, rms], faults: series, fromZero: true };
   });
   if (values.some((series) => series.zeros.some((share) => share >= 0.01))) {
-    charts.push({ title: "Zeros", format: ".0%", lines: byPhase(values, "zeros") });
+    charts.push({ title: "Zeros", format: ".1~%", fromZero: true, lines: byPhase(values, "zeros") });
   }
   if (timings.length) {
-    const spikes = timings.filter((series) => series.width > 1 || ranks > 1).map((series) => ({ tone: series.phase, series, low: series.self, high: series.max }));
-    if (node.children.some((child) => child.kind !== "parameter")) charts.push({ title: "Time with children", unit: "s", lines: byPhase(timings, "total") });
-    charts.push({ title: "Self time", unit: "s", lines: [...spikes, ...byPhase(timings, "self")] });
+    const spikes = timings
+      .filter((series) => series.width > 1 || ranks > 1)
+      .map((series) => ({ tone: series.phase, series, low: series.self, high: series.max }));
+    if (node.children.some((child) => child.kind !== "parameter")) {
+      charts.push({ title: "Time with children", ...SECONDS, lines: byPhase(timings, "total") });
+    }
+    charts.push({ title: "Self time", ...SECONDS, lines: [...spikes, ...byPhase(timings, "self")] });
   }
   return charts.map((chart) => ({ ...chart, alarms: (node.alarms ?? []).map((alarm) => alarm.step) }));
 }

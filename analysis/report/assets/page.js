@@ -77,8 +77,10 @@ async function poll(last) {
   setTimeout(poll, Math.max(run?.state === "finished" ? ENDED_MS : LIVE_MS, 4 * (performance.now() - began)), last);
 }
 
+document.querySelector("main").ariaBusy = true;
 document.head.append(make("script", {}, await unpack("library")));
 addEventListener("hashchange", () => follow().catch(complain));
 addEventListener("click", ({ target }) => target.href === location.href && follow().catch(complain));
 matchMedia("(prefers-color-scheme: dark)").onchange = () => show(run).catch(complain);
 await (byId("data") ? show(JSON.parse(await unpack("data"))) : poll());
+document.querySelector("main").ariaBusy = false;

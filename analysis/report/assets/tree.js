@@ -114,7 +114,7 @@ class Tree {
       node.alarms ? badge("alarm", "alarm") : isOpen === false && node.holdsAlarm && badge("alarm", "alarm inside"),
       node.findings ? badge("finding", "finding") : isOpen === false && node.holdsFinding && badge("finding", "finding inside"),
       make("bdi", { class: "op" }, node.kind === "parameter" ? "parameter" : node.op !== name && node.op),
-      make("span", { class: "shape" }, node.outputs?.[0].shape.join(" × ")),
+      make("span", { class: "shape" }, node.outputs && `[${node.outputs[0].shape.join(", ")}]`),
       this.longest && make("span", { class: "time" }, node.calls && duration(node.total_ns)),
       this.longest && make("span", { class: "bar" }, make("i", { style: `width: ${(100 * (node.total_ns ?? 0)) / this.longest}%` })),
     );
