@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from collector.commands import deliver, export, prune, replay, report, runs, serve, set, show, status
+from collector.commands import deliver, diff, export, prune, replay, report, runs, serve, set, show, status
 from collector.commands.terminal import complain
 
 app = typer.Typer(
@@ -16,7 +16,7 @@ app = typer.Typer(
 )
 for command in (serve.serve, runs.runs, show.show, replay.replay, set.set, status.status, prune.prune, deliver.deliver):
     app.command()(command)
-for command in (report.report, export.export):
+for command in (diff.diff, report.report, export.export):
     app.command()(command)
 
 
