@@ -7,7 +7,7 @@ from pathlib import Path
 import pandas as pd
 
 from analysis.errors import NotFound, near
-from analysis.info import RunInfo, read_info
+from analysis.info import read_info
 from analysis.run import Run
 from analysis.source import Source
 from tracer.protocol import endpoints, paths
@@ -31,7 +31,7 @@ def open_run(dir: Directory = None, run: str | None = None) -> Run:
 
 def list_runs(dir: Directory = None) -> pd.DataFrame:
     """A row for each run, oldest first."""
-    return pd.DataFrame([_row(source, read_info(source)) for source in sources(dir)], columns=_COLUMNS)
+    return pd.DataFrame([describe(source) for source in sources(dir)], columns=_COLUMNS)
 
 
 def stores(dir: Directory) -> list[Path]:
@@ -61,8 +61,11 @@ def find(found: list[Source], run: str) -> Source:
     )
 
 
-def _row(source: Source, info: RunInfo) -> list[object]:
+def describe(source: Source) -> dict[str, object]:
+    """A row of `list_runs`."""
+    info = read_info(source)
     steps = len(source.read("steps", columns=["step"])["step"].unique())
     start = pd.Timestamp(info.start_ns, tz="UTC")
     size_bytes = source.retrying(lambda: sum(file.stat().st_size for file in paths.run_files(source.dir, source.id)))
-    return [source.id, info.name, info.state, start, steps, len(info.ranks), size_bytes, info.host, str(source.dir)]
+    row = [source.id, info.name, info.state, start, steps, len(info.ranks), size_bytes, info.host, str(source.dir)]
+    return dict(zip(_COLUMNS, row, strict=True))

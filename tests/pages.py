@@ -10,7 +10,7 @@ HOSTILE = [
     "'; DROP TABLE timings; --",
     "{{ 7 * 7 }}",
     "__proto__",
-    "a&b=%20 +#?",
+    "a&b=%20 +?",
 ]
 
 

@@ -11,7 +11,6 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import parse_qs, urlsplit
 
-from analysis import catalog
 from analysis.errors import NotFound
 from analysis.report import pages, series
 from analysis.run import Run
@@ -68,7 +67,7 @@ class Handler(BaseHTTPRequestHandler):
 def _answer(store: Path, target: str) -> tuple[str, bytes]:
     url = urlsplit(target)
     if url.path == "/":
-        return _HTML, pages.runs_page(catalog.list_runs(store))
+        return _HTML, pages.runs_page(store)
     if not (match := _RUN_PATH.fullmatch(url.path)):
         raise NotFound(f"there is no page {url.path}")
     if match[1] not in paths.run_ids(store) or not (source := Source(store, match[1])).files("runs"):

@@ -5,22 +5,27 @@ import functools
 import gzip
 import hashlib
 import json
+import re
 import shlex
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from importlib import resources
+from pathlib import Path
 from typing import Any
 
 import jinja2
-import pandas as pd
+from markupsafe import Markup
 from plotly.offline import get_plotlyjs
 
-from analysis import units
+from analysis import catalog, units
 from analysis.report import contents, series
 from analysis.run import Run
 
 _SCRIPTS = ("dom.js", "charts.js", "tree.js", "detail.js", "page.js")
 _SECTIONS = ("heading", "problems", "about")
+_MARKS = 50
+"""Of alarms, and of findings. More lines than this would hide a chart."""
+_CALL = re.compile(r"(\b(?:tracer|run|analysis)\.\w+\([^()]*\))")
 
 
 @dataclass(frozen=True)
@@ -36,8 +41,9 @@ def snapshot(run: Run) -> Snapshot:
     nodes = contents.tree(run, alarms, findings)
     facts = dict(run=run, info=info, steps=contents.summary(run), remarks=contents.remarks(run), node_count=len(nodes))
     facts.update(alarms=alarms, findings=findings, notes=contents.records(run.notes().drop_duplicates("topic")))
-    marks = [dict(kind=alarm["kind"], step=alarm["step"]) for alarm in alarms]
-    data = dict(state=info.state, ranks=len(info.ranks), nodes=nodes, curves=series.curves(run), alarms=marks)
+    data = dict(state=info.state, ranks=len(info.ranks), nodes=nodes, curves=series.curves(run))
+    for topic, rows in dict(alarms=alarms, findings=findings).items():
+        data[topic] = [dict(step=row["step"]) for row in rows[:_MARKS]]
     return Snapshot(run.name or run.id, {name: _render(f"{name}.html", **facts) for name in _SECTIONS}, data)
 
 
@@ -50,8 +56,14 @@ def live_page(taken: Snapshot) -> bytes:
     return _run_page(taken, data=None)
 
 
-def runs_page(runs: pd.DataFrame) -> bytes:
-    return _encoded(_render("runs.html", runs=runs.fillna({"name": "", "host": ""})[::-1].to_dict("records")))
+def runs_page(store: Path) -> bytes:
+    runs, unreadable = [], {}
+    for source in reversed(catalog.sources(store)):
+        try:
+            runs.append(catalog.describe(source))
+        except (OSError, ValueError) as error:
+            unreadable[source.id] = str(error)
+    return _encoded(_render("runs.html", runs=runs, unreadable=unreadable))
 
 
 def error_page(message: str) -> bytes:
@@ -86,6 +98,11 @@ def _duration(time_ns: float) -> str:
     return units.duration(time_ns) if time_ns < 100e9 else str(timedelta(seconds=time_ns // 1e9))
 
 
+def _with_code(text: str) -> Markup:
+    parts = enumerate(_CALL.split(text))
+    return Markup().join(Markup("<code>{}</code>").format(part) if at % 2 else part for at, part in parts)
+
+
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("analysis.report", "assets"),
     autoescape=True,
@@ -98,6 +115,7 @@ _TEMPLATES.filters.update(
     number=lambda number: f"{number:.4g}".replace("nan", "NaN").replace("inf", "Inf"),
     duration=_duration,
     size=units.size,
+    with_code=_with_code,
     command=shlex.join,
     moment=lambda time_ns: f"{datetime.fromtimestamp(time_ns // 10**9, UTC).astimezone():%Y-%m-%d %H:%M %Z}",
 )

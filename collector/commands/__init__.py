@@ -20,9 +20,14 @@ for command in (diff.diff, report.report, export.export):
     app.command()(command)
 
 
+def _expected_errors() -> tuple[type[Exception], ...]:
+    """DuckDB's are what a damaged file gives. Only a command that reads has imported it."""
+    return (OSError, ValueError, *([sys.modules["duckdb"].Error] if "duckdb" in sys.modules else []))
+
+
 def main() -> None:
     try:
         app()
-    except (OSError, ValueError) as error:
+    except _expected_errors() as error:
         complain(str(error))
         sys.exit(2)

@@ -21,14 +21,19 @@ def export(
     import analysis
     from analysis.export import Trace
 
-    opened = analysis.open_run(dir, run)
-    trace = Trace(opened, dict(steps=_steps(steps), rank=rank or None, nodes=nodes or None))
+    chosen, opened = _steps(steps), analysis.open_run(dir, run)
+    trace = Trace(opened, dict(steps=chosen, rank=rank or None, nodes=nodes or None))
     with gzip.open(output, "wt", compresslevel=3) if output.suffix == ".gz" else output.open("w") as file:
-        trace.write(file)
+        try:
+            trace.write(file)
+        except BaseException:
+            if output.is_file() and not output.is_symlink():  # Perfetto would open half a trace as if it were whole
+                output.unlink()
+            raise
     if not trace.span_count:
         complain("the trace has no nodes, as none was timed: tracer.set_node_timing(True), or --timing, times them")
     if trace.first_step is not None:
-        complain(f"nodes begin at step {trace.first_step}, to keep the trace small: --steps chooses others, or : all")
+        complain(f"nodes begin at step {trace.first_step}, to keep the trace small. --steps 0: takes every step.")
     size_bytes = output.stat().st_size
     if json:
         print_json(dict(run=opened.id, file=output, size_bytes=size_bytes, spans=trace.span_count))

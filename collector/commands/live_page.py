@@ -5,8 +5,11 @@ import os
 import socket
 import subprocess
 import sys
+import threading
 from collections.abc import Iterator
 from pathlib import Path
+
+from collector.commands.terminal import complain
 
 
 @contextlib.contextmanager
@@ -28,9 +31,18 @@ def serving(store: Path, port: int) -> Iterator[str]:
             pass_fds=[listener.fileno()],
             process_group=0,  # Ctrl-C is for us
         )
+    is_ending = threading.Event()
+
+    def watch() -> None:
+        status = process.wait()
+        if not is_ending.is_set():
+            complain(f"the pages' server ended with status {status}. Rows are still written; a restart brings it back.")
+
     with process:
         try:
+            threading.Thread(target=watch, daemon=True).start()
             os.setpriority(os.PRIO_PROCESS, process.pid, 19)
             yield address
         finally:
+            is_ending.set()
             process.kill()

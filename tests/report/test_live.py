@@ -94,7 +94,9 @@ def test_it_only_reads_and_only_for_this_machine(daemon):
     paths.table_files(daemon.store, "values", run)[0].path.write_text("damaged")
     status, text = ask(daemon, f"/runs/{run}/history?node=x")
     assert status == 500 and "cannot read the store" in text
-    assert ask(daemon, "/")[0] == 200
+    paths.table_files(daemon.store, "steps", run)[0].path.write_text("damaged")
+    status, text = ask(daemon, "/")
+    assert status == 200 and f"Run {run} cannot be read" in text
 
 
 def test_writing_goes_on_while_the_page_hangs_and_after_it_dies(daemon):
@@ -107,6 +109,7 @@ def test_writing_goes_on_while_the_page_hangs_and_after_it_dies(daemon):
             layer(2)
             assert tracer.flush()
         assert len(plain("values", daemon.store)) == count
+    assert "the pages' server ended with status -9" in daemon.process.stderr.readline()
     assert tracer.finish() and daemon.stop() == "" and daemon.process.returncode == 0
 
 

@@ -2,6 +2,7 @@
 
 import json
 import runpy
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -9,16 +10,21 @@ import pytest
 import torch
 from pages import HOSTILE, drawn, row, shown_nodes
 from playwright.sync_api import expect
-from support import NUMPY_PROGRAM, ROOT, collector, python, write_script
+from support import NUMPY_PROGRAM, ROOT, collector, python, wait_until, write_script
 
 import analysis
 import tracer
 from analysis.report import contents, pages, series
+from tracer.protocol import paths
 
 
 def show(page, run):
     Path("report.html").write_bytes(pages.report(run))
     page.goto(Path("report.html").absolute().as_uri())
+
+
+def step_ranges(charts):
+    return set(map(tuple, charts.evaluate_all("charts => charts.map(chart => chart.layout.xaxis.range)")))
 
 
 def test_an_alarm_leads_to_its_node_and_history(page, finished):
@@ -40,13 +46,32 @@ def test_an_alarm_leads_to_its_node_and_history(page, finished):
     expect(page.locator("#detail h3")).to_have_text("Twin.encoder")
     expect(page.locator("#detail")).to_contain_text("float32[8, 4] on cpu")
     rms = run.values(nodes="Twin.encoder", phase="forward").rms
-    assert drawn(page, "Output", "rms") == pytest.approx({**rms[:4], 4: None, 5: None}, rel=1e-3)
+    finite = {step: pytest.approx(rms[step], rel=1e-3) for step in range(4)}
+    assert drawn(page, "Output", "rms") == finite | {4: None, 5: None}
     self_ns = run.timings(nodes="Twin.encoder", phase="backward").self_ns
     assert drawn(page, "Self time", "backward") == pytest.approx(dict(self_ns / 1e9), rel=1e-3)
 
+    charts = page.locator("#detail .js-plotly-plot")
+    charts.first.scroll_into_view_if_needed()
+    box, whole = charts.first.bounding_box(), step_ranges(charts)
+    page.mouse.move(box["x"] + 0.4 * box["width"], middle := box["y"] + box["height"] / 2)
+    page.mouse.down()
+    page.mouse.move(box["x"] + 0.7 * box["width"], middle, steps=3)
+    page.mouse.up()
+    wait_until(lambda: len(ranges := step_ranges(charts)) == 1 and ranges != whole)
+    charts.last.dblclick()
+    wait_until(lambda: step_ranges(charts) == whole)
+
+    page.get_by_role("button", name="Slowest").click()
+    assert shown_nodes(page) == list(run.timing_summary().node)
+    page.get_by_role("button", name="Slowest").click()
+    row(page, "Twin.encoder#2").click()
+    page.reload()
+    expect(page.locator("#detail h3")).to_have_text("Twin.encoder#2")
+
     page.locator("#alarms").get_by_text("Show node").click()
     expect(page.locator("#detail h3")).to_have_text("Twin.distance")  # the op is no node, so its module
-    assert page.requested == [address]
+    assert set(page.requested) == {address}
 
 
 def test_the_tree_folds_and_is_searched(page, finished):
@@ -76,6 +101,7 @@ def test_the_tree_folds_and_is_searched(page, finished):
 
     expect(page.locator("#heading")).to_contain_text("no statistics. tracer.set_trace_level(1000)")
     expect(page.locator("#detail")).to_contain_text("This node has no history")
+    expect(page.locator("#slowest")).to_be_hidden()
 
 
 def test_hostile_names_stay_text(page, finished):
@@ -152,3 +178,11 @@ def test_bad_arguments(tmp_path):
     assert "there is no run in" in collector("report", "--dir", tmp_path, "-o", "r.html", status=2).stderr
     store = ROOT / "tests/stored/format-1"
     assert "no/r.html" in collector("report", "--dir", store, "-o", "no/r.html", status=2).stderr
+
+
+@pytest.mark.parametrize(("command", "table"), [("report", "timings"), ("export", "system")])
+def test_a_damaged_file_is_named_and_no_half_is_left(command, table):
+    store = Path(shutil.copytree(ROOT / "tests/stored/format-1", "store"))
+    (damaged := paths.table_files(store, table, *paths.run_ids(store))[0].path).write_text("damaged")
+    said = collector(command, "--dir", store, "-o", "out", status=2).stderr
+    assert damaged.name in said and "Traceback" not in said and not Path("out").exists()

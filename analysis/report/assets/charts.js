@@ -20,8 +20,8 @@ function traces({ label, tone, series, y, low, high }, hovertemplate) {
   ];
 }
 
-function markers(steps, name, symbol, height) {
-  const style = { mode: "markers", marker: { color: color("alarm"), symbol, size: 7 }, cliponaxis: false };
+function markers(steps, name, tone, symbol, height) {
+  const style = { mode: "markers", marker: { color: color(tone), symbol, size: 7 }, cliponaxis: false };
   return { ...style, x: steps, y: steps.map(() => height), yaxis: "y2", hovertemplate: `${name}<extra></extra>` };
 }
 
@@ -32,8 +32,8 @@ function yAxis({ lines, unit, format, fromZero }) {
   const axis = { visible: numbers.length > 0, fixedrange: true, ticklabelstandoff: 5, ticksuffix: unit };
   if (least > 0 && (most > 15 * middle || middle > 1000 * least)) {
     const [low, high] = [Math.floor(Math.log10(least)), Math.ceil(Math.log10(most))];
-    const stride = Math.ceil((high - low) / 5);
-    const powers = Array.from({ length: 7 }, (_, at) => low + at * stride);
+    const stride = Math.ceil((high - low) / 6);
+    const powers = Array.from({ length: 8 }, (_, at) => low + at * stride);
     const tickvals = powers.flatMap((power) => (high - low < 4 ? [1, 3] : [1]).map((digit) => Number(`${digit}e${power}`)));
     return { ...axis, type: "log", tickvals, tickformat: format ?? ".3~g" };
   }
@@ -41,35 +41,43 @@ function yAxis({ lines, unit, format, fromZero }) {
   return { ...axis, type: "linear", rangemode, nticks: 5, tickformat: format, exponentformat: "e", minexponent: 4 };
 }
 
-function xAxis({ lines, alarms }) {
-  const steps = lines.flatMap(({ series }) => [series.step[0], series.step.at(-1)]).concat(alarms);
-  const [first, last] = [Math.min(...steps), Math.max(...steps)];
-  const room = Math.max((last - first) / 50, 0.2);
+// The charts of one subject share their steps, so that a spike in one stands over its trace in the next.
+function xAxis(charts, zoom) {
+  const ends = ({ series }) => [series.step[0], series.step.at(-1)];
+  const steps = charts.flatMap(({ lines, marks }) => [...lines.flatMap(ends), ...marks.alarm, ...marks.finding]);
+  const [first, last] = zoom ?? [Math.min(...steps), Math.max(...steps)];
+  const room = zoom ? 0 : Math.max((last - first) / 50, 0.2);
   const labels = { tickformat: ",d", tickprefix: "step ", showtickprefix: "first", ticklabelstandoff: 4 };
   const ticks = last - first < 6 ? { dtick: 1 } : { nticks: 6 };
   return { ...labels, ...ticks, range: [first - room, last + room], showgrid: false, showline: true };
 }
 
-function legend({ lines, alarms }, faults) {
+function markedSteps({ alarms = [], findings = [] }) {
+  const steps = (rows) => [...new Set(rows.map((row) => row.step))].filter(Number.isInteger);
+  return { alarm: steps(alarms), finding: steps(findings).filter((step) => !steps(alarms).includes(step)) };
+}
+
+function legend({ lines, marks }, faults) {
   const key = (sign, label) => make("span", {}, sign, label);
-  const sign = (text) => make("span", { style: "color: var(--alarm)" }, text);
+  const sign = (text, tone) => make("span", { style: `color: var(--${tone})` }, text);
   const swatch = ({ tone, y }) => make("i", { class: y ? null : "band", style: `background: var(--${tone})` });
   const labelled = lines.filter((line) => line.label && (lines.length > 1 || line.label === line.tone));
   const keys = labelled.map((line) => key(swatch(line), line.label));
-  if (faults.length) keys.push(key(sign("✕ "), "NaN or Inf"));
-  if (alarms.length) keys.push(key(sign("▼ "), "alarm"));
+  if (faults.length) keys.push(key(sign("✕ ", "alarm"), "NaN or Inf"));
+  for (const [tone, steps] of Object.entries(marks)) if (steps.length) keys.push(key(sign("▼ ", tone), tone));
   return keys;
 }
 
-function drawChart(figure, chart) {
-  const { title, lines, alarms, unit = "", format = ".4~g" } = chart;
+function drawChart(figure, chart, xaxis) {
+  const { title, lines, marks, unit = "", format = ".4~g" } = chart;
   const faults = chart.faults?.step.filter((_, at) => chart.faults.faults[at]) ?? [];
   const data = lines.flatMap((line) => traces(line, `%{y:${format}}${unit}`));
-  data.push(markers(faults, "NaN or Inf", "x", 0.96), markers(alarms, "alarm", "triangle-down", 1.04));
+  data.push(markers(faults, "NaN or Inf", "alarm", "x", 0.96));
+  data.push(...Object.entries(marks).map(([tone, steps]) => markers(steps, tone, tone, "triangle-down", 1.04)));
   const axis = { gridcolor: color("line"), linecolor: color("line"), zeroline: false, automargin: true };
-  const rule = { type: "line", yref: "paper", y0: 0, y1: 1, line: { color: color("alarm"), width: 1, dash: "dot" } };
+  const upright = { type: "line", yref: "paper", y0: 0, y1: 1, layer: "below" };
+  const rule = (tone, x) => ({ ...upright, x0: x, x1: x, line: { color: color(tone), width: 1, dash: "dot" } });
   const layout = {
-    uirevision: figure.dataset.key, // keeps the reader's zoom while rows arrive
     margin: { l: 58, r: 10, t: 12, b: 26 },
     font: { family: "system-ui, sans-serif", size: 11, color: color("quiet") },
     paper_bgcolor: "transparent",
@@ -77,14 +85,24 @@ function drawChart(figure, chart) {
     showlegend: false,
     hovermode: "x unified",
     hoverlabel: { bgcolor: color("panel"), bordercolor: color("line"), font: { color: color("text") } },
-    xaxis: { ...axis, ...xAxis(chart) },
+    xaxis: { ...axis, ...structuredClone(xaxis) },
     yaxis: { ...axis, ...yAxis(chart) },
     yaxis2: { overlaying: "y", range: [0, 1.05], visible: false, fixedrange: true },
-    shapes: alarms.map((step) => ({ ...rule, x0: step, x1: step })),
+    shapes: Object.entries(marks).flatMap(([tone, steps]) => steps.map((step) => rule(tone, step))),
   };
   const heading = make("b", {}, layout.yaxis.type === "log" ? `${title} (log scale)` : title);
   figure.firstChild.replaceChildren(heading, ...legend(chart, faults));
-  Plotly.react(figure.lastChild, data, layout, { displayModeBar: false, responsive: true, showTips: false });
+  Plotly.react(figure.lastChild, data, layout, { displayModeBar: false, responsive: true, showTips: false, doubleClick: false });
+}
+
+// A drag across one chart zooms all in its holder. The zoom lasts while rows arrive, and until a double click.
+function linkZoom(holder, plot) {
+  const zoom = (range) => {
+    holder.zoom = range;
+    setTimeout(holder.redraw); // once Plotly is done with the gesture
+  };
+  plot.on("plotly_relayout", (change) => "xaxis.range[0]" in change && zoom([0, 1].map((end) => change[`xaxis.range[${end}]`])));
+  plot.on("plotly_doubleclick", () => zoom(null));
 }
 
 // Keeps the figures that `holder` has for the same `subject`, and draws into them.
@@ -99,7 +117,12 @@ function drawCharts(holder, subject, charts) {
     holder.replaceChildren(...figures);
     for (const figure of figures) if (old.has(figure.dataset.key)) Plotly.Plots.resize(figure.lastChild);
   }
-  charts.forEach((chart, at) => drawChart(figures[at], chart));
+  holder.redraw = () => drawCharts(holder, subject, charts);
+  const xaxis = xAxis(charts, holder.zoom);
+  figures.forEach((figure, at) => {
+    drawChart(figure, charts[at], xaxis);
+    if (!old.has(figure.dataset.key)) linkZoom(holder, figure.lastChild);
+  });
 }
 
 // What a point stands for, if that is more than one measurement.
@@ -109,9 +132,9 @@ function coverage(allSeries, ranks) {
   return parts.length && allSeries.length ? `A point covers ${parts.join(" of ")}` : "";
 }
 
-function drawCurves({ curves, alarms, ranks }) {
+function drawCurves({ curves, alarms, findings, ranks }) {
   const kinds = {
-    loss: { title: "Loss", alarms: alarms.map((alarm) => alarm.step) },
+    loss: { title: "Loss" },
     time: { title: "Step time", ...SECONDS },
     memory: { title: "Process memory", ...BYTES },
   };
@@ -120,7 +143,7 @@ function drawCurves({ curves, alarms, ranks }) {
     const band = { tone: "forward", series, low: series.min, high: series.max };
     const lines = [{ label: "median", tone: "forward", series, y: series.median }];
     if (series.width > 1 || ranks > 1) lines.unshift({ ...band, label: "range" });
-    return { lines, faults: series, alarms: [], ...kinds[name] };
+    return { lines, faults: series, marks: markedSteps({ alarms, findings }), ...kinds[name] };
   });
   byId("course").hidden = !charts.length;
   drawCharts(byId("curves"), "the run", charts);

@@ -5,7 +5,7 @@ function nodeFacts(node) {
     `${dtype}[${shape.join(", ")}] on ${device}${forms > 1 ? `, the latest of ${count(forms)} shapes` : ""}`;
   const phases = ["forward", "backward"].filter((phase) => node[`${phase}_ns`] !== null);
   const facts = {
-    Kind: [node.kind, node.op].filter(Boolean).join(", "),
+    Kind: node.op ? `${node.op} (${node.kind})` : node.kind,
     "Called at": node.file && `${node.file}:${node.line}`,
     [node.kind === "parameter" ? "Shape" : "Output"]: node.outputs?.slice(0, 8).map(form).join("\n"),
     "Mean time": node.calls && phases.map((phase) => `${duration(node[`${phase}_ns`])} ${phase}`).join(", "),
@@ -38,9 +38,8 @@ function nodeCharts(node, history, output, ranks) {
     const range = { label: "up to the largest element", tone, series, low: series.rms, high };
     return { title: "Gradient", lines: [range, rms], faults: series, fromZero: true };
   });
-  if (values.some((series) => series.zeros.some((share) => share >= 0.01))) {
-    charts.push({ title: "Zeros", format: ".1~%", fromZero: true, lines: byPhase(values, "zeros") });
-  }
+  const sparse = values.filter((series) => series.zeros.some((share) => share >= 0.01));
+  if (sparse.length) charts.push({ title: "Zeros", format: ".1~%", fromZero: true, lines: byPhase(sparse, "zeros") });
   if (timings.length) {
     const spikes = timings
       .filter((series) => series.width > 1 || ranks > 1)
@@ -50,7 +49,7 @@ function nodeCharts(node, history, output, ranks) {
     }
     charts.push({ title: "Self time", ...SECONDS, lines: [...spikes, ...byPhase(timings, "self")] });
   }
-  return charts.map((chart) => ({ ...chart, alarms: (node.alarms ?? []).map((alarm) => alarm.step) }));
+  return charts.map((chart) => ({ ...chart, marks: markedSteps(node) }));
 }
 
 class Detail {
@@ -68,6 +67,7 @@ class Detail {
     if (this.name !== node.node || this.choice.length !== outputs.length) {
       this.choice.replaceChildren(...outputs.map((output) => new Option(`Output ${output}`, output)));
     }
+    if (this.name !== node.node) this.charts.zoom = null;
     this.name = node.node;
     this.choice.hidden = outputs.length < 2;
     this.choice.onchange = () => this.show(node, history, ranks);

@@ -10,6 +10,7 @@ class Tree {
   searchFolds = new Map();
   selected = null;
   limit = MORE_ROWS;
+  isRanked = false; // a flat list by self time, in place of the tree
 
   constructor(onChoose) {
     this.onChoose = onChoose;
@@ -20,6 +21,12 @@ class Tree {
     };
     byId("unfold").onclick = () => this.setOpen(this.nodes.values(), true);
     byId("fold").onclick = () => this.setOpen(this.nodes.values(), false);
+    byId("slowest").onclick = () => {
+      this.isRanked = !this.isRanked;
+      byId("tree").scrollTop = 0;
+      if (this.isRanked) this.draw();
+      else this.select(this.nodes.get(this.selected));
+    };
   }
 
   update(rows) {
@@ -42,6 +49,8 @@ class Tree {
       for (const node of level) node.startsOpen = true;
     }
     this.longest = rows.reduce((longest, row) => Math.max(longest, row.total_ns ?? 0), 0);
+    this.largestShare = rows.reduce((largest, row) => Math.max(largest, row.share ?? 0), 0);
+    byId("slowest").hidden = !this.largestShare;
     this.draw();
   }
 
@@ -60,6 +69,7 @@ class Tree {
 
   select(node) {
     this.selected = node.node;
+    this.isRanked &&= Boolean(node.calls);
     if (!this.search().kept.has(node)) byId("search").value = "";
     for (const above of ancestors(node)) for (const folds of [this.folds, this.searchFolds]) folds.set(above.node, true);
     const place = this.visible(this.search().kept).findIndex(([shown]) => shown === node);
@@ -74,10 +84,11 @@ class Tree {
     const parts = this.query.split("*");
     const matches = (text) => parts.reduce((at, part) => (at < 0 || (at = text.indexOf(part, at)) < 0 ? -1 : at + part.length), 0) >= 0;
     const found = [...this.nodes.values()].filter((node) => [node.node, node.op ?? ""].some((text) => matches(text.toLowerCase())));
-    return { found: new Set(found), kept: new Set(found.flatMap((node) => [node, ...ancestors(node)])) };
+    return { found: new Set(found), kept: new Set(this.isRanked ? found : found.flatMap((node) => [node, ...ancestors(node)])) };
   }
 
   visible(kept, nodes = this.roots, depth = 0) {
+    if (this.isRanked) return [...kept].filter((node) => node.calls).sort((a, b) => b.share - a.share).map((node) => [node, 0]);
     const below = (node) => (this.isOpen(node) ? this.visible(kept, node.children, depth + 1) : []);
     return nodes.filter((node) => kept.has(node)).flatMap((node) => [[node, depth], ...below(node)]);
   }
@@ -88,7 +99,8 @@ class Tree {
     const rows = visible.slice(0, this.limit).map(([node, depth]) => this.row(node, depth, found.has(node), kept));
     const label = this.query ? `${count(found.size)} of ${count(this.nodes.size)} nodes match` : "Node";
     const head = make("div", { class: "row head" }, make("span", { class: "toggle" }), make("span", { class: "op" }, label));
-    if (this.longest) head.append("Mean time, with children");
+    if (this.longest) head.append(this.isRanked ? "Mean self time, and share" : "Mean time, with children");
+    byId("slowest").ariaPressed = byId("unfold").disabled = byId("fold").disabled = this.isRanked;
     const more = make("button", {}, `Show more of the other ${count(visible.length - rows.length)}`);
     more.onclick = () => {
       this.limit += MORE_ROWS;
@@ -101,9 +113,11 @@ class Tree {
   }
 
   row(node, depth, isFound, kept) {
-    const isOpen = node.children.some((child) => kept.has(child)) ? this.isOpen(node) : null;
+    const isOpen = !this.isRanked && node.children.some((child) => kept.has(child)) ? this.isOpen(node) : null;
     const badge = (tone, text) => make("span", { class: `badge ${tone}` }, text);
-    const name = node.up && node.node.startsWith(node.up.node) ? node.node.slice(node.up.node.length).replace(/^\./, "") : node.node;
+    const name = this.isRanked ? node.node : shortName(node);
+    const saysOp = name.replace(/^.*\/|#\d+$/g, "") === node.op;
+    const [time_ns, part] = this.isRanked ? [node.self_ns, node.share / this.largestShare] : [node.total_ns, node.total_ns / this.longest];
     const toggle = make("span", { class: "toggle", style: `margin-left: ${14 * Math.min(depth, 12)}px` });
     const aria = { role: "treeitem", "aria-level": depth + 1, "aria-expanded": isOpen, "aria-selected": node.node === this.selected };
     const row = make(
@@ -113,10 +127,10 @@ class Tree {
       make("bdi", { class: "name" }, name),
       node.alarms ? badge("alarm", "alarm") : isOpen === false && node.holdsAlarm && badge("alarm", "alarm inside"),
       node.findings ? badge("finding", "finding") : isOpen === false && node.holdsFinding && badge("finding", "finding inside"),
-      make("bdi", { class: "op" }, node.kind === "parameter" ? "parameter" : node.op !== name && node.op),
+      make("bdi", { class: "op" }, node.kind === "parameter" ? "parameter" : !saysOp && node.op),
       make("span", { class: "shape" }, node.outputs && `[${node.outputs[0].shape.join(", ")}]`),
-      this.longest && make("span", { class: "time" }, node.calls && duration(node.total_ns)),
-      this.longest && make("span", { class: "bar" }, make("i", { style: `width: ${(100 * (node.total_ns ?? 0)) / this.longest}%` })),
+      this.longest && make("span", { class: "time" }, node.calls && duration(time_ns)),
+      this.longest && make("span", { class: "bar" }, make("i", { style: `width: ${100 * part || 0}%` })),
     );
     row.onclick = ({ target }) => (target === toggle && isOpen !== null ? this.setOpen([node], !isOpen) : this.onChoose(node.node));
     row.onkeydown = (event) => {
@@ -132,6 +146,11 @@ class Tree {
     };
     return row;
   }
+}
+
+function shortName({ node, up }) {
+  const rest = up && node.startsWith(up.node) ? node.slice(up.node.length) : "";
+  return /^[./]./.test(rest) ? rest.replace(/^\./, "") : node;
 }
 
 function ancestors(node) {
