@@ -15,7 +15,8 @@ from analysis.selection import Filters, select
 MAX_SPANS = 500_000
 """Unless steps are chosen. This makes about 100 MB, which a browser still opens with ease."""
 _CHUNK_ROWS = 25_000
-_ALARMS, _STEPS, _NODES = range(3)
+_ALARMS, _STEPS, _NODES = 1, 2, 3
+"""Tracks. Perfetto would label 0 the main thread."""
 _COUNTERS = {"cpu_percent": "CPU", "rss_bytes": "memory", "device_memory_bytes": "device memory"}
 
 Event = dict[str, Any]

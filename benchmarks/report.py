@@ -66,7 +66,7 @@ def timed(command, store, file):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=10_000_000)
-    parser.add_argument("--blocks", type=int, nargs="+", default=[10, 91], help="of 22 nodes each; a run for each")
+    parser.add_argument("--blocks", type=int, nargs="+", default=[1, 10, 95], help="of 21 nodes each; a run for each")
     parser.add_argument("--keep", type=Path, help="keep the runs and files here, or use the runs that are here")
     options = parser.parse_args()
     with scratch() as folder:

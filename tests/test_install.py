@@ -32,6 +32,8 @@ def kernel_of_installed(tmp_path, source, env=None):
     run = analysis.open_run("traces")
     assert len(run.values()) == 6
     assert run.id in run_command(site / "bin" / "collector", "runs", env={"PYTHONPATH": str(site)}).stdout
+    run_command(site / "bin" / "collector", "report", "-o", "report.html", env={"PYTHONPATH": str(site)})
+    assert run.id in (tmp_path / "report.html").read_text()
     return run.info.kernel
 
 

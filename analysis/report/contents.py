@@ -71,7 +71,9 @@ def tree(run: Run, alarms: list[Row], findings: list[Row]) -> list[Row]:
     """A row for each node, in execution order. Gives each alarm and finding the `owner` that shows it in the tree."""
     columns = ["node", "parent", "kind", "op", "file", "line"]
     nodes = {row["node"]: row for row in records(run.nodes().drop_duplicates("node")[columns])}
+    inside = f"{run.info.cwd}/"
     for name, node in nodes.items():
+        node["file"] = node["file"] and node["file"].removeprefix(inside)
         node["parent"] = _nearest(node["parent"], nodes) if node["parent"] != name else None
     times = run.timing_summary()[["node", "calls", "self_ns", "total_ns", "forward_ns", "backward_ns", "share"]]
     for row in records(times.round(dict.fromkeys(times.columns[1:-1], 0) | dict(share=5))):

@@ -41,7 +41,7 @@ def serving(store: Path, port: int) -> Iterator[str]:
     with process:
         try:
             threading.Thread(target=watch, daemon=True).start()
-            os.setpriority(os.PRIO_PROCESS, process.pid, 19)
+            os.setpriority(os.PRIO_PROCESS, process.pid, 10)  # at 19, a busy machine would starve it
             yield address
         finally:
             is_ending.set()

@@ -75,7 +75,7 @@ def test_it_only_reads_and_only_for_this_machine(daemon):
     (run,) = paths.run_ids(stored)
     files = {path: path.stat().st_mtime_ns for path in daemon.store.rglob("*")}
     listening = [found.laddr.ip for found in daemon.pages.net_connections() if found.status == "LISTEN"]
-    assert listening == ["127.0.0.1"] and daemon.pages.nice() == 19
+    assert listening == ["127.0.0.1"] and daemon.pages.nice() == 10
 
     for path in ["/", f"/runs/{run}/", f"/runs/{run}/data"]:
         status, text = ask(daemon, path, Host="localhost:9")
