@@ -7,7 +7,8 @@ from typing import Any
 import matplotlib.pyplot as plt
 import pandas as pd
 from matplotlib.axes import Axes
-from matplotlib.ticker import MaxNLocator, StrMethodFormatter
+from matplotlib.axis import Axis
+from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter, StrMethodFormatter
 
 from analysis.errors import NotFound
 from analysis.selection import Filters, Selection, select
@@ -19,7 +20,11 @@ ABOVE: dict[str, Any] = dict(loc="lower right", bbox_to_anchor=(1, 1), frameon=F
 POINTS = 500
 ALARM = "#d62728"
 FORWARD, BACKWARD = "#8fb8de", "#f2b880"
-_RECORDED_BY = {"timings": "tracer.set_node_timing(True)", "values": "tracer.set_trace_level(1000)"}
+_ADVICE = {
+    "timings": " tracer.set_node_timing(True) records them.",
+    "values": " tracer.set_trace_level(1000) records them.",
+    "system": " One is taken each second.",
+}
 
 
 def prepare(ax: Axes | None, title: str, x: str, y: str = "", height: float = 4.5) -> Axes:
@@ -41,7 +46,7 @@ def legend(ax: Axes, handles: Sequence[Any], **place: Any) -> None:
     """Beside the plot, unless the figure has other plots there."""
     spec = ax.get_subplotspec()
     has_neighbours = spec is None or spec.get_topmost_subplotspec().get_gridspec().ncols > 1
-    beside: dict[str, Any] = dict(loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
+    beside: dict[str, Any] = dict(loc="upper left", bbox_to_anchor=(1, 1), frameon=False, ncols=len(handles) // 24 + 1)
     place = place or (dict(loc="best") if has_neighbours else beside)
     for text in ax.legend(handles, [handle.get_label() for handle in handles], fontsize="small", **place).get_texts():
         text.set_parse_math(False)
@@ -60,8 +65,18 @@ def choose_scale(ax: Axes, y: "pd.Series[float]") -> None:
     ax.grid(axis="y", alpha=0.25)
     if y.min() >= 0 and 0 < 10 * y.median() < y.max():
         ax.set_yscale("log", nonpositive="mask")
+        label_log_axis(ax.yaxis)
     elif y.min() >= 0:
         ax.set_ylim(bottom=0)
+
+
+def label_log_axis(axis: Axis) -> None:
+    """Within a few powers of ten, 0.2 and 0.5 read better than their scientific forms."""
+    low, high = axis.get_view_interval()
+    if low > 5e-5 and high < min(1e4 * low, 1e6):
+        axis.set_major_locator(LogLocator(subs=(1, 2, 5)) if high > 5 * low else MaxNLocator(5))
+        axis.set_major_formatter(StrMethodFormatter("{x:,g}"))
+        axis.set_minor_formatter(NullFormatter())
 
 
 def shortened(name: str, length: int = 48) -> str:
@@ -71,8 +86,7 @@ def shortened(name: str, length: int = 48) -> str:
 
 def missing(source: Source, table: str, filters: Any, what: str = "") -> NotFound:
     among = "".join(f" with {name}={value!r}" for name, value in filters.items() if value is not None)
-    advice = f" {_RECORDED_BY[table]} records them." if table in _RECORDED_BY else ""
-    return NotFound(f"run {source.id} has no {what or table}{among}.{advice}")
+    return NotFound(f"run {source.id} has no {what or table}{among}.{_ADVICE.get(table, '')}")
 
 
 def check_count(name: str, value: Any, least: int) -> None:
