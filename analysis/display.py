@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
+from analysis.report import contents
 from analysis.units import duration
 from tracer.protocol.text import printable
 
@@ -13,16 +14,11 @@ if TYPE_CHECKING:
     from analysis.run import Run
 
 _ROWS = 5
-_FACTS = """
-    SELECT count(DISTINCT step) AS steps, median(duration_ns) AS median_ns, count(loss) AS losses,
-        arg_min(loss, step) AS first_loss, arg_max(loss, step) AS last_loss, max(level) AS level
-    FROM steps
-"""
 _ALARMS = "SELECT arg_min(message, step) AS message FROM alarms GROUP BY rank, alarm_id ORDER BY min((step, position))"
 
 
 def as_html(run: "Run") -> str:
-    info, facts = run.info, run.sql(_FACTS).to_dict("records")[0]
+    info, facts = run.info, contents.summary(run)
     summary = [info.state + (f" ({info.reason})" if info.reason else ""), f"{facts['steps']:,} steps"]
     summary += [f"{len(info.ranks)} ranks"] * (len(info.ranks) > 1)
     if facts["steps"]:

@@ -3,16 +3,17 @@
 import json
 import re
 from collections.abc import Container
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import pandas as pd
 
-from analysis.run import Run
+if TYPE_CHECKING:
+    from analysis.run import Run
 
 Row = dict[str, Any]
 
 _STEPS = """
-    SELECT count(DISTINCT step) AS count, median(duration_ns) AS median_ns,
+    SELECT count(DISTINCT step) AS steps, median(duration_ns) AS median_ns, max(level) AS level,
         (max(start_ns + duration_ns) - min(start_ns))::DOUBLE AS elapsed_ns,
         arg_min(loss, step) AS first_loss, arg_max(loss, step) AS last_loss, count(loss) AS losses,
         coalesce(sum(dropped_rows), 0)::BIGINT AS dropped_rows
@@ -37,7 +38,7 @@ class Remark(NamedTuple):
     is_grave: bool = False
 
 
-def remarks(run: Run) -> list[Remark]:
+def remarks(run: "Run") -> list[Remark]:
     """Why the page has less than a reader might expect."""
     info, found = run.info, []
     nodes, values, timings, steps = (
@@ -58,16 +59,16 @@ def remarks(run: Run) -> list[Remark]:
     return found
 
 
-def summary(run: Run) -> Row:
+def summary(run: "Run") -> Row:
     return run.sql(_STEPS).to_dict("records")[0]  # type: ignore[return-value]
 
 
-def alarms(run: Run) -> list[Row]:
+def alarms(run: "Run") -> list[Row]:
     """A row for each cause, whichever ranks had it."""
     return records(run.sql(_ALARMS))
 
 
-def tree(run: Run, alarms: list[Row], findings: list[Row]) -> list[Row]:
+def tree(run: "Run", alarms: list[Row], findings: list[Row]) -> list[Row]:
     """A row for each node, in execution order. Gives each alarm and finding the `owner` that shows it in the tree."""
     columns = ["node", "parent", "kind", "op", "file", "line"]
     nodes = {row["node"]: row for row in records(run.nodes().drop_duplicates("node")[columns])}

@@ -35,7 +35,7 @@ function yAxis({ lines, unit, format, fromZero }) {
     const stride = Math.ceil((high - low) / 6);
     const powers = Array.from({ length: 8 }, (_, at) => low + at * stride);
     const tickvals = powers.flatMap((power) => (high - low < 4 ? [1, 3] : [1]).map((digit) => Number(`${digit}e${power}`)));
-    return { ...axis, type: "log", tickvals, tickformat: format ?? ".3~g" };
+    return { ...axis, type: "log", tickvals, tickformat: format ?? ".4~g" };
   }
   const rangemode = fromZero ? "tozero" : "normal";
   return { ...axis, type: "linear", rangemode, nticks: 5, tickformat: format, exponentformat: "e", minexponent: 4 };
@@ -78,7 +78,7 @@ function drawChart(figure, chart, xaxis) {
   const upright = { type: "line", yref: "paper", y0: 0, y1: 1, layer: "below" };
   const rule = (tone, x) => ({ ...upright, x0: x, x1: x, line: { color: color(tone), width: 1, dash: "dot" } });
   const layout = {
-    margin: { l: 58, r: 10, t: 12, b: 26 },
+    margin: { l: 68, r: 10, t: 12, b: 26 },
     font: { family: "system-ui, sans-serif", size: 11, color: color("quiet") },
     paper_bgcolor: "transparent",
     plot_bgcolor: "transparent",
