@@ -65,7 +65,7 @@ class Trace:
             start_ns, loss = row["start_ns"], row["loss"]
             facts = dict(step=row["step"], loss=loss if math.isfinite(loss) else None)
             yield self._event("B", rank, _STEPS, start_ns, name=f"step {row['step']}", cat="step", args=facts)
-            yield self._event("E", rank, _STEPS, min(start_ns + row["duration_ns"], next_ns))
+            yield self._event("E", rank, _STEPS, int(min(start_ns + row["duration_ns"], next_ns)))
             if math.isfinite(loss):
                 yield self._event("C", rank, _STEPS, start_ns, name="training", args=dict(loss=loss))
 

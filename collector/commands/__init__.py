@@ -14,9 +14,10 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (serve.serve, runs.runs, show.show, replay.replay, set.set, status.status, prune.prune, deliver.deliver):
-    app.command()(command)
-for command in (diff.diff, report.report, export.export, graph.graph):
+for command in (
+    *(serve.serve, runs.runs, show.show, diff.diff, report.report, export.export, graph.graph, replay.replay),
+    *(set.set, status.status, prune.prune, deliver.deliver),
+):
     app.command()(command)
 
 

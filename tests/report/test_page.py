@@ -10,7 +10,7 @@ import pytest
 import torch
 from pages import HOSTILE, drawn, row, shown_nodes
 from playwright.sync_api import expect
-from support import NUMPY_PROGRAM, ROOT, collector, python, wait_until, write_script
+from support import NUMPY_PROGRAM, ROOT, collector, python, start_python, wait_until, write_script
 
 import analysis
 import tracer
@@ -143,6 +143,23 @@ def test_a_thin_run_says_what_it_lacks(page, finished, shared_daemon, program, s
     expect(page.locator("#heading")).to_contain_text(said)
     page.wait_for_selector("main[aria-busy=false]")
     assert page.locator("#nodes").is_visible() == ("no nodes" not in said)
+
+
+def test_ranks_share_a_page(page, finished, shared_daemon):
+    program = """
+        tracer.set_trace_level(1000)
+        tracer.set_checked_mode(True)
+        for step in range(3):
+            layer(np.array([10.0 * int(os.environ["RANK"]) + step, np.nan if step == 2 else 0]))
+    """
+    script = write_script(".", NUMPY_PROGRAM, program)
+    jobs = [start_python(script, env=dict(TRACER_RUN_ID="page", RANK=rank)) for rank in "01"]
+    assert [job.communicate(timeout=120) and job.returncode for job in jobs] == [0, 0]
+    show(page, analysis.open_run(shared_daemon.store, "page"))
+    expect(page.locator("#alarms article")).to_contain_text("On ranks 0, 1.")
+    expect(page.locator("#detail")).to_contain_text("A point covers all 2 ranks")
+    assert drawn(page, "Output", "most") == {0: 11, 1: 12, 2: 13}
+    assert drawn(page, "Output", "least") == {0: 1, 1: 1, 2: 3}
 
 
 def test_a_run_of_the_first_format(page):
