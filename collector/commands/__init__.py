@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from collector.commands import deliver, diff, graph, prune, replay, runs, serve, set, show, status
+from collector.commands import deliver, diff, export, graph, prune, replay, report, runs, serve, set, show, status
 from collector.commands.terminal import complain
 
 app = typer.Typer(
@@ -14,15 +14,21 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (serve.serve, runs.runs, show.show, replay.replay, set.set, status.status, prune.prune, deliver.deliver):
+for command in (
+    *(serve.serve, runs.runs, show.show, diff.diff, report.report, export.export, graph.graph, replay.replay),
+    *(set.set, status.status, prune.prune, deliver.deliver),
+):
     app.command()(command)
-app.command()(diff.diff)
-app.command()(graph.graph)
+
+
+def _expected_errors() -> tuple[type[Exception], ...]:
+    """DuckDB's are what a damaged file gives. Only a command that reads has imported it."""
+    return (OSError, ValueError, *([sys.modules["duckdb"].Error] if "duckdb" in sys.modules else []))
 
 
 def main() -> None:
     try:
         app()
-    except (OSError, ValueError) as error:
+    except _expected_errors() as error:
         complain(str(error))
         sys.exit(2)
