@@ -279,6 +279,35 @@ def test_an_output_without_a_gradient_beside_others():
     assert tracer.gradcheck(lambda x: x.detach().mean(), x).ok is False
 
 
+class Cache:
+    def __init__(self):
+        self.states = []
+
+
+class Attend(nn.Module):
+    def forward(self, x, cache):
+        cache.states.append(x)
+        return torch.stack(cache.states).sum(0).sin()
+
+
+def test_a_cache_among_the_arguments_starts_as_it_was_in_each_call():
+    first, last, cache = Attend(), Apply(lambda x: x * x.detach()), Cache()
+    report = tracer.gradcheck(lambda x, cache: last(first(first(x, cache), cache)), torch.randn(3), cache)
+    assert report.node == "Apply" and "nodes: 2 right, 1 wrong" in str(report), report
+    assert cache.states == []
+
+
+def test_a_transformer_with_its_cache():
+    import transformers
+
+    config = transformers.GPT2Config(n_layer=1, n_head=2, n_embd=8, vocab_size=20, n_positions=8)
+    model, tokens = transformers.GPT2LMHeadModel(config), torch.randint(20, (2, 6))
+    assert tracer.gradcheck(model, tokens).ok
+    model.transformer.h[0].mlp.act = Apply(lambda x: x * x.detach().sigmoid())
+    report = tracer.gradcheck(model, tokens)
+    assert report.node == "GPT2LMHeadModel.transformer.h.0.mlp.act" and "undecided" not in str(report), report
+
+
 def test_a_target_needs_no_gradient():
     model, x, target = nn.Linear(3, 1), torch.randn(4, 3), torch.rand(4, 1)
     assert tracer.gradcheck(lambda x, target: (model(x) - target.detach()).square(), x, target).ok
@@ -324,6 +353,7 @@ def test_where_gradients_are_off():
         (lambda: tracer.gradcheck(torch.sin, torch.ones(2), grad=torch.cos), TypeError, "grad= is for NumPy"),
         (lambda: tracer.gradcheck(torch.sin, torch.arange(2)), ValueError, "nothing to check"),
         (lambda: tracer.gradcheck(torch.argmax, torch.ones(2)), ValueError, "argmax returned none"),
+        (lambda: tracer.gradcheck(torch.sin, torch.ones(2, device="meta")), ValueError, "the meta device has none"),
         (lambda: tracer.gradcheck(nn.LazyLinear(2), torch.ones(2)), ValueError, "call the model once first"),
         (lambda: tracer.gradcheck(nn.Linear(3, 2), torch.ones(1, 2)), RuntimeError, "cannot be multiplied"),
     ],

@@ -31,7 +31,7 @@ def save(model: Module, path: Path, args: Any, kwargs: Any, nodes: str) -> None:
     with aside(), eager_with_gradients(), contextlib.ExitStack() as stack:
         twins: dict[int, torch.Tensor] = {}
         stack.enter_context(standing_in(root.modules(), lambda t: twins.setdefault(id(t), _stand_in(t))))
-        args, kwargs = replaced((args, kwargs), (torch.Tensor,), _input)
+        args, kwargs = replaced((args, kwargs), (torch.Tensor,), _input, in_objects=True)
         stack.callback(recorder.close)
         adapter = TorchAdapter(recorder, Checks(recorder), name_of)
         recorder.add("torch", adapter)

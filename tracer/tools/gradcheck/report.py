@@ -63,7 +63,7 @@ def summarize(results: list[Checked], name: str, witness: str = "finite differen
     """The last of `results` is the whole function, whose success makes up for a part without a verdict."""
     wrong, undecided = ([result for result in results if result.ok is ok] for ok in (False, None))
     ok = False if wrong else results[-1].ok
-    shown = wrong or undecided
+    shown = wrong or sorted(undecided, key=lambda result: result is not results[-1])
     lines = [f"{name} agrees with {witness}"] * bool(ok)
     lines += [line for result in shown[:_MAX_SHOWN] for line in result.lines()]
     if len(shown) > _MAX_SHOWN:

@@ -1,11 +1,13 @@
 """Checks a PyTorch function or model: its custom functions, then the whole, and then its modules if need be."""
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 
 from tracer.tools.aside import Rewind
 from tracer.tools.gradcheck import reference as references
@@ -25,8 +27,8 @@ def check(name: str, fn: Callable[..., Any], inputs: Sequence[Any], reference: A
             raise ValueError(f"gradcheck() has nothing to check: {name} has no dense floating input, and no parameter")
         functions = [node for node in parts if node.is_function]
         if reference is not None:
-            trusted = _capture(capture, "the reference", reference, inputs, rewind, root.call.varied)[-1]
-            pair = [TorchProblem(node.call, rewind, all_outputs=True) for node in (root, trusted)]
+            trusted = _capture_reference(capture, reference, root.call, rewind)
+            pair = [TorchProblem(call, rewind, all_outputs=True) for call in (root.call, trusted)]
             whole = Checked(root.name, _guarded(_compare, *pair, problem))
             is_gradient_wrong = any(f.ok is False and f.what == "gradient" for f in whole.findings)
             culprits = [_check(node, rewind) for node in functions if is_gradient_wrong]
@@ -41,9 +43,7 @@ def check(name: str, fn: Callable[..., Any], inputs: Sequence[Any], reference: A
         return summarize(results, root.name)
 
 
-def _capture(
-    capture: Capture, name: str, fn: Any, inputs: Sequence[Any], rewind: Rewind, varied: set[int] | None = None
-) -> list[Node]:
+def _capture(capture: Capture, name: str, fn: Any, inputs: Sequence[Any], rewind: Rewind) -> list[Node]:
     """If no input requires a gradient, all floating ones get one; in a model, all that it gives one."""
 
     def run(varied: set[int]) -> list[Node]:
@@ -51,7 +51,7 @@ def _capture(
         return capture.run(name, Invocation(fn, inputs, {}, varied))
 
     floating = {id(tensor): tensor for tensor in tensors_in(inputs) if can_vary(tensor)}
-    if varied is not None or (varied := {key for key, tensor in floating.items() if tensor.requires_grad}):
+    if varied := {key for key, tensor in floating.items() if tensor.requires_grad}:
         return run(varied)
     call = run(set())[-1].call
     if floating and any(parameter.requires_grad for parameter in call.parameters.values()):
@@ -63,6 +63,33 @@ def _capture(
             varied = {key for key, gradient in zip(floating, found, strict=True) if gradient is not None}
         return run(varied)
     return run(set(floating))
+
+
+def _capture_reference(capture: Capture, reference: Any, call: Invocation, rewind: Rewind) -> Invocation:
+    """It gets the inputs in a finer type if it needs that."""
+    errors = []
+    for dtype in (None, torch.float32, torch.float64):
+        rewind()
+        trusted = Invocation(reference, call.args, {}, call.varied, dtype=dtype)
+        try:
+            capture.run("the reference", trusted)
+            break
+        except Exception as error:
+            errors.append(error)
+    else:
+        raise errors[0]
+    # What rounding does to the reference sets the tolerance, so it should round as the checked model does.
+    ours, theirs = _coarsest(call), _coarsest(trusted)
+    if ours and theirs and torch.finfo(ours).eps > torch.finfo(theirs).eps:
+        with contextlib.suppress(Exception):
+            TorchProblem(narrow := dataclasses.replace(trusted, dtype=ours), rewind).outputs({}, False)
+            return narrow
+    return trusted
+
+
+def _coarsest(call: Invocation) -> torch.dtype | None:
+    types = {call.type_of(t) for t in tensors_in((call.args, call.parameters)) if t.is_floating_point()}
+    return max(types, key=lambda dtype: torch.finfo(dtype).eps, default=None)
 
 
 def _check_modules(nodes: list[Node], rewind: Rewind) -> list[Checked]:

@@ -79,7 +79,7 @@ class Capture:
         self._copies: dict[tuple[int, int], tuple[Tensor, Tensor]] = {}
         if isinstance(owner := getattr(call.function, "__self__", call.function), Module):
             root.called[self._place(owner, sys._getframe())[0]] = owner
-        args, kwargs = replaced((call.args, call.kwargs), (Tensor,), self._input)
+        args, kwargs = replaced((call.args, call.kwargs), (Tensor,), self._input, in_objects=True)
         try:
             with (
                 register_module_forward_pre_hook(self._before),
@@ -109,7 +109,8 @@ class Capture:
         for twin, original in self._copies.values():
             if original is tensor:
                 return twin
-        twin = tensor.detach().clone().requires_grad_(id(tensor) in self._top.call.varied).clone()
+        call = self._top.call
+        twin = tensor.detach().to(call.type_of(tensor), copy=True).requires_grad_(id(tensor) in call.varied).clone()
         self._copies[id(twin), twin._version] = twin, tensor
         return twin
 
@@ -145,7 +146,7 @@ class Capture:
 
         self._repeats[name] += 1
         name += f"#{self._repeats[name]}" * (self._repeats[name] > 1)
-        args, kwargs = replaced((args, kwargs), (Tensor,), copy)
+        args, kwargs = replaced((args, kwargs), (Tensor,), copy, in_objects=True)
         device = next((tensor.device.type for tensor in tensors_in(args)), "cpu")
         autocast = partial(torch.autocast, device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device))
         call = Invocation(function, args, kwargs, varied, autocast=autocast)

@@ -30,6 +30,8 @@ def can_vary(tensor: Tensor) -> bool:
 
 
 def to_array(tensor: Tensor) -> Array:
+    if tensor.is_meta:
+        raise ValueError("gradcheck() needs values, and a tensor on the meta device has none")
     if tensor.is_nested:
         tensor = torch.cat([part.reshape(-1) for part in tensor.unbind()])
     tensor = tensor.detach().to_dense().cpu()
@@ -57,6 +59,11 @@ class Invocation:
     autocast: Callable[[], Any] = contextlib.nullcontext
     unused: set[int] = field(default_factory=set)
     """The numbers of the outputs that no gradient reaches, such as those that only serve the backward pass."""
+    dtype: torch.dtype | None = None
+    """The type to give its real floating tensors, in place of their own."""
+
+    def type_of(self, tensor: Tensor) -> torch.dtype:
+        return self.dtype if self.dtype and tensor.is_floating_point() else tensor.dtype
 
 
 class BackwardFailed(Exception):
@@ -104,8 +111,8 @@ class TorchProblem(Problem):
         twins: dict[int, Tensor] = {}
 
         def type_of(tensor: Tensor) -> torch.dtype:
-            is_widened = wide and is_floating(tensor)
-            return (torch.complex128 if tensor.is_complex() else torch.float64) if is_widened else tensor.dtype
+            is_widened, own = wide and is_floating(tensor), call.type_of(tensor)
+            return (torch.complex128 if tensor.is_complex() else torch.float64) if is_widened else own
 
         def stand_in(tensor: Tensor) -> Tensor:
             if id(tensor) not in twins:
@@ -120,7 +127,7 @@ class TorchProblem(Problem):
             # Adding a leaf of one element gives a tensor that in-place ops may overwrite, without a second copy.
             sources.append(twin.new_full((), -0.0).expand(twin.shape).requires_grad_())
             twin.add_(sources[-1])
-        args, kwargs = replaced((call.args, call.kwargs), (Tensor,), stand_in)
+        args, kwargs = replaced((call.args, call.kwargs), (Tensor,), stand_in, in_objects=True)
         self._rewind()
         with standing_in(call.modules, stand_in):
             with call.autocast():

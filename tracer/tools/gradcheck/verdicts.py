@@ -199,9 +199,8 @@ def _is_linear(flat: Flat, probe: Probe, rtol: float) -> bool:
         gap = abs(both.numeric - dot(flat.gradient(upstream), direction))
         del direction
         apart = sum(along(flat, upstream, line, step) for line in lines(seed))
-        return bool(both.signal or gap or skipped is False) and (
-            abs(apart - both.numeric) <= 0.2 * gap + 10 * both.error + rtol * both.signal
-        )
+        is_bent = abs(apart - both.numeric) > 0.2 * gap + 10 * both.error + rtol * both.signal  # not if gap is NaN
+        return not is_bent and bool(both.signal or gap or skipped is False)
 
     def kinked(seed: int) -> Array:
         """An output may be smooth along the sum, and yet have a plain kink on one of the two lines."""
