@@ -308,6 +308,11 @@ def test_a_transformer_with_its_cache():
     assert report.node == "GPT2LMHeadModel.transformer.h.0.mlp.act" and "undecided" not in str(report), report
 
 
+def test_a_step_function_with_outputs_of_many_sizes():
+    x = torch.logspace(0, 3, 200, dtype=torch.float64).floor() + 0.5
+    assert tracer.gradcheck(lambda x: x.floor() ** 2, x).ok
+
+
 def test_a_target_needs_no_gradient():
     model, x, target = nn.Linear(3, 1), torch.randn(4, 3), torch.rand(4, 1)
     assert tracer.gradcheck(lambda x, target: (model(x) - target.detach()).square(), x, target).ok

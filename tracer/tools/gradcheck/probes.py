@@ -103,7 +103,8 @@ def measure(
     unusable = ~(np.isfinite(slope) & np.isfinite(error))
     slope[unusable] = error[unusable] = 0
     probe = Probe(step, slope=norm(slope), roughness=norm(error), rounding=rounding, not_finite=int(unusable.sum()))
-    if SIGMAS * probe.roughness > rtol * probe.slope:
+    is_constant = not probe.slope and probe.roughness <= 30 * rounding
+    if SIGMAS * probe.roughness > rtol * probe.slope and not is_constant:
         # A few outputs near a kink must not hide what the others say. Far above the usual error, so that an estimate
         # that is small by chance does not pick the outputs.
         unusable |= error > max(30 * typical(error, 0.25), rtol * probe.slope / math.sqrt(slope.size) / 2)
