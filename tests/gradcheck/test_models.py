@@ -1,6 +1,7 @@
 """gradcheck on PyTorch functions and models."""
 
 import copy
+import io
 import random
 import re
 
@@ -311,6 +312,17 @@ def test_a_transformer_with_its_cache():
 def test_a_step_function_with_outputs_of_many_sizes():
     x = torch.logspace(0, 3, 200, dtype=torch.float64).floor() + 0.5
     assert tracer.gradcheck(lambda x: x.floor() ** 2, x).ok
+
+
+def test_op_hooks_and_the_debugger_see_nothing_of_it():
+    seen, shown, x = [], io.StringIO(), torch.randn(2, WIDTH)
+    model = tracer.debug_model(Layer(torch.tanh, FAULTS["sign"][0]), io.StringIO(), shown)
+    with tracer.register_op_hook(lambda node, phase, value: seen.append(node.name)):
+        assert tracer.gradcheck(model, x).node == "Layer/Mix"
+        tracer.save_graph(model, "layer.graph", x)
+        assert (seen, shown.getvalue()) == ([], "")
+        model(x)
+    assert "Layer" in seen and "Layer" in shown.getvalue()
 
 
 def test_a_target_needs_no_gradient():
