@@ -38,7 +38,8 @@ def graph(
         raise ValueError(f"--dot and {'--json' if json else '--node'} cannot go together")
     include = [*(globs or []), *(include or [])]
     if source and "*" in source and not os.path.exists(source):
-        source, include = None, [source, *include]
+        include.insert(0, source)
+        source = None
     alarms: list[dict[str, Any]] = []
     if source and os.path.isfile(source):
         if rank is not None:

@@ -4,6 +4,7 @@ import contextlib
 import random
 import sys
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 
@@ -16,7 +17,10 @@ Rewind = Callable[[], None]
 def aside() -> Iterator[Rewind]:
     """Yields a function that puts the global random generators back to where they are now."""
     with contextlib.ExitStack() as stack:
-        states = [(random.setstate, random.getstate()), (np.random.set_state, np.random.get_state(legacy=False))]
+        states: list[tuple[Callable[[Any], object], Any]] = [
+            (random.setstate, random.getstate()),
+            (np.random.set_state, np.random.get_state(legacy=False)),
+        ]
         if "torch" in sys.modules:
             from tracer.tools import stand_ins
 
@@ -28,7 +32,7 @@ def aside() -> Iterator[Rewind]:
 
         def rewind() -> None:
             for restore, state in states:
-                restore(state)  # type: ignore[operator]
+                restore(state)
 
         stack.callback(rewind)
         yield rewind

@@ -16,32 +16,33 @@ def replaced(value: Any, kinds: tuple[type, ...], replace: Callable[[Any], Any],
 
     With `in_objects`, plain objects are copied too, so that a call which changes one can be repeated.
     """
-    objects: dict[int, Any] = {}
+    return _Copier(kinds, replace).visit(value, _OBJECT_DEPTH * in_objects)
 
-    def visit(value: Any, depth: int) -> Any:
-        if isinstance(value, kinds):
-            return replace(value)
+
+class _Copier:
+    def __init__(self, kinds: tuple[type, ...], replace: Callable[[Any], Any]) -> None:
+        self._kinds, self._replace = kinds, replace
+        self._objects: dict[int, Any] = {}
+
+    def visit(self, value: Any, depth: int) -> Any:
+        if isinstance(value, self._kinds):
+            return self._replace(value)
         if isinstance(value, tuple | list):
-            return getattr(type(value), "_make", type(value))([visit(item, depth) for item in value])
+            return getattr(type(value), "_make", type(value))([self.visit(item, depth) for item in value])
         if isinstance(value, MutableMapping):
             twin = copy.copy(value)
             for key, item in value.items():
-                twin[key] = visit(item, depth)
+                twin[key] = self.visit(item, depth)
             return twin
         if dataclasses.is_dataclass(value) and not isinstance(value, type):
             record = copy.copy(value)
             for field in dataclasses.fields(value):
-                object.__setattr__(record, field.name, visit(getattr(value, field.name, None), depth))
+                object.__setattr__(record, field.name, self.visit(getattr(value, field.name, None), depth))
             return record
-        if depth and id(value) not in objects and (blank := _blank(value)) is not None:
-            objects[id(value)] = blank
-            vars(blank).update(visit(vars(value), depth - 1))
-        return objects.get(id(value), value)
-
-    try:
-        return visit(value, _OBJECT_DEPTH * in_objects)
-    finally:
-        del visit  # it refers to itself, which would keep the copies until the next garbage collection
+        if depth and id(value) not in self._objects and (blank := _blank(value)) is not None:
+            self._objects[id(value)] = blank
+            vars(blank).update(self.visit(vars(value), depth - 1))
+        return self._objects.get(id(value), value)
 
 
 def _blank(value: Any) -> Any:

@@ -116,7 +116,7 @@ class Capture:
 
     def _place(self, module: Module, frame: Any) -> tuple[str, Model | None]:
         member = self._models.find(module, self._top.model, frame)
-        for whole in (member and member.model.ref(), module):
+        for whole in (member.model.ref() if member else None, module):
             if whole is not None and id(whole) not in self._protected:
                 new = {id(part): part for part in whole.modules() if id(part) not in self._protected}
                 self._protected |= new
