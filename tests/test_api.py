@@ -18,7 +18,7 @@ def test_the_public_surface():
         *("current_run", "flush", "finish", "expect_shape", "mark_gaps", "AlarmError"),
         *("gradcheck", "save_graph", "debug_model", "register_op_hook"),
     }
-    assert sorted(analysis.__all__) == ["NotFound", "Run", "list_runs", "load_graph", "open_run"]
+    assert sorted(analysis.__all__) == ["NotFound", "Run", "diff", "list_runs", "load_graph", "open_run"]
 
 
 def test_import_starts_and_loads_nothing(tmp_path):
