@@ -79,7 +79,7 @@ class Capture:
         self._copies: dict[tuple[int, int], tuple[Tensor, Tensor]] = {}
         if isinstance(owner := getattr(call.function, "__self__", call.function), Module):
             root.called[self._place(owner, sys._getframe())[0]] = owner
-        args, kwargs = replaced((call.args, call.kwargs), (Tensor,), self._input)
+        args, kwargs = replaced((call.args, call.kwargs), (Tensor,), self._input, in_objects=True)
         try:
             with (
                 register_module_forward_pre_hook(self._before),
@@ -109,13 +109,14 @@ class Capture:
         for twin, original in self._copies.values():
             if original is tensor:
                 return twin
-        twin = tensor.detach().clone().requires_grad_(id(tensor) in self._top.call.varied).clone()
+        call = self._top.call
+        twin = tensor.detach().to(call.type_of(tensor), copy=True).requires_grad_(id(tensor) in call.varied).clone()
         self._copies[id(twin), twin._version] = twin, tensor
         return twin
 
     def _place(self, module: Module, frame: Any) -> tuple[str, Model | None]:
         member = self._models.find(module, self._top.model, frame)
-        for whole in (member and member.model.ref(), module):
+        for whole in (member.model.ref() if member else None, module):
             if whole is not None and id(whole) not in self._protected:
                 new = {id(part): part for part in whole.modules() if id(part) not in self._protected}
                 self._protected |= new
@@ -145,7 +146,7 @@ class Capture:
 
         self._repeats[name] += 1
         name += f"#{self._repeats[name]}" * (self._repeats[name] > 1)
-        args, kwargs = replaced((args, kwargs), (Tensor,), copy)
+        args, kwargs = replaced((args, kwargs), (Tensor,), copy, in_objects=True)
         device = next((tensor.device.type for tensor in tensors_in(args)), "cpu")
         autocast = partial(torch.autocast, device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device))
         call = Invocation(function, args, kwargs, varied, autocast=autocast)
