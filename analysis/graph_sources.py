@@ -29,8 +29,11 @@ def read_graph(source: Source, rank: int) -> Graph:
         raise NotFound(f"run {source.id} has no rank {rank}: its ranks are {', '.join(map(str, ranks))}")
     order, ours = [("step", "ascending"), ("position", "ascending")], ds.field("rank") == rank
     nodes = source.read("nodes", ours).sort_by(order)
-    shapes = source.read("shapes", ours & (ds.field("phase") == "forward")).sort_by(order)
-    return _from_rows(f"run {source.id}", nodes.to_pylist(), shapes.to_pylist())
+    shapes = source.read("shapes", ours).sort_by(order).to_pylist()
+    # An op of a gradient's own graph has only backward rows.
+    forward = {row["node"] for row in shapes if row["phase"] == "forward"}
+    shapes = [row for row in shapes if row["phase"] == "forward" or row["node"] not in forward]
+    return _from_rows(f"run {source.id}", nodes.to_pylist(), shapes)
 
 
 def _from_rows(title: str, nodes: Rows, shapes: Rows) -> Graph:

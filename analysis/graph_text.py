@@ -52,10 +52,7 @@ def node_lines(graph: Graph, node: Node) -> list[str]:
     facts = [("op", _type(node)), ("position", node.position), ("module", node.module), ("within", node.parent)]
     facts += [("output", str(output)) for output in node.outputs]
     if node.file and node.line:
-        # The name may come from anyone's file, so nothing but Python source is opened.
-        is_source = node.file.endswith(".py") and os.path.isfile(node.file)
-        code = linecache.getline(node.file, node.line).strip()[:200] if is_source else ""
-        facts += [("made at", f"{node.file}:{node.line}"), ("", code)]
+        facts += [("made at", f"{node.file}:{node.line}"), ("", code_at(node.file, node.line))]
     children = [child.name for child in graph.children(node.name)]
     for label, names in (("input", node.inputs), ("client", node.clients), ("child", children)):
         for name in names[:_MAX_NEIGHBOURS]:
@@ -64,6 +61,11 @@ def node_lines(graph: Graph, node: Node) -> list[str]:
         if len(names) > _MAX_NEIGHBOURS:
             facts.append(("", f"and {len(names) - _MAX_NEIGHBOURS:,} more"))
     return [node.name, *(f"  {label:9} {value}" for label, value in facts if value not in (None, ""))]
+
+
+def code_at(file: str, line: int | None) -> str:
+    """The name may come from anyone's file, so nothing but Python source is opened."""
+    return linecache.getline(file, line or 0).strip()[:200] if file.endswith(".py") and os.path.isfile(file) else ""
 
 
 def as_record(node: Node) -> dict[str, Any]:

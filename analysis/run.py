@@ -1,5 +1,6 @@
 """One run: its tables, its tensors and its plots."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal, Unpack, cast
 
@@ -70,6 +71,14 @@ class Run(Plots):
         """The guilty op's inputs (`input 0`, ...) and the model's (`batch 0`, ...) at an alarm's first row."""
         return evidence.read_evidence(self._source, alarm_id, rank)
 
+    def graphs(self, *, engine: Engine = "pandas", **filters: Unpack[Filters]) -> pd.DataFrame:
+        """Each node of each recorded function, before and after rewriting."""
+        return self._table("graphs", engine, filters, ("step", "rank", "graph", "stage", "position"))
+
+    def rewrites(self, *, engine: Engine = "pandas", **filters: Unpack[Filters]) -> pd.DataFrame:
+        """Each rewrite event of each recorded function."""
+        return self._table("rewrites", engine, filters, ("step", "rank", "graph", "position"))
+
     def steps(self, *, engine: Engine = "pandas", **filters: Unpack[Filters]) -> pd.DataFrame:
         """Each step's time and loss."""
         return self._table("steps", engine, filters)
@@ -102,12 +111,14 @@ class Run(Plots):
         """Chains of small elementwise ops, by the time that fusing them would save in a step. Needs timed op nodes."""
         return fusion.candidates(self._source, rank, min_launch_share)
 
-    def _table(self, table: str, engine: Engine, filters: Filters) -> pd.DataFrame:
+    def _table(
+        self, table: str, engine: Engine, filters: Filters, by: Sequence[str] = _EXECUTION_ORDER
+    ) -> pd.DataFrame:
         if engine not in ("pandas", "dask"):
             raise ValueError(f"engine must be 'pandas' or 'dask', not {engine!r}")
         where = select(self._source, table, filters).for_arrow()
         if engine == "dask":
             return cast(pd.DataFrame, self._source.read_with_dask(table, where))
         rows = self._source.read(table, where)
-        order = [(name, "ascending") for name in _EXECUTION_ORDER if name in rows.column_names]
+        order = [(name, "descending" if name == "stage" else "ascending") for name in by if name in rows.column_names]
         return cast(pd.DataFrame, rows.sort_by(order).to_pandas())

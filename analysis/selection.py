@@ -87,7 +87,7 @@ def node_names(source: Source) -> list[str]:
 def _node_names(source: Source, table: str, value: Any) -> list[str]:
     patterns = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
     known = node_names(source)
-    if table == "alarms":  # an op has an alarm whether or not ops are nodes
+    if table in ("alarms", "graphs"):  # they name ops whether or not those are traced
         known += source.read(table, columns=["node"])["node"].to_pylist()
     exact, found = set(known), []
     for pattern in patterns:

@@ -1,6 +1,4 @@
-"""Runs small programs under checked mode, and reads their alarms."""
-
-import linecache
+"""Small models for the tests of checked mode."""
 
 from torch import nn
 
@@ -31,21 +29,3 @@ def from_step(step, faulty, healthy=lambda x: x):
     """A function that turns `faulty` at its call number `step`."""
     calls = iter(range(1 << 30))
     return lambda *args: (faulty if next(calls) >= step else healthy)(*args)
-
-
-def causes(run):
-    return run.alarms().drop_duplicates("alarm_id")
-
-
-def only_alarm(run):
-    alarms = causes(run)
-    assert len(alarms) == 1, "\n".join(alarms.message)
-    alarm = alarms.iloc[0].copy()
-    alarm["code"] = linecache.getline(alarm.file, int(alarm.line)).strip()
-    return alarm
-
-
-def assert_quiet(run):
-    assert "\n".join(run.alarms().message) == ""
-    assert not [topic for topic in run.notes().topic if topic.startswith("fault")]
-    assert len(run.steps()) > 0

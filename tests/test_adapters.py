@@ -5,8 +5,6 @@ import time
 
 import numpy as np
 import pytest
-import torch
-from torch_support import Apply
 
 import tracer
 
@@ -27,6 +25,11 @@ class TorchProgram:
     root, inner = "Net", "Net.twice"
 
     def __init__(self, pause_s=0.0):
+        import torch
+        from torch_support import Apply
+
+        self.from_numpy = torch.from_numpy
+
         class Net(torch.nn.Module):
             def __init__(self):
                 super().__init__()
@@ -40,10 +43,25 @@ class TorchProgram:
         tracer.configure(exclude="*.unused")
 
     def run(self, x):
-        return self.model(torch.from_numpy(x)).numpy()
+        return self.model(self.from_numpy(x)).numpy()
 
 
-@pytest.fixture(params=[NumpyProgram, TorchProgram])
+class PyTensorProgram:
+    root, inner = "Net", "Net/double"
+
+    def __init__(self, pause_s=0.0):
+        import pytensor
+        from pytensor_support import Double
+
+        x, double = pytensor.tensor.fmatrix(), Double(pause_s)
+        self.run = pytensor.function([x], double(double(x)), name="Net")
+
+
+def notes(run):
+    return run.notes().query("not topic.str.startswith('linker')")
+
+
+@pytest.fixture(params=[NumpyProgram, TorchProgram, PyTensorProgram])
 def build(request):
     return request.param
 
@@ -133,7 +151,7 @@ def test_steps_by_hand(build, finished):
         program.run(X)
     run = finished()
     assert list(run.values(nodes=f"{program.root}#2").step) == [100, 101, 102]
-    assert "must rise" in run.notes().message.item()
+    assert "must rise" in notes(run).message.item()
 
 
 def test_a_node_that_raises(build, finished):
@@ -156,7 +174,7 @@ def test_a_step_that_never_ends_is_cut(build, finished, monkeypatch):
         program.run(X)
     run = finished()
     assert list(run.values().groupby("step").size()) == [6, 6, 6]
-    assert list(run.notes().topic) == ["long step"]
+    assert list(notes(run).topic) == ["long step"]
 
 
 def test_our_own_fault_switches_one_probe_off(build, finished, monkeypatch, capsys):
@@ -169,7 +187,7 @@ def test_our_own_fault_switches_one_probe_off(build, finished, monkeypatch, caps
         np.testing.assert_array_equal(program.run(X), 4 * X)
     run = finished()
     assert capsys.readouterr().err.count("values switched off") == 1
-    assert "ZeroDivisionError" in run.notes().message.item()
+    assert "ZeroDivisionError" in notes(run).message.item()
     assert len(run.timings()) == 9
 
 

@@ -5,6 +5,7 @@ tracer.set_trace_level(1000)
 """
 
 from tracer.api import (
+    bisect_rewrites,
     configure,
     current_run,
     debug_model,
@@ -17,6 +18,7 @@ from tracer.api import (
     register_op_hook,
     save_graph,
     set_checked_mode,
+    set_graph_recording,
     set_node_timing,
     set_trace_level,
     step,
@@ -26,6 +28,7 @@ from tracer.errors import AlarmError
 
 __all__ = [
     "AlarmError",
+    "bisect_rewrites",
     "configure",
     "current_run",
     "debug_model",
@@ -38,6 +41,7 @@ __all__ = [
     "register_op_hook",
     "save_graph",
     "set_checked_mode",
+    "set_graph_recording",
     "set_node_timing",
     "set_trace_level",
     "step",

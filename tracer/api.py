@@ -52,6 +52,11 @@ def set_checked_mode(
     choose({name: options.checked(name, value) for name, value in given.items()}, arm=True)
 
 
+def set_graph_recording(enable: bool) -> None:
+    """Records each PyTensor function that is called: its graph before and after rewriting, and every rewrite."""
+    choose(dict(record=options.checked("record", enable)), arm=True)
+
+
 def expect_shape(x: _T, axes: str) -> _T:
     """In checked mode, raises an alarm unless `x` fits `axes`, such as "batch time 256". Returns `x`.
 
@@ -205,6 +210,15 @@ def gradcheck(
     from tracer.tools.gradcheck import check
 
     return check(fn, inputs, reference, grad)
+
+
+def bisect_rewrites(is_right: Callable[[], object]) -> list[str]:
+    """The names of PyTensor's rewrites that make `is_right()` false. It must compile, run and judge, each time."""
+    if not callable(is_right):
+        raise TypeError(f"bisect_rewrites() takes a function that compiles, runs and judges, not {is_right!r:.100}")
+    from tracer.tools import bisection
+
+    return bisection.bisect_rewrites(is_right)
 
 
 def save_graph(model: Any, path: str | os.PathLike[str], *inputs: Any, **keywords: Any) -> None:

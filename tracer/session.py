@@ -1,5 +1,6 @@
 """Joins the parts of an armed run: settings, recorder, adapters and sender."""
 
+import multiprocessing
 import os
 import sys
 import threading
@@ -21,6 +22,8 @@ from tracer.exits import Exits
 from tracer.transport.sender import Sender
 
 _DESTINATION = ("dir", "collector", "run")
+_FRAMEWORKS = dict(torch="PyTorch", pytensor="PyTensor")
+_WORKERS_KEY = "nodetrace workers"
 _lock = threading.RLock()
 _watched: dict[int, tuple[weakref.ref[Any], str]] = {}
 _abandoned: list["Session"] = []
@@ -35,6 +38,7 @@ class Session:
 
     def __init__(self, settings: Settings, arm: bool, debug: Debug) -> None:
         self.sender: Sender | None = None
+        self.heir: _Heir | None = None
         self._debug = debug
         self._exits = self._watch_exits() if arm else None
         self.settings = settings
@@ -63,7 +67,7 @@ class Session:
 
     def _in_force(self, settings: Settings) -> Settings:
         """Variables alone arm nothing."""
-        return settings if self._exits else replace(settings, level=0, timing=False, checked=False)
+        return settings if self._exits else replace(settings, level=0, timing=False, checked=False, record=False)
 
     def _watch_exits(self) -> Exits:
         return Exits(lambda state, reason: finish(None, state, reason), lambda: self.flush(None))
@@ -85,6 +89,7 @@ class Session:
         return sender.close(state, reason, timeout_s) if sender else self._has_nothing_to_store()
 
     def detach(self) -> None:
+        _process_config().pop(_WORKERS_KEY, None)
         if self._exits:
             self._exits.remove()
         for event, callback in self._cell_events.items() if self._shell else ():
@@ -99,9 +104,28 @@ class Session:
         self.checks.alarms.debug = self._debug
         self.functions = NumpyAdapter(recorder, self.checks)
         recorder.add("numpy", self.functions)
-        if "torch" in sys.modules:
-            _add_torch(recorder, self.checks)
+        for framework in _FRAMEWORKS:
+            if framework in sys.modules:
+                self.add_adapter(recorder, framework)
         return recorder
+
+    def add_adapter(self, recorder: Recorder, framework: str) -> None:
+        try:
+            if framework == "torch":
+                from tracer.adapters.torch import TorchAdapter
+
+                recorder.add(framework, TorchAdapter(recorder, self.checks, watched_name))
+            else:
+                from tracer.adapters.pytensor import PyTensorAdapter
+
+                recorder.add(framework, PyTensorAdapter(recorder, self.checks, self._expect_workers))
+        except Exception as error:
+            recorder.fault(f"the {_FRAMEWORKS[framework]} adapter", error)
+
+    def _expect_workers(self) -> None:
+        """PyMC runs each chain's functions in a process of its own. Such a process joins this run as a rank."""
+        if self._exits:
+            _process_config()[_WORKERS_KEY] = self.heir = _Heir(self)
 
     def _renew(self, settings: Settings) -> Recorder:
         with _lock:
@@ -180,18 +204,31 @@ def watched_name(model: Any) -> str | None:
     return _watched.get(id(model), (None, None))[1]
 
 
-def _add_torch(recorder: Recorder, checks: Checks) -> None:
-    try:
-        from tracer.adapters.torch import TorchAdapter
+class _Heir:
+    """multiprocessing pickles its configuration for each child that it spawns. Unpickling this arms the child."""
 
-        recorder.add("torch", TorchAdapter(recorder, checks, watched_name))
-    except Exception as error:
-        recorder.fault("the PyTorch adapter", error)
+    def __init__(self, session: Session) -> None:
+        self._session = session
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        session = self._session
+        return _inherit, (session.recorder.settings, session.sender and session.sender.stream.run, session._debug)
 
 
-def _on_torch_import(torch: object) -> None:
-    if current and "torch" not in current.recorder.adapters:
-        _add_torch(current.recorder, current.checks)
+def _inherit(settings: Settings, run: str | None, debug: Debug) -> None:
+    if run:
+        os.environ.setdefault("TRACER_RUN_ID", run)
+    apply(settings, True, debug)
+
+
+def _process_config() -> dict[str, Any]:
+    process: Any = multiprocessing.current_process()
+    return process._config  # type: ignore[no-any-return]
+
+
+def _on_import(framework: Any) -> None:
+    if current and framework.__name__ not in current.recorder.adapters:
+        current.add_adapter(current.recorder, framework.__name__)
 
 
 def _is_data_worker() -> bool:
@@ -208,7 +245,10 @@ def _after_fork() -> None:
         session.recorder.closed = True
         session.recorder.apply(session.recorder.settings)
         session.detach()
+        if session.heir:
+            _inherit(*session.heir.__reduce__()[1])
 
 
-wrapt.register_post_import_hook(_on_torch_import, "torch")
+for _framework in _FRAMEWORKS:
+    wrapt.register_post_import_hook(_on_import, _framework)
 os.register_at_fork(after_in_child=_after_fork)

@@ -4,7 +4,21 @@ import sys
 
 import typer
 
-from collector.commands import deliver, diff, export, graph, prune, replay, report, runs, serve, set, show, status
+from collector.commands import (
+    audit,
+    deliver,
+    diff,
+    export,
+    graph,
+    prune,
+    replay,
+    report,
+    runs,
+    serve,
+    set,
+    show,
+    status,
+)
 from collector.commands.terminal import complain
 
 app = typer.Typer(
@@ -16,7 +30,7 @@ app = typer.Typer(
 )
 for command in (
     *(serve.serve, runs.runs, show.show, diff.diff, report.report, export.export, graph.graph, replay.replay),
-    *(set.set, status.status, prune.prune, deliver.deliver),
+    *(audit.audit, set.set, status.status, prune.prune, deliver.deliver),
 ):
     app.command()(command)
 

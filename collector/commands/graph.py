@@ -1,4 +1,5 @@
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -9,6 +10,7 @@ from collector.commands.terminal import DirOption, JsonOption, print_json, recor
 if TYPE_CHECKING:
     from analysis import Run
     from analysis.graph import Graph, Node
+    from analysis.records import Records
 
 Globs = list[str] | None
 
@@ -25,6 +27,11 @@ def graph(
     all: Annotated[bool, typer.Option("--all", help="Show each call of a module, and not only three.")] = False,
     node: Annotated[str | None, typer.Option(metavar="NAME|POSITION", help="Show one node in full.")] = None,
     dot: Annotated[bool, typer.Option("--dot", help="Print DOT, for Graphviz.")] = False,
+    stage: Annotated[
+        str | None, typer.Option(metavar="before|after", help="A recorded graph, before or after rewriting.")
+    ] = None,
+    rewrites: Annotated[bool, typer.Option("--rewrites", help="List the recorded rewrite events.")] = False,
+    function: Annotated[str | None, typer.Option(metavar="NAME", help="Only this recorded function.")] = None,
     rank: Annotated[int | None, typer.Option(min=0, help="Whose graph. [default: the first]")] = None,
     dir: DirOption = None,
     json: JsonOption = False,
@@ -33,6 +40,7 @@ def graph(
     import analysis
     from analysis import graph_text
     from analysis.graph_view import View
+    from analysis.records import Records
 
     if dot and (json or node is not None):
         raise ValueError(f"--dot and {'--json' if json else '--node'} cannot go together")
@@ -41,24 +49,50 @@ def graph(
         include.insert(0, source)
         source = None
     alarms: list[dict[str, Any]] = []
+    recorded = None
     if source and os.path.isfile(source):
-        if rank is not None:
-            raise ValueError(f"--rank is for a run, and {source} is a file")
+        if rank is not None or stage or rewrites or function:
+            raise ValueError(f"--rank, --stage, --rewrites and --function are for a run, and {source} is a file")
         found = analysis.load_graph(source)
     else:
         run = _open_run(source, dir)
-        alarms = [] if node is None else _alarms_at(run, node, rank)
+        recorded = Records(run._source, rank, function)
+        if rewrites:
+            _list_rewrites(recorded, json)
+            return
+        alarms = [] if node is None or stage else _alarms_at(run, node, rank)
         found = run.graph(alarms[0]["rank"] if alarms else min(run.info.ranks) if rank is None else rank)
+        if stage or function or (recorded.nodes and not found.nodes):
+            found = recorded.graph(stage or "after")
     if not found.nodes and not alarms:
         raise analysis.NotFound(f"{found.title} has no graph: tracer.set_trace_level(1), or --level 1, records it")
     if node is not None:
-        _show_node(found, node, alarms, json)
+        _show_node(
+            found,
+            node,
+            alarms,
+            json,
+            lambda name: recorded.trajectory(name, stage or "after") if recorded else ([], []),
+        )
         return
-    view = View(found, depth, include, exclude or [], folds_calls=not (all or json))
+    view = View(found, depth, include, exclude or [], folds_calls=not (all or json or (recorded and recorded.nodes)))
     if json:
         print_json(dict(nodes=[graph_text.as_record(shown) for shown, _ in view.shown]))
     else:
         for line in graph_text.dot_lines(view) if dot else graph_text.tree_lines(view):
+            say(line)
+
+
+def _list_rewrites(recorded: "Records", json: bool) -> None:
+    from analysis.records import event_line
+
+    recorded.require()
+    if json:
+        print_json(recorded.events)
+        return
+    for function in dict.fromkeys(row["graph"] for row in recorded.nodes):
+        events = [event for event in recorded.events if event["graph"] == function]
+        for line in [f"{function}: {len(events):,} events", *(f"  {event_line(event)}" for event in events)]:
             say(line)
 
 
@@ -84,10 +118,13 @@ def _alarms_at(run: "Run", key: str, rank: int | None) -> list[dict[str, Any]]:
     return list({(row["node"], row["alarm_id"]): row for row in reversed(found)}.values())[::-1]
 
 
-def _show_node(found: "Graph", key: str, alarms: list[dict[str, Any]], json: bool) -> None:
+def _show_node(
+    found: "Graph", key: str, alarms: list[dict[str, Any]], json: bool, trajectory: Callable[[str], Any]
+) -> None:
     import dataclasses
 
     from analysis import graph_text
+    from analysis.records import trajectory_lines
 
     is_position = key.isdecimal() and key not in found.nodes
     within = None
@@ -103,15 +140,17 @@ def _show_node(found: "Graph", key: str, alarms: list[dict[str, Any]], json: boo
     others = [alarm["node"] for alarm in alarms]
     others += [other.name for other in found.nodes.values() if is_position and other.position == int(key)]
     others = [name for name in dict.fromkeys(others) if name != node.name]
+    lines, events = trajectory(node.name)
     if json:
-        module = within and graph_text.as_record(within)
-        print_json(dict(graph_text.as_record(node), alarms=own, within=module, same_position=others))
+        more = dict(within=within and graph_text.as_record(within), same_position=others, lines=lines, rewrites=events)
+        print_json(dict(graph_text.as_record(node), alarms=own, **more))
         return
-    blocks = [graph_text.node_lines(found, node), *(alarm["message"].split("\n") for alarm in own)]
+    blocks = [graph_text.node_lines(found, node) + trajectory_lines(lines, events)]
+    blocks += [alarm["message"].split("\n") for alarm in own]
     if within:
         blocks.append(["It was not recorded as a node. It ran within:", *graph_text.node_lines(found, within)])
     if others:
-        blocks.append([f"In other steps or ranks, position {key} is {', '.join(others[:5])}."])
+        blocks.append([f"In other steps, ranks or functions, position {key} is {', '.join(others[:5])}."])
     for line in [line for block in blocks for line in ["", *block]][1:]:
         say(line)
 

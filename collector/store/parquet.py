@@ -9,7 +9,8 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-_MARKS_KEY = b"nodetrace.streams"
+from tracer.protocol.paths import MARKS_KEY
+
 _ROW_GROUP_ROWS = 1 << 17
 
 StreamMarks = dict[str, int]
@@ -18,7 +19,7 @@ StreamMarks = dict[str, int]
 
 def write(path: Path, draft: Path, parts: Sequence[pa.Table], marks: StreamMarks, compact: bool) -> None:
     """`draft` is a path on the same file system that no reader looks at."""
-    schema = parts[0].schema.with_metadata({_MARKS_KEY: json.dumps(marks)})
+    schema = parts[0].schema.with_metadata({MARKS_KEY: json.dumps(marks)})
     has_blobs = "data" in schema.names
     try:
         with pa.OSFile(str(draft), "wb") as file:
@@ -41,7 +42,7 @@ def read(path: Path) -> pa.Table:
 
 def read_marks(path: Path) -> StreamMarks:
     with _reading(path):
-        return dict(json.loads(pq.read_metadata(path).metadata[_MARKS_KEY]))
+        return dict(json.loads(pq.read_metadata(path).metadata[MARKS_KEY]))
 
 
 @contextlib.contextmanager

@@ -21,13 +21,13 @@ def doomed_tables(root: Path, run: str, only_tensors: bool, keep_graphs: bool) -
     """`runs` is last, so that a removal that was interrupted can be repeated."""
     if only_tensors:
         return ["tensors"]
-    tables = [table for table in dict.fromkeys([*GRAPH_TABLES, *TABLES]) if table != "runs"] + ["runs"]
+    tables = [table for table in TABLES if table != "runs"] + ["runs"]
     if keep_graphs and size_bytes(root, run, GRAPH_TABLES):
         return [table for table in tables if table not in (*GRAPH_TABLES, "runs", "notes")]
     return tables
 
 
-def size_bytes(root: Path, run: str, tables: Iterable[str] = (*TABLES, *GRAPH_TABLES)) -> int:
+def size_bytes(root: Path, run: str, tables: Iterable[str] = TABLES) -> int:
     total = 0
     for path in paths.run_files(root, run, set(tables)):
         with contextlib.suppress(FileNotFoundError):  # a live run's file, sealed meanwhile

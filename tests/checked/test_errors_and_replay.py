@@ -5,7 +5,8 @@ import json
 import numpy as np
 import pytest
 import torch
-from checked_support import Around, only_alarm
+from alarm_support import only_alarm
+from checked_support import Around
 from support import collector
 from torch import nn
 from torch_support import Net, batch, train

@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 import torch
-from checked_support import assert_quiet, only_alarm
+from alarm_support import assert_quiet, only_alarm
 from torch import nn
 from torch.nn import functional as F
 from torch_support import abs_sum, abs_sums, sgd

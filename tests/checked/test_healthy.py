@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from checked_support import Around, assert_quiet
+from alarm_support import assert_quiet
+from checked_support import Around
 from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils import rnn

@@ -5,7 +5,8 @@ import math
 import pandas as pd
 import pytest
 import torch
-from checked_support import Around, assert_quiet, causes, from_step, only_alarm
+from alarm_support import assert_quiet, causes, only_alarm
+from checked_support import Around, from_step
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint

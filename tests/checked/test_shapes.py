@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 import torch
-from checked_support import Around, assert_quiet, only_alarm
+from alarm_support import assert_quiet, only_alarm
+from checked_support import Around
 from torch import nn
 from torch.nn import functional as F
 from torch_support import Apply, Net, batch, sgd, train

@@ -17,7 +17,6 @@ from tracer.core.gaps import measure_outside
 from tracer.core.nodes import Form
 from tracer.core.recorder import Recorder
 from tracer.core.settings import STATISTICS, TENSORS
-from tracer.protocol.tables import FORWARD
 
 
 class NumpyAdapter(Adapter):
@@ -39,7 +38,7 @@ class NumpyAdapter(Adapter):
             else:
                 packed = statistics.measure_array(array)
         reading = self.form(array), packed, array if packed and level >= TENSORS else None
-        self._recorder.value(call.step, call.node, position, FORWARD, index, reading)
+        self._recorder.value(call.step, call.node, position, call.node.site.phase, index, reading)
 
     def to_array(self, tensor: Any) -> NDArray[Any] | None:
         return np.asarray(tensor) if np.can_cast(tensor.dtype, np.clongdouble) else None

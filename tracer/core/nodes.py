@@ -4,6 +4,8 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from tracer.protocol.tables import FORWARD
+
 Form = tuple[tuple[int, ...], str, str]
 """A tensor's shape, dtype and device."""
 
@@ -25,7 +27,7 @@ class Node:
 class Site:
     """Something that can run several times in a step. Each time is a node: `act`, `act#2` and so on."""
 
-    __slots__ = ("kind", "module", "name", "nodes", "op")
+    __slots__ = ("kind", "module", "name", "nodes", "op", "phase")
 
     def __init__(self, name: str, kind: str, module: str | None, op: str | None) -> None:
         self.name = name
@@ -33,6 +35,8 @@ class Site:
         self.module = module
         self.op = op
         self.nodes: list[Node] = []
+        self.phase = FORWARD
+        """BACKWARD for an op of a gradient's own graph."""
 
 
 class Names:

@@ -10,7 +10,7 @@ from tracer.core import source
 from tracer.core.calls import Call
 from tracer.core.nodes import Node
 from tracer.core.steps import Step
-from tracer.protocol.tables import FORWARD, PHASES
+from tracer.protocol.tables import PHASES
 
 if TYPE_CHECKING:
     from tracer.core.recorder import Recorder
@@ -88,9 +88,12 @@ class Observers:
             call.inputs = {f"input {index}": tensor for index, tensor in enumerate(kept)} | dict(parameters)
 
     def after_call(self, call: Call, result: Any) -> None:
-        inputs, call.inputs, call.line = getattr(call, "inputs", {}), {}, source.user_line()
+        inputs, call.inputs = getattr(call, "inputs", {}), {}
+        call.line = getattr(call, "line", None) or source.user_line()
         tensors = [tensor for _, tensor in self._recorder.tensors_in(result)]
-        if views := [self._view(call.step, call.node, call, FORWARD, *entry) for entry in enumerate(tensors)]:
+        if views := [
+            self._view(call.step, call.node, call, call.node.site.phase, *entry) for entry in enumerate(tensors)
+        ]:
             self._deliver(Event(list(zip(views, tensors, strict=True)), call, inputs))
 
     def tensor(self, step: Step, node: Node, call: Call | None, phase: int, index: int, tensor: Any) -> None:

@@ -15,10 +15,10 @@ from tracer.core.leaves import leaves
 from tracer.core.nodes import Names, Node, Site
 from tracer.core.notes import Notes
 from tracer.core.observers import Observers
-from tracer.core.rows import RowBuffer
+from tracer.core.rows import Row, RowBuffer
 from tracer.core.settings import Settings
 from tracer.core.steps import Step, Steps
-from tracer.protocol.tables import FORWARD, PHASES, TIMING, VALUE_KEY
+from tracer.protocol.tables import PHASES, TIMING, VALUE_KEY
 
 _T = TypeVar("_T")
 _pack_value_key = VALUE_KEY.pack
@@ -38,13 +38,15 @@ class Recorder:
         self.adapters: dict[str, Adapter] = {}
         self.identity: Callable[[], tuple[str, int]] = lambda: ("", 0)
         """How the `collector` command is told of this run, and this process's rank. Set once the run is open."""
+        self.keep_record: Callable[[dict[str, list[Row]]], None] = lambda tables: None
+        """Set by the sender, for the copy in the job's own directory."""
         self.observers = Observers(self)
         self.is_armed = True
         """False while it serves only observers, and keeps no rows."""
         self.has_model = False
         self.tracing = False
         """Whether any node is to be recorded, checked or observed."""
-        self.checking = self.observing = False
+        self.checking = self.observing = self.recording = False
         self.gaps = Gaps()
         self.listeners: list[StepListener] = []
         self.is_closing = self.closed = self.is_paused = False
@@ -125,6 +127,7 @@ class Recorder:
         self._level = self.settings.level if self.works("values") else 0
         self._timing = self.settings.timing and self.works("timing")
         self.checking = self.settings.checked and self.works("checked mode")
+        self.recording = self.settings.record and self.works("graph recording")
         # An alarm opens its debugger in the middle of a step, too late to hook the gradients of earlier nodes.
         may_debug = self.checking and self.settings.on_alarm == "debug"
         self.observing = (bool(self.observers.all) or may_debug) and self.works("observers")
@@ -194,7 +197,7 @@ class Recorder:
             if parent:
                 parent.children_ns += total_ns
             if node.selected:
-                self.time(step, node, position, FORWARD, call.start_ns, total_ns, total_ns - call.children_ns)
+                self.time(step, node, position, node.site.phase, call.start_ns, total_ns, total_ns - call.children_ns)
         if (step.reads and node.selected) or step.producers is not None:
             try:
                 if (adapter := self._adapter_of.get(type(result))) and step.producers is None:
@@ -240,6 +243,17 @@ class Recorder:
         site = node.site
         row = dict(step=step.number, position=position, node=node.name, kind=site.kind, module=site.module, op=site.op)
         self.rows.add("nodes", row | facts)
+
+    def add_record(self, graphs: list[Row], rewrites: list[Row]) -> None:
+        step = self.steps.at_node().number
+        tables = {
+            name: [dict(row, step=step) for row in rows]
+            for name, rows in dict(rewrites=rewrites, graphs=graphs).items()
+        }
+        for name, rows in tables.items():
+            for row in rows:
+                self.rows.add(name, row)
+        self.keep_record(tables)
 
     def tensors_in(self, value: Any) -> Iterable[tuple[Adapter, Any]]:
         for tensor in leaves(value, self._tensors, self._records):

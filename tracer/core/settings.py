@@ -101,6 +101,7 @@ class Settings:
     level: int = _option(0, whole_number, "0 off, 1 shapes, 1000 statistics, 1000000 full tensors", _read_integer)
     timing: bool = _option(False, _switch, "time each node", _read_switch)
     checked: bool = _option(False, _switch, "raise alarms for NaN, Inf, shapes and padding", _read_switch)
+    record: bool = _option(False, _switch, "record graphs before and after rewriting", _read_switch)
     on_alarm: str = _option("warn", _one_of("warn", "raise", "debug"), "after an alarm: warn, raise or debug")
     ignore: tuple[str, ...] = _option((), _patterns, "kinds of alarm, and globs on nodes, to pass over", _read_list)
     dir: Path | None = _option(None, _directory, "where a private collector writes (default ./traces)")

@@ -14,6 +14,10 @@ def add_library(package_file: str) -> None:
     _libraries += (os.path.dirname(package_file) + os.sep,)
 
 
+def is_library(file: str) -> bool:
+    return file.startswith(_libraries)
+
+
 def user_frame(frame: FrameType | None, boundary: CodeType | None = None) -> FrameType | None:
     """The innermost frame of the user's, unless a frame of `boundary` comes before it."""
     while frame and frame.f_code.co_filename.startswith(_libraries):

@@ -81,3 +81,9 @@ def measure_array(array: NDArray[Any], divisor: float = 1.0) -> bytes:
         return twin.measure(array, divisor)
     strides = tuple(stride // array.itemsize for stride in array.strides)
     return measure(array.__array_interface__["data"][0], code, array.shape, strides, divisor)
+
+
+def classify_array(array: NDArray[Any]) -> int:
+    if array.dtype.char not in "fd" or not array.flags.c_contiguous or not array.dtype.isnative:
+        return twin.classify(array)
+    return classify(array.__array_interface__["data"][0], 0 if array.itemsize == 4 else 3, array.shape, None)

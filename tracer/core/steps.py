@@ -43,6 +43,7 @@ class Step:
         self.has_graph = False
         self.has_gradless_call = False
         self.has_backward = False
+        self.is_one_call = False
         self.optimizers: set[int] = set()
         self.loss: float | None = None
         self.loss_scale: float | None = None
@@ -113,6 +114,13 @@ class Steps:
             step.has_graph |= graph
             return step
 
+    def at_call(self) -> Step:
+        """Where one call is all of a step, as that of a compiled function is."""
+        with self._lock:
+            step = self.at_node() if self._by_hand else self._begin()
+            step.is_one_call = not self._by_hand
+            return step
+
     def would_begin(self, entry: Hashable) -> bool:
         if (step := self.current) is None:
             return True
@@ -175,7 +183,9 @@ class Steps:
         """Writes the current step's row early, unless its update is still to come."""
         with self._lock:
             step = self.current
-            if step and (final or step.optimizers or not (step.has_backward or step.has_training_call)):
+            if step and (
+                final or step.optimizers or step.is_one_call or not (step.has_backward or step.has_training_call)
+            ):
                 self._end(step, time.time_ns())
 
     def _begin(self, number: int | None = None, start_ns: int | None = None) -> Step:

@@ -10,6 +10,8 @@ from typing import NamedTuple
 from tracer.protocol.tables import TABLES
 
 DEFAULT_DIR = "traces"
+MARKS_KEY = b"nodetrace.streams"
+"""In a file's footer: the last batch of each stream."""
 _FILE_NAME = re.compile(r"w(\d+)-(\d+)-(\d+)\.parquet")
 
 

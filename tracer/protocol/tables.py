@@ -98,6 +98,22 @@ TABLES = {
             Priority.FACTS,
         ),
         Table("evidence", _STEP | dict(alarm_id="int64", name="string") | _CHUNK, Priority.MEASUREMENTS),
+        Table(
+            "rewrites",
+            _STEP
+            | dict(graph="string", position="int32", rewrite="string", scope="string", old="string", new="string")
+            | dict(replaced="string", file="string", line="int32"),
+            Priority.FACTS,
+        ),
+        Table(
+            "graphs",
+            _STEP
+            | dict(graph="string", stage="string", position="int32", node="string", parent="string", op="string")
+            | dict(signature="string", inputs="list<string>", outputs="list<string>", is_output="bool", value="string")
+            | dict(phase="string", file="string", line="int32", lines="list<string>", rewrites="list<int64>")
+            | dict(linker="string", versions="list<string>", events="int64"),
+            Priority.FACTS,
+        ),
         Table("shapes", _TENSOR | dict(shape="list<int64>", dtype="string", device="string"), Priority.MEASUREMENTS),
         Table("values", _TENSOR | STATISTICS, Priority.MEASUREMENTS, packed=True),
         Table(

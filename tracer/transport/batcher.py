@@ -15,7 +15,7 @@ from tracer.protocol.tables import TABLES
 from tracer.transport.outbox import Outbox
 
 _MAX_JSON_ROWS = 10_000
-_ALWAYS_KEPT = ("runs", "notes", "nodes")
+_ALWAYS_KEPT = ("runs", "notes", "nodes", "graphs", "rewrites")
 """They are few, and without them nobody could open the run, or learn what it lacks."""
 _RECORDS = {
     name: np.dtype([(field, "<" + code) for field, code in table.record_fields()])

@@ -13,11 +13,13 @@ from tracer.core.launch import find_launch
 from tracer.core.notes import say
 from tracer.core.orders import Orders
 from tracer.core.recorder import Recorder
+from tracer.core.rows import Row
 from tracer.core.system import SystemSampler
 from tracer.protocol import endpoints, keys, paths, seats
 from tracer.protocol.messages import CHUNK_BYTES, covers
 from tracer.transport.batcher import Batcher
 from tracer.transport.link import Link, Stream
+from tracer.transport.local_copy import LocalCopy
 from tracer.transport.outbox import Outbox
 from tracer.transport.private import PrivateCollector
 from tracer.transport.spool import Spool
@@ -56,7 +58,10 @@ class Sender:
         self._link.report = lambda: dict(name=self._name, taken=orders.taken)
         self._batcher = Batcher(recorder.rows, recorder.notes, self._outbox, self._link.wake)
         recorder.rows.add_tensor = self._batcher.add_tensor
-        recorder.rows.add("runs", provenance.first_row(self._name))
+        recorder.keep_record = self._keep_record
+        self._local_copy: LocalCopy | None = None
+        self._first_row = provenance.first_row(self._name)
+        recorder.rows.add("runs", self._first_row)
         self.apply()
         if self.dir:
             self._announce()
@@ -109,6 +114,8 @@ class Sender:
 
     def close(self, state: str, reason: str | None, timeout_s: float | None) -> bool:
         self._recorder.rows.add("runs", provenance.last_row(state, reason))
+        if self._local_copy:
+            self._keep_record(dict(runs=[provenance.last_row(state, reason)]))
         self._ending = True
         self._sample()
         if dropped := self._batcher.dropped:
@@ -126,6 +133,21 @@ class Sender:
             if self._private:
                 self._private.stop()
             self._leave_spool()
+
+    def _keep_record(self, tables: dict[str, list[Row]]) -> None:
+        (run, store), home = self.whereabouts(), self._recorder.settings.home
+        # On another host, the same path is the same directory only if the run shows in it.
+        is_home = store and store.resolve() == home.resolve()
+        if is_home and (not self._endpoint.startswith("tcp") or (home / "_live").is_dir()) and not self._local_copy:
+            return
+        try:
+            if not self._local_copy:
+                self._local_copy = LocalCopy(home, run, self.stream.rank)
+                tables = dict(runs=[self._first_row]) | tables
+            for table, rows in tables.items():
+                self._local_copy.add(table, rows)
+        except OSError as error:
+            self._recorder.notes.once("local records", f"cannot keep a copy of the graph records in {home}: {error}")
 
     def _choose_collector(self) -> str:
         settings = self._recorder.settings

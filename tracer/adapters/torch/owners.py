@@ -1,13 +1,12 @@
 """Finds the outermost module that owns a given one. A module does not know its parent, so the heap is searched."""
 
-import gc
 from collections import defaultdict
-from itertools import chain, compress, starmap
 from typing import Any
 
 from torch.nn import Module, Sequential
 
 from tracer.adapters.torch import internals
+from tracer.core import heap
 
 
 def real(module: Any) -> Any:
@@ -68,10 +67,4 @@ def sliced_from(module: Module) -> Module | None:
 
 
 def _all_modules() -> list[Module]:
-    # Lazy steps that one call of `list` runs wholly in C. No other thread may run while we hold every object,
-    # since a tuple that it is still building cannot be resized then.
-    heap: list[Any] = []
-    fill = map(heap.extend, starmap(gc.get_objects, [()]))
-    modules = compress(heap, map(Module.__subclasscheck__, map(type, heap)))
-    clear = starmap(heap.clear, [()])
-    return [found for found in list(chain(fill, modules, clear)) if found is not None and real(found) is found]
+    return [found for found in heap.instances(Module) if real(found) is found]

@@ -1,0 +1,74 @@
+"""A run's graph records: each function before and after rewriting, and the way from one to the other."""
+
+import re
+from typing import Any
+
+import pyarrow.dataset as ds
+
+from analysis.errors import NotFound, near
+from analysis.graph import Graph, Node, Output
+from analysis.graph_text import code_at
+from analysis.source import Source
+
+Row = dict[str, Any]
+STAGES = ("before", "after")
+
+
+class Records:
+    def __init__(self, source: Source, rank: int | None = None, function: str | None = None) -> None:
+        """A worker process repeats its parent's functions, so with no `rank`, each is taken from the first to have it."""
+        self._run = source.id
+        order = [("rank", "ascending"), ("step", "ascending"), ("position", "ascending")]
+        where = None if rank is None else ds.field("rank") == rank
+        nodes, events = (source.read(table, where).sort_by(order).to_pylist() for table in ("graphs", "rewrites"))
+        ranks = {row["graph"]: row["rank"] for row in reversed(nodes)}
+        if function is not None and function not in ranks:
+            raise NotFound(f"run {source.id} has no record of a function {function!r}. {near(function, ranks)}")
+        self.nodes, self.events = (
+            [row for row in rows if ranks.get(row["graph"]) == row["rank"] and function in (None, row["graph"])]
+            for rows in (nodes, events)
+        )
+
+    def require(self) -> None:
+        if not self.nodes:
+            raise NotFound(
+                f"run {self._run} has no graph record: tracer.set_graph_recording(True), or --record, makes one"
+            )
+
+    def graph(self, stage: str) -> Graph:
+        if stage not in STAGES:
+            raise ValueError(f"the stage must be 'before' or 'after', not {stage!r}")
+        self.require()
+        if not (rows := [row for row in self.nodes if row["stage"] == stage]):
+            raise NotFound(f"run {self._run} has no graph from before rewriting: it began recording too late")
+        names = {(row["graph"], str(row["position"])): row["node"] for row in rows}
+        functions = {row["graph"]: Node(row["graph"], "function", row["linker"]) for row in rows}
+
+        def node(row: Row) -> Node:
+            inputs = [names[row["graph"], place.partition(".")[0]] for place in row["inputs"]]
+            op = row["signature"] or row["op"] + (f" {row['value']}" if row["value"] else "")
+            facts = {name: row[name] for name in ("position", "parent", "file", "line")}
+            kind = "op" if row["signature"] else row["op"]
+            return Node(row["node"], kind, op, inputs=inputs, outputs=list(map(Output.parse, row["outputs"])), **facts)
+
+        return Graph(f"run {self._run}, {stage} rewriting,", [*functions.values(), *map(node, rows)])
+
+    def trajectory(self, name: str, stage: str) -> tuple[list[str], list[Row]]:
+        """The user's lines that a node came from, and the rewrites that led to it. It takes a traced node's name too."""
+        name = re.sub(r"/iteration(#\d+)?(?=/)|^([^/]*)#\d+(?=/)", lambda match: match[2] or "", name)
+        row = next((row for row in self.nodes if (row["node"], row["stage"]) == (name, stage)), None)
+        if row is None:
+            return [], []
+        wanted = set(row["rewrites"])
+        return row["lines"] or [], [e for e in self.events if e["graph"] == row["graph"] and e["position"] in wanted]
+
+
+def trajectory_lines(lines: list[str], events: list[Row]) -> list[str]:
+    places = [place.rpartition(":") for place in lines]
+    shown = [f"  came from {file}:{line}  {code_at(file, int(line))}".rstrip() for file, _, line in places]
+    return shown + [f"  rewrite   {event_line(event)}" for event in events]
+
+
+def event_line(event: Row) -> str:
+    scope = {"inner": " (in an inner graph)", "earlier": " (before compiling)"}.get(event["scope"], "")
+    return f"{event['position']:>3}  {event['rewrite']}{scope}: {event['old']} -> {event['new']}"

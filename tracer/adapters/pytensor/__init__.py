@@ -1,0 +1,265 @@
+"""PyTensor: a call of a compiled function is a step, and its Apply nodes are the nodes.
+
+Functions compile as they always do. While one is traced, the graph that PyTensor made for it runs node by node.
+"""
+
+import contextlib
+import os
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import pytensor
+from pytensor.graph.basic import Apply
+
+from tracer.adapters.numpy import NumpyAdapter
+from tracer.adapters.pytensor import internals, kernels, lineage, records
+from tracer.adapters.pytensor.internals import Function, FunctionMaker
+from tracer.adapters.pytensor.plan import Plan
+from tracer.adapters.pytensor.records import Compilation
+from tracer.adapters.pytensor.rewrites import Rewrites
+from tracer.adapters.pytensor.runner import Runner
+from tracer.checks import Checks
+from tracer.core import heap, source
+from tracer.core.nodes import suffixed
+from tracer.core.patch import Patch
+from tracer.core.recorder import Recorder
+
+RECORDING = "graph recording"
+
+source.add_library(pytensor.__file__)
+
+
+class Gate:
+    """Stands in place of a function's `vm`, which takes the inputs from their cells and returns the outputs."""
+
+    def __init__(self, adapter: "PyTensorAdapter", function: Any) -> None:
+        self.adapter, self.function, self.vm = adapter, function, function.vm
+        self.allow_gc = self.vm.allow_gc
+        self.plan: Plan | None = None
+        self.is_planned = self.ran_whole = False
+
+    def __call__(self) -> Any:
+        return self.adapter.call(self)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "jit_fn":  # nutpie takes the compiled code, and never calls the function
+            self.adapter.bypassed(self)
+        if name == "position_of_error" and not self.ran_whole:
+            raise AttributeError(name)
+        return getattr(self.vm, name)
+
+
+class PyTensorAdapter(NumpyAdapter):
+    """Values are NumPy arrays, which the NumPy adapter reads."""
+
+    tensors = ()
+
+    def __init__(self, recorder: Recorder, checks: Checks, on_function: Callable[[], None]) -> None:
+        super().__init__(recorder, checks)
+        self._on_function = on_function
+        self._rewrites = Rewrites(recorder)
+        self._patches: list[Patch] = []
+        self._wanted = (False, False)
+        self._state = self._rewrites.state
+        self._names: dict[str, object] = {}
+        self._recorded: set[str] = set()
+
+    def apply(self) -> None:
+        wanted = self._recorder.tracing, self._recorder.recording
+        if wanted == self._wanted:
+            return
+        self._wanted = wanted
+        if any(wanted) and not self._patches:
+            self._patches = [
+                Patch(FunctionMaker, "__init__", self._wrap_init),
+                Patch(FunctionMaker, "create", self._wrap_create),
+                Patch(*internals.GRADIENT, self._wrap_gradient),
+                Patch(FunctionMaker, "prepare_fgraph", self._wrap_prepare, staticmethod),
+                Patch(Function, "copy", _with_history),
+                *self._rewrites.install(),
+            ]
+        while self._patches and not any(wanted):
+            self._patches.pop().remove()
+        functions = [function for function in heap.instances(Function) if hasattr(function, "vm")]
+        ops = (node.op for function in functions for node in function.maker.fgraph.apply_nodes)
+        inner = {id(internals.inner_function(op)) for op in ops}
+        for function in functions:
+            if isinstance(function.vm, Gate):
+                if function.vm.adapter is self and not any(wanted):
+                    function.vm = function.vm.vm
+            elif any(wanted) and id(function) not in inner:
+                self._gate(function)
+
+    # Compiling
+
+    def _wrap_init(self, init: Any) -> Any:
+        def traced_init(maker: Any, *args: Any, **kwargs: Any) -> None:
+            compilation = Compilation() if self._recorder.recording and not self._state.depth else None
+            with self._compiling(compilation):
+                init(maker, *args, **kwargs)
+            if compilation and compilation.before:
+                maker.fgraph.nodetrace_compilation, compilation.maker = compilation, maker
+
+        return traced_init
+
+    def _wrap_prepare(self, prepare: Any) -> Any:
+        def traced_prepare(inputs: Any, outputs: Any, updates: Any, fgraph: Any, *args: Any) -> Any:
+            if self._state.depth == 1 and self._state.compilation:
+                self._recorder.guarded(RECORDING, self._state.compilation.begin, fgraph)
+            return prepare(inputs, outputs, updates, fgraph, *args)
+
+        return traced_prepare
+
+    def _wrap_create(self, create: Any) -> Any:
+        def traced_create(maker: Any, *args: Any, **kwargs: Any) -> Any:
+            with self._compiling(_compilation_of(maker)):  # Numba rewrites inner graphs as it links
+                function = create(maker, *args, **kwargs)
+            if not self._state.depth and any(self._wanted):
+                self._recorder.guarded("tracing", self._name, function)  # in the order of compiling, in any process
+                self._gate(function)
+            return function
+
+        return traced_create
+
+    def _wrap_gradient(self, differentiate: Any) -> Any:
+        def marking(init: Any) -> Any:
+            def marked(node: Any, *args: Any, **kwargs: Any) -> None:
+                init(node, *args, **kwargs)
+                self._recorder.guarded("tracing", lineage.mark_as_gradient, node)
+
+            return marked
+
+        def traced_gradient(*args: Any, **kwargs: Any) -> Any:
+            with Patch(Apply, "__init__", marking):
+                return differentiate(*args, **kwargs)
+
+        return traced_gradient
+
+    @contextlib.contextmanager
+    def _compiling(self, compilation: Compilation | None) -> Iterator[None]:
+        state, is_outermost = self._state, not self._state.depth
+        if is_outermost:
+            state.compilation, state.log = compilation, compilation.events if compilation else None
+        self._state.depth += 1
+        try:
+            yield
+        finally:
+            self._state.depth -= 1
+            if is_outermost:
+                state.compilation = state.log = None
+                self._rewrites.forget()
+
+    def _gate(self, function: Any) -> None:
+        self._on_function()
+        function.vm = Gate(self, function)
+
+    def _name(self, function: Any) -> str:
+        """The function's own, or its first output's. It stays with the graph, and so reaches worker processes."""
+        graph = function.maker.fgraph
+        name, key = getattr(graph, "nodetrace_name", ("", None))
+        if not name or self._names.setdefault(name, key) != key:
+            outputs = [output.variable.name for output in function.maker.outputs[:1]]
+            base = next(filter(None, (function.name, *outputs)), "function")[:200].replace("#", "_")
+            name = next(name for name in suffixed(base) if name not in self._names)
+            self._names[name] = key = os.urandom(8)
+            graph.nodetrace_name = name, key
+        return str(name)
+
+    # Calling
+
+    def call(self, gate: Gate) -> Any:  # type: ignore[override]
+        recorder, function = self._recorder, gate.function
+        lane, gate.ran_whole = recorder.lanes.lane, True
+        if self._state.depth or lane.is_aside or not (recorder.tracing or recorder.recording):
+            return gate.vm()
+        parent = lane.innermost(sys._getframe())
+        step = parent.step if parent else recorder.steps.at_node() if recorder.has_model else recorder.steps.at_call()
+        name = self._name(function)
+        self._record(gate, name)
+        if not step.is_followed:
+            return gate.vm()
+        if not gate.is_planned:
+            gate.is_planned, gate.plan = True, self._plan(function, name)
+        step.recorded_level, gate.ran_whole = max(step.recorded_level, step.level), gate.plan is None
+        cells, maker = [container.storage for container in function.input_storage], function.maker
+
+        def whole() -> list[Any]:
+            return list(gate.vm() or [container.storage[0] for container in function.output_storage])
+
+        site = recorder.names.site(name, "function", None, type(maker.linker).__name__)
+        self._state.depth += 1
+        try:
+            outputs = Runner(recorder, self._checks, step).function(
+                site, gate.plan, [c[0] for c in cells], whole, maker
+            )
+        finally:
+            self._state.depth -= 1
+        self._checks.alarms.raise_pending()
+        if gate.plan and not getattr(gate.vm, "need_update_inputs", True):
+            for output, at in maker.fgraph.update_mapping.items():
+                cells[at][0] = outputs[output]
+        return outputs
+
+    def bypassed(self, gate: Gate) -> None:
+        recorder = self._recorder
+        if not self._state.depth and (recorder.tracing or recorder.recording):
+            recorder.steps.at_node()
+            self._record(gate, name := self._name(gate.function))
+            if recorder.tracing:
+                message = f"the compiled code of {name} was taken to be run elsewhere, where it cannot be traced. "
+                recorder.notes.once("bypassed", message + 'For PyMC, pass nuts_sampler="pymc".')
+
+    def _plan(self, function: Any, name: str) -> Plan | None:
+        notes, linker = self._recorder.notes, function.maker.linker
+        backend = type(linker).__name__
+        if not kernels.is_supported(linker):
+            notes.once(f"opaque {backend}", f"cannot see inside {name}: with this {backend}, a function is one node.")
+            return None
+
+        def on_opaque(op: str) -> None:
+            notes.once(
+                "opaque op", f"cannot see inside {op}, or any op that runs its inner graph itself: it is one node."
+            )
+
+        try:
+            with self._compiling(None):
+                plan = Plan(function.maker.fgraph, linker, on_opaque)
+        except Exception as error:
+            if self._recorder.settings.strict:
+                raise
+            notes.once(f"opaque {name}", f"cannot see inside {name}: {type(error).__name__}: {error}")
+            return None
+        message = f"while traced, functions run node by node, each node with the code of their {backend}."
+        notes.once(f"linker {backend}", message + " The first call compiles the nodes.")
+        return plan
+
+    def _record(self, gate: Gate, name: str) -> None:
+        recorder = self._recorder
+        if recorder.recording and name not in self._recorded:
+            self._recorded.add(name)
+            recorder.guarded(RECORDING, self._write, gate.function.maker, name)
+        if not recorder.tracing:
+            gate.function.vm = gate.vm  # later calls cost nothing
+
+    def _write(self, maker: Any, name: str) -> None:
+        with self._compiling(_compilation_of(maker)):  # the C and Python backends compile some inner graphs only now
+            graphs, rewrites = records.rows(name, maker)
+        self._recorder.add_record(graphs, rewrites)
+        if graphs and graphs[0]["stage"] != "before":
+            message = f"{name} was compiled before recording began, so its rewrites are unknown, and so is any audit."
+            self._recorder.notes.once("unknown rewrites", message)
+
+
+def _compilation_of(maker: Any) -> Compilation | None:
+    found = getattr(maker.fgraph, "nodetrace_compilation", None)
+    return found if isinstance(found, Compilation) else None
+
+
+def _with_history(copy: Any) -> Any:
+    def copied(function: Any, *args: Any, **kwargs: Any) -> Any:
+        twin = copy(function, *args, **kwargs)
+        twin.maker.fgraph.nodetrace_compilation = getattr(function.maker.fgraph, "nodetrace_compilation", None)
+        return twin
+
+    return copied

@@ -1,0 +1,128 @@
+"""Checked mode for PyTensor: each value's origin goes along the graph's edges, to the outputs and the updates."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tracer.adapters.pytensor import words
+from tracer.adapters.pytensor.plan import Task
+from tracer.checks import Checks, describing, origins
+from tracer.checks.alarms import MAX_EVIDENCE_BYTES, Alarm, Place, source_line
+from tracer.core import statistics, twin
+from tracer.core.calls import Call
+
+_MAX_DESCRIBED = 6
+_births = itertools.count()
+
+
+class Origin(NamedTuple):
+    birth: int
+    alarm: Alarm
+    is_log_zero: bool
+    """-inf in a forward pass is a log-probability like any other, until something makes worse of it."""
+
+
+def worst_in(value: Any) -> int:
+    is_float = isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "fc"
+    return statistics.classify_array(np.asarray(value)) if is_float else twin.FINITE
+
+
+def _is_log_zero(value: Any) -> bool:
+    return worst_in(value) == twin.INF and not (np.asarray(value) == np.inf).any()
+
+
+class Origins:
+    def __init__(self, checks: Checks) -> None:
+        self._alarms = checks.alarms
+
+    def of_input(self, value: Any, name: str, place: Place) -> Origin | None:
+        if not worst_in(value):
+            return None
+        alarm = self._alarm(value, place, "found")
+        alarm.details.insert(0, ("variable", name))
+        return Origin(next(_births), alarm, _is_log_zero(value))
+
+    def of_output(
+        self, value: Any, known: Sequence[Origin | None], task: Task, call: Call, inputs: Any
+    ) -> Origin | None:
+        """`known` has the origins of the inputs, or for an op with an inner graph, of what went wrong inside."""
+        if not (worst := worst_in(value)):
+            return None
+        causes = [origin for origin in known if origin]
+        if worst == twin.NAN:
+            causes = [o for o in causes if o.alarm.kind == "nan"] or [o for o in causes if not o.is_log_zero]
+        is_log_zero = not task.is_backward and _is_log_zero(value)
+        if causes:
+            return min(causes, key=lambda origin: origin.birth)._replace(is_log_zero=is_log_zero)
+        return Origin(next(_births), self._accuse(value, task, call, inputs), is_log_zero)
+
+    def among(self, values: Sequence[Any], origin: Origin | None) -> list[Origin | None]:
+        return [origin if origin and worst_in(value) else None for value in values]
+
+    def report(self, outputs: Sequence[tuple[Any, Origin | None, str]]) -> None:
+        """Outside its support a log-probability is -inf, and its gradient means nothing."""
+        if any(origin and origin.is_log_zero and not np.ndim(value) for value, origin, _ in outputs):
+            return
+        for _, origin, reached in outputs:
+            if origin and not origin.is_log_zero:
+                self._alarms.report(origin.alarm, reached)
+
+    def _accuse(self, value: Any, task: Task, call: Call, inputs: Any) -> Alarm:
+        op, line = call.node.site.op, task.line
+        if part := _guilty_part(task.node.op, value, inputs):
+            op, line = part, next((written[:2] for written in task.lines if written[2] == part), line)
+        phase = "backward" if task.is_backward else "forward"
+        alarm = self._alarm(value, Place(call.node.name, None, op, *line, phase, call.position), "born")
+        if self._alarms.is_known(alarm.kind, alarm.place):
+            return alarm
+        if part:
+            alarm.details.append(("fused", f"{part}, in {words.signature(task.node.op)}"))
+            others = dict.fromkeys(written[:2] for written in task.lines if written[:2] != line)
+            alarm.details += [
+                ("with", f"{where}  {code}") for at in list(others)[:3] for where, code in source_line(*at)
+            ]
+        arrays = [
+            (f"input {at}", np.asarray(v)) for at, v in enumerate(inputs) if isinstance(v, np.ndarray | np.generic)
+        ]
+        for name, array in arrays[:_MAX_DESCRIBED]:
+            alarm.details.append(
+                (name, describing.ranges(array, alarm.index if array.shape == np.shape(value) else None))
+            )
+        sizes = itertools.accumulate(array.nbytes for _, array in arrays)
+        alarm.evidence = {
+            name: a.copy() for (name, a), size in zip(arrays, sizes, strict=True) if size <= MAX_EVIDENCE_BYTES
+        }
+        return alarm
+
+    def _alarm(self, value: Any, place: Place, verb: str) -> Alarm:
+        array, worst = np.asarray(value), worst_in(value)
+        alarm = Alarm(str(origins.KINDS[worst]), place, f"{origins.WORDS[worst]} {verb} in")
+        if not self._alarms.is_known(alarm.kind, place):
+            alarm.index, alarm.value = describing.first_bad_index(array), self._alarms.kept_value(array)
+            alarm.details.append(("values", describing.ranges(array, alarm.index)))
+        return alarm
+
+
+def _guilty_part(op: Any, value: Any, inputs: Any) -> str | None:
+    """Computes a fused op's first bad element again, one scalar op at a time."""
+    if type(op).__name__ != "Elemwise" or type(op.scalar_op).__name__ != "Composite":
+        return None
+    graph, index = op.scalar_op.fgraph, describing.first_bad_index(np.asarray(value))
+    known = {v: np.broadcast_to(given, np.shape(value))[index] for v, given in zip(graph.inputs, inputs, strict=True)}
+    blamed: dict[Any, str] = {}
+    with np.errstate(all="ignore"):
+        for node in graph.toposort():
+            try:
+                result = node.op.impl(*[known[v] if v in known else np.asarray(v.data)[()] for v in node.inputs])
+            except (ArithmeticError, ValueError, NotImplementedError):
+                return words.op_name(node.op)
+            for output, element in zip(node.outputs, result if len(node.outputs) > 1 else [result], strict=True):
+                known[output] = element = np.asarray(element).astype(output.type.dtype)[()]
+                if worst := worst_in(element):
+                    sources = [
+                        v for v in node.inputs if v in blamed and not (worst == twin.NAN and known[v] == -np.inf)
+                    ]
+                    blamed[output] = blamed[sources[0]] if sources else words.op_name(node.op)
+    return next((blamed[v] for v in graph.outputs if v in blamed and worst_in(known[v]) == worst_in(value)), None)

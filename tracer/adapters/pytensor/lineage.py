@@ -1,0 +1,65 @@
+"""Where each Apply node came from: the user's lines, `grad`, and the rewrites on the way.
+
+It is kept in the node's tag, which PyTensor copies to clones, and as plain tuples, so that pickles need none of our code.
+"""
+
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+from tracer.adapters.pytensor import internals, words
+from tracer.adapters.pytensor.internals import Apply
+from tracer.core import source
+
+Line = tuple[str, int, str]
+"""A file, a line, and the op that was written there."""
+Lineage = tuple[bool, tuple[Line, ...], frozenset[Any]]
+"""Whether it came from `grad`, its lines, and its rewrite events."""
+NONE: Lineage = False, (), frozenset()
+_MAX_LINES = 16
+_FRAMEWORKS = ("/pymc/", "/functools.py")
+
+
+def of(node: Apply | None) -> Lineage:
+    if node is None:
+        return NONE
+    found: Lineage | None = getattr(node.tag, "nodetrace", None)
+    return found or _from_trace(node)
+
+
+def put(node: Apply, lineage: Lineage) -> None:
+    node.tag.nodetrace = lineage
+
+
+def joined(is_backward: bool, lineages: Iterable[Lineage], events: Iterable[Any] = ()) -> Lineage:
+    lines: dict[Line, None] = {}
+    all_events = frozenset(events)
+    for _, own_lines, own_events in lineages:
+        lines.update(dict.fromkeys(own_lines))
+        all_events |= own_events
+    return is_backward, tuple(lines)[:_MAX_LINES], all_events
+
+
+def own_first(node: Apply, lines: tuple[Line, ...]) -> tuple[Line, ...]:
+    """Of the lines that went into a node, those where its own op was written say most."""
+    op = words.op_name(node.op)
+    return tuple(sorted(lines, key=lambda line: line[2] != op))
+
+
+def mark_as_gradient(node: Apply) -> None:
+    """For a node that is being made inside `grad`. It gets the lines of the node whose derivative it is."""
+    function, variable = internals.GRADIENT_OF_NODE
+    frame: Any = sys._getframe(1)
+    while frame and frame.f_code.co_name != function:
+        frame = frame.f_back
+    put(node, (True, *of(frame.f_locals[variable] if frame else None)[1:]))
+
+
+def _from_trace(node: Apply) -> Lineage:
+    """PyTensor notes the stack where each variable was made. That serves graphs from before we were armed too."""
+    stacks = getattr(node.outputs[0].tag, "trace", None) if node.outputs else None
+    frames = list(reversed(stacks[0])) if stacks else []
+    own = [frame for frame in frames if not source.is_library(frame[0])]
+    written = [frame for frame in own if not any(part in frame[0] for part in _FRAMEWORKS)] or own
+    is_backward = any(frame[2] == internals.GRADIENT_OF_NODE[0] for frame in frames)
+    return is_backward, tuple((frame[0], frame[1], words.op_name(node.op)) for frame in written[:1]), frozenset()
