@@ -16,7 +16,7 @@ STAGES = ("before", "after")
 
 class Records:
     def __init__(self, source: Source, rank: int | None = None, function: str | None = None) -> None:
-        """A worker process repeats its parent's functions, so with no `rank`, each is taken from the first to have it."""
+        """Workers repeat their parent's functions, so with no `rank`, each is taken from the first to have it."""
         self._run = source.id
         order = [("rank", "ascending"), ("step", "ascending"), ("position", "ascending")]
         where = None if rank is None else ds.field("rank") == rank
@@ -54,7 +54,7 @@ class Records:
         return Graph(f"run {self._run}, {stage} rewriting,", [*functions.values(), *map(node, rows)])
 
     def trajectory(self, name: str, stage: str) -> tuple[list[str], list[Row]]:
-        """The user's lines that a node came from, and the rewrites that led to it. It takes a traced node's name too."""
+        """The user's lines that a node came from, and the rewrites that led to it. A traced node's name will do."""
         name = re.sub(r"/iteration(#\d+)?(?=/)|^([^/]*)#\d+(?=/)", lambda match: match[2] or "", name)
         row = next((row for row in self.nodes if (row["node"], row["stage"]) == (name, stage)), None)
         if row is None:

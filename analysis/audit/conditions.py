@@ -1,4 +1,4 @@
-"""Whether an expression meets an advisory's conditions. A record has only static types, so the answer may be unknown."""
+"""Whether an expression meets an advisory's conditions. A record has only static types, so it may not tell."""
 
 import enum
 import fnmatch

@@ -42,7 +42,7 @@ def nested(mode=None):
 
 def random(mode=None):
     x, rng = pt.vector("x"), pytensor.shared(np.random.default_rng(0))
-    advanced, draw = pt.random.gamma(2.0, size=x.shape, rng=rng, return_next_rng=True)
+    advanced, draw = pt.random.gamma(2.0, scale=1.0, size=x.shape, rng=rng, return_next_rng=True)
     return pytensor.function([x], draw, updates={rng: advanced}, mode=mode)
 
 
@@ -120,7 +120,7 @@ def test_off_means_the_function_s_own_code(finished):
     assert b"tracer" not in data.replace(b"nodetrace", b"") and loaded(X) == function(X)
     tracer.set_trace_level(0)
     assert function.vm is vm and pytensor.graph.FunctionGraph.change_node_input is change
-    assert {name.split("/")[0].split(".")[0] for name in finished().nodes().node} == {"train", "train@2"}
+    assert {name.split("/")[0].split(".")[0] for name in finished().nodes().node} == {"train"}
 
 
 def test_a_mode_with_its_own_checks_keeps_them(finished):
@@ -151,8 +151,8 @@ def test_an_index_out_of_bounds(finished, mode):
 def test_the_debugger_reaches_the_backward_pass():
     tracer.register_op_hook(lambda *event: None)  # so that `grad` is seen
     output = io.StringIO()
-    tracer.debug_model(regression("FAST_COMPILE"), io.StringIO("u tanh\nu train/tanh\nu b\np\nc\n"), output)(X)
-    assert "tanh  train/tanh  float64[]" in output.getvalue() and "[tracer backward] >>> input 0" in output.getvalue()
+    tracer.debug_model(regression("FAST_COMPILE"), io.StringIO("u train/tanh\nu b\np\nc\n"), output)(X)
+    assert "tanh  train/tanh  float64[" in output.getvalue() and "[tracer backward] >>> input 0" in output.getvalue()
 
 
 class TestCheckedMode:

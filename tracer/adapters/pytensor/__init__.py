@@ -105,6 +105,7 @@ class PyTensorAdapter(NumpyAdapter):
 
     def _wrap_prepare(self, prepare: Any) -> Any:
         def traced_prepare(inputs: Any, outputs: Any, updates: Any, fgraph: Any, *args: Any) -> Any:
+            self._recorder.guarded("tracing", lineage.spread_backward, fgraph)
             if self._state.depth == 1 and self._state.compilation:
                 self._recorder.guarded(RECORDING, self._state.compilation.begin, fgraph)
             return prepare(inputs, outputs, updates, fgraph, *args)

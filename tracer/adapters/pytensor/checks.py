@@ -61,13 +61,15 @@ class Origins:
     def among(self, values: Sequence[Any], origin: Origin | None) -> list[Origin | None]:
         return [origin if origin and worst_in(value) else None for value in values]
 
-    def report(self, outputs: Sequence[tuple[Any, Origin | None, str]]) -> None:
-        """Outside its support a log-probability is -inf, and its gradient means nothing."""
-        if any(origin and origin.is_log_zero and not np.ndim(value) for value, origin, _ in outputs):
-            return
-        for _, origin, reached in outputs:
-            if origin and not origin.is_log_zero:
-                self._alarms.report(origin.alarm, reached)
+    def report(self, name: str, outputs: list[Any], known: Sequence[Origin | None], updates: dict[int, str]) -> None:
+        """Outside its support a log-probability is -inf, and its gradient means nothing unless it is applied."""
+        found = [(at, origin) for at, origin in enumerate(known) if origin]
+        is_outside = any(origin.is_log_zero and not np.ndim(outputs[at]) for at, origin in found)
+        for at, origin in found:
+            if at in updates and not origin.is_log_zero:
+                self._alarms.report(origin.alarm, f"the update of {updates[at]}")
+            elif not (is_outside or origin.is_log_zero):
+                self._alarms.report(origin.alarm, f"output {at} of {name}")
 
     def _accuse(self, value: Any, task: Task, call: Call, inputs: Any) -> Alarm:
         op, line = call.node.site.op, task.line

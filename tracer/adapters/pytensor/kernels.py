@@ -65,7 +65,7 @@ class NumbaKernel:
     def prepare(self, values: Sequence[Any]) -> None:
         import numba
 
-        self._function.compile(tuple(numba.typeof(values[at]) for at in self._given))
+        self._function.get_call_template(tuple(numba.typeof(values[at]) for at in self._given), {})  # compiles
 
     def __call__(self, *values: Any) -> list[Any]:
         outputs = list(self._function(*[values[at] for at in self._given]))

@@ -1,6 +1,6 @@
 """Where each Apply node came from: the user's lines, `grad`, and the rewrites on the way.
 
-It is kept in the node's tag, which PyTensor copies to clones, and as plain tuples, so that pickles need none of our code.
+It is kept in the node's tag, which PyTensor copies to clones. A pickle of it needs none of our code.
 """
 
 import sys
@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from tracer.adapters.pytensor import internals, words
-from tracer.adapters.pytensor.internals import Apply
+from tracer.adapters.pytensor.internals import Apply, Graph
 from tracer.core import source
 
 Line = tuple[str, int, str]
@@ -44,6 +44,13 @@ def own_first(node: Apply, lines: tuple[Line, ...]) -> tuple[Line, ...]:
     """Of the lines that went into a node, those where its own op was written say most."""
     op = words.op_name(node.op)
     return tuple(sorted(lines, key=lambda line: line[2] != op))
+
+
+def spread_backward(graph: Graph) -> None:
+    """What is computed from a gradient, as an update is, belongs to the backward pass too."""
+    for node in graph.toposort():
+        own = of(node)
+        put(node, (own[0] or any(of(variable.owner)[0] for variable in node.inputs), *own[1:]))
 
 
 def mark_as_gradient(node: Apply) -> None:

@@ -61,9 +61,9 @@ class Plan:
         self.has_backward = any(task.is_backward for task in self.tasks)
         self._is_lazy = isinstance(linker, VMLinker) and any(isinstance(t.node.op, IfElse) for t in self.tasks)
         if not self._is_lazy:
-            for slot, task in {slot: task for task in self.tasks for slot in task.inputs}.items():
+            for slot, last_reader in {slot: task for task in self.tasks for slot in task.inputs}.items():
                 if slot in self.makers and slot not in self.outputs:
-                    task.frees.append(slot)
+                    last_reader.frees.append(slot)
 
     def order(self, values: list[Any]) -> Iterator[Task] | list[Task]:
         return self._on_demand(values) if self._is_lazy else self.tasks

@@ -42,6 +42,9 @@ class Runner:
             recorder.guarded("values", self._read_parameters, call, maker, inputs)
         if step.is_observed:
             recorder.observers.keep_inputs(call, inputs)
+        is_undone_by_alarm = self._origins and recorder.settings.on_alarm == "raise"
+        updated = [inputs[at] for at in graph.update_mapping.values() if is_undone_by_alarm]
+        earlier = [(array, array.copy()) for array in updated if isinstance(array, np.ndarray)]
         if step.timing:
             recorder.start_clock(self._lane, call, began_ns)
         outputs = None
@@ -54,12 +57,10 @@ class Runner:
             scalars = (value for value in outputs if isinstance(value, np.ndarray) and value.shape == ())
             step.loss = next((float(value) for value in scalars if value.dtype.kind == "f"), None)
         if self._origins and known:
-            updated = {out: maker.inputs[at].name or "a shared variable" for out, at in graph.update_mapping.items()}
-            reached = [
-                f"the update of {updated[at]}" if at in updated else f"output {at} of {site.name}"
-                for at in range(len(outputs))
-            ]
-            recorder.guarded("checked mode", self._origins.report, list(zip(outputs, known, reached, strict=True)))
+            names = {out: maker.inputs[at].name or "a shared variable" for out, at in graph.update_mapping.items()}
+            recorder.guarded("checked mode", self._origins.report, site.name, outputs, known, names)
+            for array, values in earlier if self._checks.alarms.pending else ():
+                array[...] = values  # an update is often computed in place
         return outputs
 
     def _graph(
