@@ -37,6 +37,18 @@ bench-kernel:
 bench-memory *args:
     ./dev run python benchmarks/memory.py "$@"
 
+# The predicted saving of a fusion beside torch.compile's
+bench-fusion:
+    ./dev run python benchmarks/fusion.py
+
+# Findings, a diff and each plot on a run of 10M rows
+bench-answers *args:
+    ./dev run python benchmarks/answers.py "$@"
+
+# Redraw the pictures that the manual takes from the notebooks
+pictures:
+    ./dev run python benchmarks/notebooks.py
+
 # gradcheck's time and memory beside torch.autograd.gradcheck
 bench-gradcheck *args:
     ./dev run python benchmarks/gradcheck.py "$@"
@@ -65,6 +77,10 @@ bench-ingest *args:
 # Summaries, one step and Dask on a run of 100M rows
 bench-reading *args:
     ./dev run python benchmarks/reading.py "$@"
+
+# Time and size of the report and the export of a run of 10M rows
+bench-report *args:
+    ./dev run python benchmarks/report.py "$@"
 
 # One tensor of 3 GB, there and back
 bench-tensor *args:
