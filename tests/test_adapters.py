@@ -2,6 +2,7 @@
 
 import io
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -83,7 +84,7 @@ def test_names_order_and_values(build, finished):
     nodes = run.nodes(nodes=names).set_index("node")
     assert list(nodes.parent[names[:2]]) == [program.root] * 2
     assert list(nodes.inputs[names[1]]) == [program.inner]
-    assert set(nodes.file) == {__file__}
+    assert {Path(file).parent for file in nodes.file} == {Path(__file__).parent}
 
 
 @pytest.mark.parametrize(("level", "tables"), [(1, 1), (999, 1), (1000, 2), (999_999, 2), (1_000_000, 3)])

@@ -13,7 +13,7 @@ import wrapt
 from tracer.adapters.numpy import NumpyAdapter
 from tracer.checks import Checks
 from tracer.checks.alarms import Debug
-from tracer.core import notebook, statistics
+from tracer.core import launch, notebook, statistics
 from tracer.core.orders import Orders
 from tracer.core.recorder import Recorder
 from tracer.core.settings import Settings
@@ -82,6 +82,8 @@ class Session:
         return self.sender.flush(timeout_s) if self.sender else self._has_nothing_to_store()
 
     def end_run(self, timeout_s: float | None, state: str = "finished", reason: str | None = None) -> bool:
+        if state == "crashed":
+            self.checks.blame(sys.exception() or getattr(sys, "last_value", None))
         sender, self.sender = self.sender, None
         if sender:
             sender.stop_dropping()
@@ -165,6 +167,7 @@ class Session:
             )
 
     def _after_cell(self, result: object) -> None:
+        self.checks.blame(getattr(result, "error_in_exec", None))
         self.recorder.steps.settle(final=False)
 
 
@@ -209,15 +212,22 @@ class _Heir:
 
     def __init__(self, session: Session) -> None:
         self._session = session
+        self.legacy: tuple[Any, ...] = ()
+
+    def prepare(self) -> None:
+        """Once for each child."""
+        session = self._session
+        if session.recorder.tracing or session.recorder.recording:
+            session.recorder.steps.at_node()  # the run must be open to be joined
+        self.legacy = session.recorder.settings, session.sender and session.sender.place_for_worker(), session._debug
 
     def __reduce__(self) -> tuple[Any, ...]:
-        session = self._session
-        return _inherit, (session.recorder.settings, session.sender and session.sender.stream.run, session._debug)
+        self.prepare()
+        return _inherit, self.legacy
 
 
-def _inherit(settings: Settings, run: str | None, debug: Debug) -> None:
-    if run:
-        os.environ.setdefault("TRACER_RUN_ID", run)
+def _inherit(settings: Settings, place: launch.Launch | None, debug: Debug) -> None:
+    launch.inherited[:] = [place] if place else []
     apply(settings, True, debug)
 
 
@@ -237,6 +247,11 @@ def _is_data_worker() -> bool:
     return data is not None and data.get_worker_info() is not None
 
 
+def _before_fork() -> None:
+    if current and current.heir:
+        current.heir.prepare()
+
+
 def _after_fork() -> None:
     global current, _lock
     session, current, _lock = current, None, threading.RLock()
@@ -246,9 +261,9 @@ def _after_fork() -> None:
         session.recorder.apply(session.recorder.settings)
         session.detach()
         if session.heir:
-            _inherit(*session.heir.__reduce__()[1])
+            _inherit(*session.heir.legacy)
 
 
 for _framework in _FRAMEWORKS:
     wrapt.register_post_import_hook(_on_import, _framework)
-os.register_at_fork(after_in_child=_after_fork)
+os.register_at_fork(before=_before_fork, after_in_child=_after_fork)

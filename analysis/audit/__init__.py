@@ -91,6 +91,8 @@ def _audit(source: Source, advisories: list[Advisory]) -> Audit:
             if row["format_version"] > FORMAT_VERSION:
                 raise ValueError("it has a newer format than this nodetrace reads")
         _search(source, advisories, result)
+        if any(row["topic"] == "fault in graph recording" for row in _read(source, "notes", ["topic"])):
+            result.unknown.append("a fault switched its recording off")
     except (OSError, ValueError, KeyError, TypeError, pa.ArrowException) as error:
         result.unknown.append(f"its record cannot be read: {error}")
     return result

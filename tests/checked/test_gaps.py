@@ -177,3 +177,26 @@ def test_a_nan_that_leaves_the_gaps_is_not(finished):
 def test_bad_arguments(x, lengths, words):
     with pytest.raises(ValueError, match=words):
         mark_gaps(x, lengths)
+
+
+@pytest.mark.parametrize("ignore_index", [-100, 0])
+def test_a_language_model_s_shifted_loss(finished, ignore_index):
+    model, real = nn.Sequential(nn.Embedding(9, 4), nn.Linear(4, 9)), torch.arange(6) < torch.tensor([[6], [2], [4]])
+    ids = mark_gaps(torch.randint(1, 9, (3, 6)) * real, real)
+    F.cross_entropy(model(ids[:, :-1]).reshape(-1, 9), ids[:, 1:].reshape(-1), ignore_index=ignore_index).backward()
+    assert list(finished().alarms().node) == ["/nll_loss"] * bool(ignore_index)
+
+
+def test_the_last_position_of_a_padded_batch(finished):
+    rnn, head = nn.LSTM(3, 4, batch_first=True), nn.Linear(4, 2)
+    last = rnn(mark_gaps(torch.randn(2, 5, 3), [5, 2]))[0][:, -1]
+    head(last).sum().backward()
+    alarm = only_alarm(finished())
+    assert alarm.op == "select" and alarm.code.startswith("last =")
+
+
+def test_a_batch_that_is_normalised_in_place_after_its_mark(finished):
+    x = mark_gaps(torch.randn(2, 5, 3), [5, 2])
+    x -= 0.5
+    nn.Linear(3, 4)(x).mean().backward()
+    assert only_alarm(finished()).node == "/mean"

@@ -198,3 +198,29 @@ def test_a_width_that_equals_the_batch_size_and_a_short_last_batch(finished):
     sizes = iter([4, 4, 3, 4, 1])
     train(Square(), 5, inputs=lambda: batch(next(sizes)))
     assert_quiet(finished())
+
+
+def test_a_model_that_returns_its_loss_when_it_is_given_labels(finished):
+    class Either(Net):
+        def forward(self, x, labels):
+            return super().forward(x) if labels is None else F.mse_loss(super().forward(x), labels)
+
+    model = Either()
+    for labels in (torch.ones(5, 2), None):
+        model(batch(), labels).sum().backward()
+    assert_quiet(finished())
+
+
+def test_a_shared_module_with_a_call_that_comes_and_goes(finished):
+    model, criterion = Net(), nn.MSELoss(reduction="none")
+    for step in range(4):
+        output = model(batch())
+        extra = criterion(output[:, 0], torch.ones(5)).mean() if step % 2 else 0
+        (extra + criterion(output, torch.ones(5, 2)).mean()).backward()
+    assert_quiet(finished())
+
+
+def test_a_last_batch_as_long_as_a_constant_vector(finished):
+    sizes, quantiles = iter([8, 8, 3]), torch.tensor([0.1, 0.5, 0.9])
+    train(nn.Linear(4, 1), 3, inputs=lambda: batch(next(sizes)), loss=lambda output: (output * quantiles).sum())
+    assert_quiet(finished())

@@ -7,6 +7,7 @@ import pytest
 import torch
 from alarm_support import assert_quiet, causes, only_alarm
 from checked_support import Around, from_step
+from support import python, write_script
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
@@ -128,7 +129,7 @@ def test_a_bad_label(finished):
     labels.numpy()[1, 0] = math.nan
     train(Net(), 2, loss=lambda output: F.mse_loss(output, labels))
     alarm = only_alarm(finished())
-    assert (alarm.phase, alarm.op) == ("input", "mse_loss")
+    assert (alarm.phase, alarm.op) == ("input", "mse_loss") and list(alarm["index"]) == [1, 0]
 
 
 def test_a_batch_that_the_program_s_own_op_ruined(finished):
@@ -159,7 +160,7 @@ def test_an_update_written_by_hand(finished):
         with torch.no_grad():
             model.fc.weight -= model.fc.weight.grad / 0
     alarm = only_alarm(finished())
-    assert (alarm.step, alarm.op) == (0, "div") and alarm.code.startswith("model.fc.weight -=")
+    assert (alarm.step, alarm.phase, alarm.op) == (0, "update", "div") and alarm.code.startswith("model.fc.weight -=")
 
 
 def test_a_buffer(finished):
@@ -274,3 +275,50 @@ def test_a_scaler_does_not_excuse_a_bad_loss(finished):
     scaled_steps(Around(FORWARD["log"]), 2, 2.0**10)
     alarm = only_alarm(finished())
     assert (alarm.step, alarm.op) == (0, "log")
+
+
+@pytest.mark.parametrize(
+    "mix",
+    [
+        lambda idle, harmful: torch.where(torch.tensor(False), idle, harmful),
+        lambda idle, harmful: torch.cat([idle, harmful])[5:],
+        lambda idle, harmful: torch.stack([idle, harmful], 1)[:, 1],
+    ],
+)
+def test_of_two_faults_in_one_tensor_the_discarded_one_is_not_blamed(finished, mix):
+    train(Net(), 2, loss=lambda output: mix((output.detach() - 9).log(), (output - 9).sqrt()).sum())
+    assert only_alarm(finished()).op == "sqrt"
+
+
+@pytest.mark.parametrize(
+    "stop",
+    [
+        lambda x: torch.distributions.Normal(x, 1.0),
+        lambda x: torch.multinomial(x, 1),
+        lambda x: F.binary_cross_entropy(x, x),
+    ],
+)
+def test_a_nan_that_ends_in_an_exception(finished, stop):
+    tracer.set_checked_mode(True, on_alarm="raise")
+    with pytest.raises((ValueError, RuntimeError)) as caught:
+        train(Around(lambda x: stop((x - 9).log())))
+    train(Net())
+    alarm = finished().alarms().iloc[0]
+    assert (alarm.kind, alarm.op, alarm.reached) == ("nan", "log", f"the code that raised {caught.type.__name__}")
+
+
+def test_a_nan_that_the_program_s_own_check_stops(tmp_path):
+    code = """
+    import torch, tracer
+    tracer.set_checked_mode(True)
+    loss = (torch.nn.Linear(2, 2)(torch.ones(2)) - 9).log().sum()
+    assert loss.isfinite()
+    """
+    assert "NaN born in the forward pass of /log, step 0" in python(write_script(tmp_path, code), status=1).stderr
+
+
+def test_a_parameter_that_came_in_bad_is_named(finished):
+    model = Net()
+    model.head.weight.detach().numpy()[0, 1] = math.nan
+    train(model)
+    assert "the parameter Net.head.weight, which was not finite already" in only_alarm(finished()).message

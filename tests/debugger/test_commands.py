@@ -356,3 +356,11 @@ class TestAtAnAlarm:
         with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
             Net()(torch.ones(2, 3))
         assert "Net.fc/linear" in capsys.readouterr().out
+
+
+def test_the_end_of_a_name_will_do():
+    assert debug(nn.Sequential(nn.Linear(4, 4), nn.Sequential(Net())), "u 0.head").nodes[1] == "Sequential.1.0.head"
+
+
+def test_up_in_pdb_is_the_user_s_frame():
+    assert "(Pdb) p type(self).__name__\n'Net'" in debug(Net(), "d", "up", "p type(self).__name__").text

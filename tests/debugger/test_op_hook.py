@@ -57,7 +57,7 @@ def test_a_hook_s_exception_reaches_the_program_before_the_update(nodes, name, w
     tracer.configure(nodes=nodes)
     model = Net()
     before = model.head.bias.clone()
-    with tracer.register_op_hook(hook), pytest.raises(ArithmeticError):
+    with tracer.register_op_hook(hook), pytest.raises(ArithmeticError, match=f"by an op hook at {name}, {wanted}"):
         train(model)
     assert torch.equal(model.head.bias, before)
     train(model)

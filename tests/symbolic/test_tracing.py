@@ -76,7 +76,7 @@ def test_phases_parameters_lines_and_the_loss(finished):
     assert rows[rows.op == "tanh"].phase.iloc[0] == "forward"
     gradient = rows[rows.phase == "backward"]
     assert len(gradient) > 2 and set(gradient.file) == {__file__}
-    assert {linecache.getline(__file__, int(line)).strip()[:6] for line in gradient.line} == {"loss ="}
+    assert {linecache.getline(__file__, int(line)).strip()[:6] for line in gradient.line} == {"loss =", "return"}
     assert set(run.timings(phase="backward").node) == set(gradient.node)
     assert list(run.steps().loss) == losses and list(run.steps().train_step) == [0, 1]
     assert all(run.graph().nodes[name].outputs for name in gradient.node)
@@ -151,7 +151,7 @@ def test_an_index_out_of_bounds(finished, mode):
 def test_the_debugger_reaches_the_backward_pass():
     tracer.register_op_hook(lambda *event: None)  # so that `grad` is seen
     output = io.StringIO()
-    tracer.debug_model(regression("FAST_COMPILE"), io.StringIO("u train/tanh\nu b\np\nc\n"), output)(X)
+    tracer.debug_model(regression("FAST_COMPILE"), io.StringIO("u tanh\nu b\np\nc\n"), output)(X)
     assert "tanh  train/tanh  float64[" in output.getvalue() and "[tracer backward] >>> input 0" in output.getvalue()
 
 

@@ -70,7 +70,7 @@ class Checks(StepListener):
             self.note_unchecked_gaps()
 
     def note_unchecked_gaps(self) -> None:
-        message = "padding leaks were not checked where no gradient reached the marked tensor, as in inference."
+        message = "padding leaks were not checked where no gradient reached the marked tensor: in inference, or after an in-place op."
         self._recorder.notes.once("leaks not checked", message)
 
     def before_model(self, inputs: list[Any], begins_step: bool) -> None:
@@ -88,14 +88,23 @@ class Checks(StepListener):
         """A node may return other things in another `mode`, and so may one that returns another structure."""
         structure = tuple(result) if isinstance(result, Mapping) else len(outputs)
         for index, tensor in enumerate(outputs):
-            if (before := self.shapes.earlier_rank((call.node, mode, structure, index), tensor.shape)) is not None:
+            before = self.shapes.earlier_rank(key := (call.node, mode, structure, index), tensor.shape)
+            if before is not None and (line := source.user_line()) != call.node.source:
+                before = self.shapes.earlier_rank((key, line), tensor.shape)  # a shared module, put to another use
+            if before is not None:
                 self.shapes.node_changed_rank(
                     before, tensor.shape, lambda what, details: Alarm("shape", place_of(call), what, details)
                 )
 
+    def blame(self, error: BaseException | None) -> None:
+        if self._recorder.checking and isinstance(error, Exception) and not isinstance(error, AlarmError):
+            for adapter in self._recorder.adapters.values():
+                self.guarded(adapter.blame, error)
+
     def note_error(self, error: BaseException, alarm: Alarm) -> None:
         """The same exception goes on, with a note."""
         step = self._recorder.steps.current
+        self.blame(error)
         alarm.details.insert(0, ("position", str(alarm.place.position)))
         error.add_note(_NOTE + alarm.text(step.number if step else 0, []))
         alarm.details.append(("error", str(error)[:1000]))

@@ -110,8 +110,8 @@ class Alarms:
 
     def is_ignored(self, alarm: Alarm) -> bool:
         patterns, node = self._recorder.settings.ignore, alarm.place.node
-        names = {node, node.rpartition("/")[0]}
-        return alarm.kind in patterns or any(
+        names = {node, node.rpartition("/")[0], alarm.place.module or node}
+        return alarm.kind in map(str.lower, patterns) or any(
             globs.matches(name, patterns) for name in names | {n.split("#")[0] for n in names}
         )
 

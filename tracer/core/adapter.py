@@ -68,6 +68,9 @@ class Adapter(StepListener, abc.ABC):
         """For an observer's code, which must not add to the program's graph."""
         return contextlib.nullcontext()
 
+    def blame(self, error: BaseException) -> None:
+        """In checked mode, reports a fault that may have led to the program's exception."""
+
     def mark_gaps(self, tensor: Any, mark: Mark) -> bool:
         """Begins to look for leaks from this padding, and returns whether it can."""
         return False

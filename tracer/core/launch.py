@@ -31,8 +31,14 @@ class Launch:
     name: str | None
 
 
+inherited: list[Launch] = []
+"""The place in its parent's run that a worker process was given."""
+
+
 def find_launch() -> Launch:
     """Call it once for each run: a process's n-th run joins the n-th runs of the others."""
+    if inherited:
+        return inherited.pop()
     given = os.environ.get("TRACER_RUN_ID") or None
     _runs_opened[os.getpid(), given] += 1
     ordinal = _runs_opened[os.getpid(), given]

@@ -17,7 +17,11 @@ class OpHook(Observer):
 
     def observe(self, event: Event) -> None:
         for node, tensor in event.outputs:
-            self._callback(node, node.phase, tensor)
+            try:
+                self._callback(node, node.phase, tensor)
+            except Exception as error:
+                error.add_note(f"tracer: raised by an op hook at {node.name}, {node.phase}, step {node.step}")
+                raise
 
     def remove(self) -> None:
         if session.current:

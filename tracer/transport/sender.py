@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from tracer.core import provenance
-from tracer.core.launch import find_launch
+from tracer.core.launch import Launch, find_launch
 from tracer.core.notes import say
 from tracer.core.orders import Orders
 from tracer.core.recorder import Recorder
@@ -59,6 +59,7 @@ class Sender:
         self._batcher = Batcher(recorder.rows, recorder.notes, self._outbox, self._link.wake)
         recorder.rows.add_tensor = self._batcher.add_tensor
         recorder.keep_record = self._keep_record
+        self._workers = 0
         self._local_copy: LocalCopy | None = None
         self._first_row = provenance.first_row(self._name)
         recorder.rows.add("runs", self._first_row)
@@ -75,6 +76,12 @@ class Sender:
         """The run's id and its store. A daemon tells the store, and a shared run's id, so it gets a moment."""
         self._wait(lambda: self._is_announced, lambda: time.monotonic() - self._opened_at > _AWAY_AFTER_S)
         return self.stream.run, self.dir
+
+    def place_for_worker(self) -> Launch:
+        """The next rank above the launch's own that no other rank's worker gets."""
+        self._workers += 1
+        size = max(self._launch.size, self.stream.rank + 1)
+        return Launch(self.whereabouts()[0], self.stream.rank + size * self._workers, size, None, self._name)
 
     def apply(self) -> None:
         settings = self._recorder.settings

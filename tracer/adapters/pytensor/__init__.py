@@ -13,11 +13,10 @@ import pytensor
 from pytensor.graph.basic import Apply
 
 from tracer.adapters.numpy import NumpyAdapter
-from tracer.adapters.pytensor import internals, kernels, lineage, records
+from tracer.adapters.pytensor import internals, kernels, lineage, records, rewrites, words
 from tracer.adapters.pytensor.internals import Function, FunctionMaker
 from tracer.adapters.pytensor.plan import Plan
 from tracer.adapters.pytensor.records import Compilation
-from tracer.adapters.pytensor.rewrites import Rewrites
 from tracer.adapters.pytensor.runner import Runner
 from tracer.checks import Checks
 from tracer.core import heap, source
@@ -58,7 +57,7 @@ class PyTensorAdapter(NumpyAdapter):
     def __init__(self, recorder: Recorder, checks: Checks, on_function: Callable[[], None]) -> None:
         super().__init__(recorder, checks)
         self._on_function = on_function
-        self._rewrites = Rewrites(recorder)
+        self._rewrites = rewrites.Rewrites(recorder)
         self._patches: list[Patch] = []
         self._wanted = (False, False)
         self._state = self._rewrites.state
@@ -231,6 +230,8 @@ class PyTensorAdapter(NumpyAdapter):
                 raise
             notes.once(f"opaque {name}", f"cannot see inside {name}: {type(error).__name__}: {error}")
             return None
+        for task in plan.tasks:  # so that the debugger knows them before they run
+            self._recorder.names.site(f"{name}/{task.label}", "op", None, words.op_name(task.node.op))
         message = f"while traced, functions run node by node, each node with the code of their {backend}."
         notes.once(f"linker {backend}", message + " The first call compiles the nodes.")
         return plan
@@ -244,9 +245,11 @@ class PyTensorAdapter(NumpyAdapter):
             gate.function.vm = gate.vm  # later calls cost nothing
 
     def _write(self, maker: Any, name: str) -> None:
+        if not self._recorder.works(rewrites.PROBE):  # a history with holes must not pass an audit
+            maker.fgraph.nodetrace_compilation = None
         with self._compiling(_compilation_of(maker)):  # the C and Python backends compile some inner graphs only now
-            graphs, rewrites = records.rows(name, maker)
-        self._recorder.add_record(graphs, rewrites)
+            graphs, events = records.rows(name, maker)
+        self._recorder.add_record(graphs, events)
         if graphs and graphs[0]["stage"] != "before":
             message = f"{name} was compiled before recording began, so its rewrites are unknown, and so is any audit."
             self._recorder.notes.once("unknown rewrites", message)

@@ -59,7 +59,8 @@ def mark_as_gradient(node: Apply) -> None:
     frame: Any = sys._getframe(1)
     while frame and frame.f_code.co_name != function:
         frame = frame.f_back
-    put(node, (True, *of(frame.f_locals[variable] if frame else None)[1:]))
+    _, lines, events = of(frame.f_locals[variable] if frame else None)
+    put(node, (True, tuple((file, line, words.op_name(node.op)) for file, line, _ in lines), events))
 
 
 def _from_trace(node: Apply) -> Lineage:

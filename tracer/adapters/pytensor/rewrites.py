@@ -29,7 +29,7 @@ class Event:
     def __init__(self, rewrite: str, old: Variable, new: Variable | None, graph: Graph, lines: Any) -> None:
         self.serial = next(_serials), os.getpid()
         self.rewrite = rewrite
-        self.old, self.new = _tree(old, _TREE_DEPTH), new and _tree(new, _TREE_DEPTH)
+        self.old, self.new = _tree(old, _TREE_DEPTH), None if new is None else _tree(new, _TREE_DEPTH)
         self.graph_id = id(graph)
         self.lines = lines
         self.is_undone = False

@@ -86,6 +86,9 @@ class TorchAdapter(Adapter):
     def without_gradients(self) -> torch.no_grad:
         return torch.no_grad()
 
+    def blame(self, error: BaseException) -> None:
+        self._checks.sinks.exception(error)
+
     def mark_gaps(self, tensor: torch.Tensor, mark: Mark) -> bool:
         return self._checks.mark_gaps(tensor, mark)
 

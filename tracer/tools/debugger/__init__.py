@@ -7,7 +7,6 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from tracer import session
@@ -109,7 +108,7 @@ class Debugger(Observer):
             case "u", _ if argument.split()[0].partition(":")[0] == "lambda":
                 self._goal = goals.condition(argument, self._plain)
             case "u", _:
-                self._goal = self._named(argument, event.node.step)
+                self._goal = self._named(argument, event.node)
             case "c", "":
                 self._let_go()
             case "q", "":
@@ -130,10 +129,10 @@ class Debugger(Observer):
                 raise Mistake(f"{command!r} is no command: there are n, u, c, p, d, q and help")
         return True
 
-    def _named(self, name: str, step: int) -> Goal:
+    def _named(self, name: str, node: NodeView) -> Goal:
         recorder = self._recorder
         known = self._seen | self._functions | recorder.names.all()
-        goal = goals.Named(name, known, self._seen, recorder.settings.nodes == "op", step)
+        goal = goals.Named(name, known, self._seen, "op" in (recorder.settings.nodes, node.kind), node.step)
         self._seen.add(name)  # asked for a second time, it is waited for
         return goal
 
@@ -151,8 +150,10 @@ class Debugger(Observer):
 
     def _pdb(self, event: Event) -> None:
         values = [tensor for _, tensor in event.outputs]
-        scope = dict(node=event.node, value=values[0], values=values, inputs=list(event.inputs.values()), np=np)
-        scope |= {name: sys.modules[name] for name in ("torch",) if name in sys.modules}
+        scope: dict[str, Any] = dict(node=event.node, value=values[0], values=values, inputs=[])
+        for label, tensor in event.inputs.items():
+            scope.setdefault("batch" if label.startswith("batch ") else "inputs", []).append(tensor)
+        scope |= goals.libraries()
         self._console.say(f"pdb has {', '.join(scope)}; up reaches your own frames, and c comes back here")
         self._console.pdb(scope)
 

@@ -4,7 +4,15 @@ import pdb
 import sys
 from typing import Any
 
+from tracer.core import source
 from tracer.protocol.text import printable
+
+
+class _Pdb(pdb.Pdb):
+    def get_stack(self, *args: Any) -> Any:
+        """Without our frames and the framework's, so that `up` is the user's code."""
+        stack = [entry for entry in super().get_stack(*args)[0] if not source.is_library(entry[0].f_code.co_filename)]
+        return stack, len(stack) - 1
 
 
 class Console:
@@ -39,7 +47,7 @@ class Console:
         """Shows one frame without tracing it, so that each command that would resume comes back to us."""
         is_standard = self._in is None and self._out is None
         streams = {} if is_standard else dict(stdin=self._in or sys.stdin, stdout=self._out or sys.stdout)
-        shell, tracing = pdb.Pdb(nosigint=True, **streams), sys.gettrace()  # type: ignore[arg-type]
+        shell, tracing = _Pdb(nosigint=True, **streams), sys.gettrace()  # type: ignore[arg-type]
         shell.reset()
         frame = eval(compile("_frame()", "<node>", "eval"), dict(scope, _frame=sys._getframe))
         try:

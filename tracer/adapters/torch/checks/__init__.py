@@ -36,7 +36,9 @@ class TorchChecks:
         self.alarms = checks.alarms
         self.origins = Origins(checks.alarms)
         self.sinks = Sinks(recorder, checks.alarms, self.origins, models)
+        self.origins.state_named = self.sinks.state_named
         self.padding = Padding(checks)
+        self._input_count = 0
         self._shapes = OpShapes(checks, self.sinks.is_state)
 
     def begin_step(self) -> None:
@@ -84,12 +86,13 @@ class TorchChecks:
 
     def before_model(self, call: Call, inputs: list[torch.Tensor]) -> None:
         self.common.keep_batch(inputs)
+        self._input_count = len(inputs)  # given labels, a model may return its loss instead
         self.origins.enter_model(inputs, place_of(call, "input")._replace(op=None))
         self._shapes.batch = next((tensor.shape[0] for tensor in inputs if tensor.dim()), None)
 
     def after_call(self, call: Call, result: Any, is_training: bool) -> None:
         outputs = [result] if type(result) is torch.Tensor and not result.is_nested else self.tensors_in(result)
-        self.common.check_ranks(call, result, outputs, torch.is_grad_enabled())
+        self.common.check_ranks(call, result, outputs, (torch.is_grad_enabled(), self._input_count))
         if call.parent is None and call.scope.has_parameters:
             batch, self._shapes.batch = self._shapes.batch, None
             for index, output in enumerate(outputs if batch is not None else ()):

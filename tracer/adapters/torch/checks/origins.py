@@ -1,7 +1,9 @@
 """Tags the memory that holds a NaN or an Inf with its origin, and hands the tags on from op to op."""
 
 import math
+import traceback
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,6 +11,7 @@ import torch
 from tracer.adapters.torch import tensors
 from tracer.adapters.torch.checks import evidence
 from tracer.adapters.torch.checks.evidence import Saved, tensors_of
+from tracer.adapters.torch.checks.mixture import Mixture
 from tracer.adapters.torch.ops.catalog import Operator
 from tracer.adapters.torch.ops.events import Event
 from tracer.checks import describing, origins
@@ -23,6 +26,8 @@ Bad = list[tuple[int, torch.Tensor, int]]
 class Origins:
     def __init__(self, alarms: Alarms) -> None:
         self._alarms = alarms
+        self.state_named: Callable[[torch.Tensor], str | None] = lambda tensor: None
+        self._mixtures: weakref.WeakKeyDictionary[Any, Mixture] = weakref.WeakKeyDictionary()
         self.tags: weakref.WeakKeyDictionary[Any, Tag] = weakref.WeakKeyDictionary()
         self.is_dirty = False
         """Whether any memory has been blamed on an op since parameters and buffers were last looked at."""
@@ -31,11 +36,15 @@ class Origins:
 
     def tag_of(self, tensor: torch.Tensor) -> Tag:
         storage = tensors.storage_of(tensor)
-        return FOREIGN if storage is None else self.tags.get(storage, FOREIGN)
+        if storage is None:
+            return FOREIGN
+        mixture = self._mixtures.get(storage)
+        return (mixture and mixture.fault_in(tensor)) or self.tags.get(storage, FOREIGN)
 
     def set_tag(self, tensor: torch.Tensor, tag: Tag) -> None:
         if (storage := tensors.storage_of(tensor)) is None:
             return
+        self._mixtures.pop(storage, None)
         # A write to a part of a buffer does not clear the fault in the rest.
         if tag.origin or _fills(tensor, storage) or storage not in self.tags:
             self.tags[storage] = tag
@@ -44,6 +53,7 @@ class Origins:
     def clear_tag(self, tensor: torch.Tensor) -> None:
         if (storage := tensors.storage_of(tensor)) is not None and _fills(tensor, storage):
             self.tags.pop(storage, None)
+            self._mixtures.pop(storage, None)
 
     def trace(self, event: Event, operator: Operator, args: Any, kwargs: Any, bad: Bad, saved: Saved | None) -> None:
         written = {id(tensor) for tensor in written_by(operator, args, kwargs)}
@@ -56,8 +66,11 @@ class Origins:
                 if self.ruined_loss and event.phase != "forward":
                     return self.ruined_loss
                 if phase not in accused:
-                    alarm = self.alarm(event.place(phase), output, worst)
+                    foreign = [t for t in tensors_of(own_args) if tensors.worst_in(t) and self.tag_of(t) is FOREIGN]
+                    alarm = self.alarm(event.place(phase), foreign[0] if foreign and phase else output, worst)
                     if not self._alarms.is_known(alarm.kind, alarm.place):
+                        names = (self.state_named(tensor) for tensor in foreign if id(tensor) not in written)
+                        alarm.details += [("from", f"{name}, which was not finite already") for name in names if name]
                         before = dict.fromkeys(written) | (saved or {})
                         evidence.attach(alarm, operator, own_args, kwargs, before)
                     accused[phase] = origins.fault(alarm)
@@ -67,6 +80,20 @@ class Origins:
             tags.append(origins.judge(worst, inputs, _conduct(event, operator, own_args, kwargs, output), accuse))
         for (_, output, _), tag in zip(bad, tags, strict=True):
             self.set_tag(output, tag)
+        if operator.name in Mixture.OPS and not written and (storage := tensors.storage_of(bad[0][1])) is not None:
+            parts = [tensor for tensor in tensors_of(args) if tensor.is_floating_point()]
+            known = [self.tag_of(part) if tensors.worst_in(part) else FOREIGN for part in parts]
+            if len({tag.birth for tag in known if tag.status is Status.FAULT}) > 1:
+                self._mixtures[storage] = Mixture(operator, args, kwargs, bad[0][1], parts, known)
+
+    def behind(self, error: BaseException) -> Alarm | None:
+        """The earliest fault among the tensors of the frames that `error` went through."""
+        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+        found = (value for frame in frames for value in list(frame.f_locals.values()))
+        held = [part for value in found for part in (value if type(value) in (tuple, list) else [value])]
+        tags = (self.tag_of(t) for t in held if type(t) in tensors.PLAIN and tensors.worst_in(t) == twin.NAN)
+        first = min((tag for tag in tags if tag.status is Status.FAULT), key=lambda tag: tag.birth, default=None)
+        return first.origin if first else None
 
     def alarm(self, place: Place, tensor: torch.Tensor, worst: int, verb: str = "born") -> Alarm:
         alarm = Alarm(str(KINDS[worst]), place, f"{WORDS[worst]} {'found' if place.phase == 'input' else verb} in")

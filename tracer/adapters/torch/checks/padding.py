@@ -4,6 +4,7 @@ The leak is at the op that consumes the last tensor whose gaps have a gradient. 
 embedding stands for them. For floats that need none, the ops up to the first that has one are run again on the side.
 """
 
+import math
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -61,6 +62,8 @@ class Trail:
         self.unhooked: list[tuple[weakref.ref[torch.Tensor], Any]] = []
         self._by_id: dict[int, tuple[weakref.ref[torch.Tensor], Carrier]] = {}
         self._consumers: weakref.WeakKeyDictionary[Any, list[tuple[Event, bool]]] = weakref.WeakKeyDictionary()
+        self._picked: dict[int, weakref.ref[torch.Tensor]] = {}
+        """Views such as h[:, -1]. If they hold padding, the pick is to blame, and not what reads them."""
         self._side: dict[int, torch.Tensor] = {}
         """The tensors that come from a root, and have no gradient."""
         self._side_roots: list[torch.Tensor] = []
@@ -75,10 +78,21 @@ class Trail:
         if not inputs:
             return
         outputs = [tensor for tensor in tensors_of(result) if tensors.storage_of(tensor) is not None]
+        if (
+            operator.written
+            and operator.name in ("add", "sub", "div")
+            and not self._side_ops
+            and id(args[0]) in self._side
+        ):
+            return  # the batch is being normalised in place, and is still the same root
         lists = [self._consumers[tensors.storage_of(tensor)] for tensor in inputs]
-        if event and operator.makes_values and not operator.name.endswith("_like"):
-            for consumers in lists:
-                consumers.append((event, operator.is_pointwise or operator.moves))
+        picks = operator.name == "select" and bool(self._carrier_of(args[0])) and not self.mark.axes_in(result.shape)
+        if picks or (operator.is_view and self._is_picked(inputs[0])):
+            self._picked.update((id(output), weakref.ref(output)) for output in outputs)
+        if event and (picks or (operator.makes_values and not operator.name.endswith("_like"))):
+            for tensor, consumers in zip(inputs, lists, strict=True):
+                if not self._is_picked(tensor):
+                    consumers.append((event, operator.is_pointwise or operator.moves))
         source = next(((tensor, carrier) for tensor in inputs if (carrier := self._carrier_of(tensor))), None)
         builds_graph = bool(event and event.builds_graph) and torch.is_grad_enabled()
         for output in outputs:
@@ -120,6 +134,9 @@ class Trail:
         reference, carrier = self._by_id.get(id(tensor), (None, None))
         return carrier if reference and reference() is tensor else None
 
+    def _is_picked(self, tensor: torch.Tensor) -> bool:
+        return id(tensor) in self._picked and self._picked[id(tensor)]() is tensor
+
     def _carry(self, tensor: torch.Tensor, axes: tuple[int, int] | None, gaps: Mask) -> Carrier:
         consumers = self._consumers.setdefault(tensors.storage_of(tensor), [])
         carrier = Carrier(len(self.carriers), axes, gaps, tuple(tensor.shape), tensor.stride(), consumers)
@@ -157,6 +174,8 @@ class Trail:
                 return None, carrier.gaps.reshape(-1, *[1] * (len(shape) - 1))
             elif operator.is_reshape and shape == carrier.shape:
                 return carrier.axes, carrier.gaps
+            elif operator.is_reshape and not (axes or carrier.axes) and (gaps := _refolded(carrier, shape)) is not None:
+                return None, gaps
         return axes and (axes, mark.mask(*axes, len(shape)))
 
     def _on_gradient(self, carrier: Carrier, gradient: torch.Tensor | None) -> None:
@@ -233,6 +252,14 @@ def _by_strides(source: Carrier, axes: tuple[int, int], view: torch.Tensor) -> t
     wanted = [(source.shape[axis], source.strides[axis]) for axis in axes]
     found = tuple(layout.index(axis) for axis in wanted if axis in layout)
     return (found[0], found[1]) if len(set(found)) == 2 else None
+
+
+def _refolded(source: Carrier, shape: Any) -> Mask | None:
+    """For a part of the batch, whose two leading axes are folded into one, or back."""
+    for leading in (shape[:1], shape[:2]):
+        if 1 < source.gaps.size == math.prod(leading) == math.prod(source.gaps.shape[:2]):
+            return source.gaps.reshape(*leading, *[1] * (len(shape) - len(leading)))
+    return None
 
 
 def _sliced(gaps: Mask, tensor: torch.Tensor, view: torch.Tensor) -> Mask | None:

@@ -24,6 +24,8 @@ class OpShapes:
         """The leading size of the running model's first input."""
         self._meant: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
         """Columns whose axis of size 1 the program put there itself."""
+        self._outer_products: set[tuple[Any, ...]] = set()
+        """Where a column has met a vector of another length, so that equal lengths are a coincidence."""
         self._expanded: dict[int, torch.Tensor] = {}
         """What the last ops expanded to a square, by the result's `id`: F.mse_loss broadcasts before it computes."""
 
@@ -44,6 +46,10 @@ class OpShapes:
                 self._expanded[id(first)] = args[0]
         elif (is_square and operator.is_pointwise and len(args) > 1) or self._expanded:
             self._broadcast(event, operator, args, kwargs, shape)
+        elif len(shape) == 2 and operator.is_pointwise and min(shape) > 1 and len(args) > 1:
+            shapes = {arg.shape for arg in args[:2] if type(arg) is torch.Tensor}
+            if shapes == {(shape[0], 1), shape[1:]}:
+                self._outer_products.add((event.file, event.line, event.op))
 
     def _reshape(self, event: Event, operator: Operator, args: Any, kwargs: Any, result: torch.Tensor) -> None:
         def accuse(what: str, details: list[tuple[str, str]]) -> Alarm:
@@ -66,6 +72,8 @@ class OpShapes:
         operands = [expanded.get(id(arg), arg) for arg in args if isinstance(arg, torch.Tensor) and not arg.is_nested]
         floats = [operand for operand in operands if operand.is_floating_point()]
         if not (operator.is_pointwise or operator.is_loss) or self._rules.has_alarmed:
+            return
+        if (event.file, event.line, event.op) in self._outer_products:
             return
         for vector in (operand for operand in floats if operand.dim() == 1 and len(operand) > 1):
             for column in (operand for operand in floats if operand.shape == (len(vector), 1)):

@@ -59,11 +59,17 @@ class Sinks:
             for key, value in optimizer.state.get(parameter, {}).items():
                 if isinstance(value, torch.Tensor):
                     kept[id(value)] = value, f"the optimizer's {key} for {_name(parameter, names)}"
-        self._report(
+        harmed = [
             (tag, words)
             for tensor, words in kept.values()
             if (tag := self._origins.tag_of(tensor)).origin and tensors.worst_in(tensor) and not _is_mask(tensor)
-        )
+        ]
+        for alarm in (tag.origin for tag, words in harmed if tag.origin and words.startswith("the parameter")):
+            place = alarm.place
+            # An op outside any model that ruins a parameter, and not the loss first, is an update written by hand.
+            if place.phase == "forward" and place.module is None and not self._alarms.is_known(alarm.kind, place):
+                alarm.place = place._replace(phase="update")
+        self._report(harmed)
 
     def prediction(self, call: Call, outputs: list[torch.Tensor]) -> None:
         """-inf is a usual logit, so only NaN counts."""
@@ -78,6 +84,19 @@ class Sinks:
 
     def is_state(self, tensor: torch.Tensor) -> bool:
         return any(found is tensor for _, _, found in self._state_of_models())
+
+    def state_named(self, view: torch.Tensor) -> str | None:
+        storage, state = tensors.storage_of(view), self._state_of_models()
+        return next(
+            (f"the {kind} {name}" for kind, name, tensor in state if tensors.storage_of(tensor) is storage), None
+        )
+
+    def exception(self, error: BaseException) -> None:
+        """A check of arguments, or the program's own, often stops a NaN before it reaches a loss."""
+        if self._origins.tags and (alarm := self._origins.behind(error)):
+            pending = self._alarms.pending
+            self._alarms.report(alarm, f"the code that raised {type(error).__name__}")
+            self._alarms.pending = pending  # the program is stopping already
 
     def _blamed(self, tensor: torch.Tensor, worst: int, phase: str, op: str | None, call: Call | None = None) -> Tag:
         if (tag := self._origins.tag_of(tensor)).origin:
