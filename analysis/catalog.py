@@ -18,7 +18,10 @@ _COLUMNS = ["id", "name", "state", "start", "steps", "ranks", "size_bytes", "hos
 
 
 def open_run(dir: Directory = None, run: str | None = None) -> Run:
-    """The run with this id or name, or else the latest. With no `dir`, looks in ./traces and in the daemon's store."""
+    """The run with this id or name, or else the latest.
+
+    With no `dir`, looks in TRACER_DIR if that is set, or else in ./traces and in the daemon's store.
+    """
     found = sources(dir)
     if not found:
         places = " or ".join(map(str, stores(dir)))
@@ -35,6 +38,8 @@ def list_runs(dir: Directory = None) -> pd.DataFrame:
 
 
 def stores(dir: Directory) -> list[Path]:
+    if dir is None and (chosen := paths.dir_from_variable()):
+        return [chosen]
     if dir is None:
         return list(dict.fromkeys(filter(None, [Path(paths.DEFAULT_DIR).absolute(), endpoints.daemon_dir()])))
     store = Path(os.path.abspath(os.path.expanduser(dir)))
@@ -44,8 +49,15 @@ def stores(dir: Directory) -> list[Path]:
 
 
 def sources(dir: Directory) -> list[Source]:
-    found = {run: Source(store, run) for store in stores(dir) for run in paths.run_ids(store)}
+    places = stores(dir)
+    if dir is None and not paths.dir_from_variable() and len(places) == 1 and _is_daemon_suspended():
+        print("your `collector serve` does not answer, so its store is left out", file=sys.stderr)
+    found = {run: Source(store, run) for store in places for run in paths.run_ids(store)}
     return [found[run] for run in sorted(found) if found[run].files("runs")]
+
+
+def _is_daemon_suspended() -> bool:
+    return endpoints.is_held(endpoints.daemon_endpoint()) and not endpoints.is_daemon_running()
 
 
 def find(found: list[Source], run: str) -> Source:

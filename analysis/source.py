@@ -2,6 +2,7 @@
 
 import contextlib
 import glob
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,12 +14,15 @@ import pyarrow as pa
 import pyarrow.dataset as ds
 
 from analysis import progress
+from analysis.errors import NotFound
 from tracer.protocol import paths
 from tracer.protocol.tables import TABLES
 
 _T = TypeVar("_T")
 _ATTEMPTS = 10
 _SQL_MEMORY = "600MB"
+_ASKS_FOR_TABLES = re.compile(r"\b(show|describe|pragma|information_schema|(duckdb|sqlite|pg)_\w+)\b", re.IGNORECASE)
+_NO_TABLE = re.compile(r"Table with name (.+?) does not exist")
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,7 @@ class Source:
 
     def read_with_dask(self, table: str, where: Any) -> Any:
         try:
+            import dask
             import dask.dataframe as dd
         except ImportError as error:
             raise ImportError(f"engine='dask' needs nodetrace's `dask` extra: {error}") from None
@@ -52,7 +57,8 @@ class Source:
             files = self.files(table)
             live = read_files([file.path for file in files if not file.sealed], table, where)
             parts = [*_grouped([file.path for file in files if file.sealed]), live]
-            return dd.from_map(_load_part, parts, args=[table, where], meta=_to_nullable(live.slice(0, 0)))
+            with dask.config.set({"dataframe.convert-string": False}):  # it takes bytes and lists for text too
+                return dd.from_map(_load_part, parts, args=[table, where], meta=_to_nullable(live.slice(0, 0)))
 
         return self.retrying(read)
 
@@ -65,7 +71,7 @@ class Source:
             with duckdb.connect(config={"memory_limit": _SQL_MEMORY}) as connection:
                 with contextlib.suppress(duckdb.InvalidInputException):  # refused in Jupyter without ipywidgets
                     connection.execute("SET enable_progress_bar_print = false; SET enable_progress_bar = true")
-                for name in filter(query.lower().__contains__, TABLES):
+                for name in TABLES if _ASKS_FOR_TABLES.search(query) else filter(query.lower().__contains__, TABLES):
                     self._create_view(connection, name, name)
                     if beside:
                         beside._create_view(connection, name, f"{name}_b")
@@ -74,7 +80,12 @@ class Source:
                 with progress.polling(connection.query_progress, "reading the run"):
                     return connection.execute(_quote_values(query), parameters).df()
 
-        return self.retrying(read)
+        try:
+            return self.retrying(read)
+        except duckdb.CatalogException as error:
+            if not (missing := _NO_TABLE.search(str(error))):
+                raise
+            raise NotFound(f"there is no table {missing[1]!r}. A run has {', '.join(TABLES)}.") from None
 
     def _create_view(self, connection: duckdb.DuckDBPyConnection, table: str, view: str) -> None:
         if files := [glob.escape(str(file.path)) for file in self.files(table)]:
@@ -112,7 +123,7 @@ def _load_part(part: Any, table: str, where: Any) -> pd.DataFrame:
 
 def _to_nullable(rows: pa.Table) -> pd.DataFrame:
     """So that a column has one type in every partition, with or without nulls."""
-    types = {pa.int32(): pd.Int32Dtype(), pa.int64(): pd.Int64Dtype()}
+    types = {pa.int32(): pd.Int32Dtype(), pa.int64(): pd.Int64Dtype(), pa.bool_(): pd.BooleanDtype()}
     return pd.DataFrame(rows.to_pandas(types_mapper=types.get))
 
 

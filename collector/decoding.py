@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from collector.refusals import Refusal
-from tracer.protocol import messages
+from tracer.protocol import messages, seats
 from tracer.protocol.tables import FORMAT_VERSION, PHASES, TABLES, Table
 
 MAX_BATCH_ROWS = 200_000
@@ -137,6 +137,15 @@ def _is_switch(value: Any) -> bool:
     return isinstance(value, bool)
 
 
+def _is_short_text(value: Any) -> bool:
+    return isinstance(value, str) and len(value) <= 1000
+
+
+def _is_join(value: Any) -> bool:
+    fields = dict(key=_spelled(messages.JOIN_KEY), named=_is_switch, ranked=_is_switch)
+    return bool(_object(**fields)(value) or _object(**fields, process=_spelled(seats.PROCESS))(value))
+
+
 def _is_taken(value: Any) -> bool:
     return isinstance(value, list) and len(value) == 2 and all(map(_count(1 << 63), value))
 
@@ -146,12 +155,15 @@ _FIELDS: dict[str, dict[str, Any]] = {
     "info": {},
     "ranks": {},
     "set": dict(run=_STREAM["run"], changes=messages.is_changes, steps=_count(1 << 62), reset=_is_switch),
-    "join": dict(_STREAM, join=_object(key=_spelled(messages.JOIN_KEY), named=_is_switch, ranked=_is_switch)),
+    "join": dict(_STREAM, join=_is_join),
     "ping": dict(
         _STREAM,
         seal=_is_marks,
         echo=_optional(_object(epoch=_count(1 << 62), sent=_is_marks)),
-        name=_optional(lambda value: isinstance(value, str) and len(value) <= 1000),
+        name=_optional(_is_short_text),
+        doubt=_optional(_is_short_text),
+        seat=_optional(_spelled(messages.JOIN_KEY)),
+        blocked=_optional(_is_switch),
         taken=_optional(_is_taken),
     ),
     "batch": dict(_STREAM, table=lambda value: isinstance(value, str) and value in TABLES, seq=_count(1 << 62)),

@@ -5,10 +5,9 @@ import time
 from typing import TYPE_CHECKING, Any
 
 from collector.decoding import decode_batch
-from collector.store import board
 from collector.store.table import TableWriter
 from collector.store.writers import Writer
-from tracer.protocol import messages
+from tracer.protocol import board, messages
 from tracer.protocol.messages import Order
 from tracer.protocol.tables import FORMAT_VERSION, TABLES
 
@@ -28,6 +27,7 @@ class OpenRun:
         self.streams: dict[str, Stream] = {}
         self.orders: list[Order] = board.read_orders(writer.root, run_id, 0)
         self.trouble: str | None = None
+        self.is_gap_logged = False
         self.failed_at = self.tended_at = 0.0
         self._read_board_at = self._list_ranks_at = 0.0
         self._listed: list[board.Presence] = []

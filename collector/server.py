@@ -15,10 +15,10 @@ from collector.decoding import decode_header
 from collector.listening import Listeners, Peer
 from collector.refusals import Refusal, Refusals
 from collector.runs import OpenRun
-from collector.store import board, writers
+from collector.store import writers
 from collector.store.table import seal_leftovers
 from collector.streams import Stream
-from tracer.protocol import messages, paths, seats
+from tracer.protocol import board, messages, paths, seats
 
 MAX_STREAMS = 4096
 FORGET_AFTER_S = 10.0
@@ -79,7 +79,7 @@ class Server:
             for stream in run.streams.values():
                 if is_orphaned() and not stream.has_ended:
                     run.add_own_row("runs", stream.rank, state="crashed", reason="killed")
-                    stream.has_ended = True
+                    stream.end()
             self._close(run)
 
     def _stop(self, number: int, frame: object) -> None:
@@ -111,6 +111,7 @@ class Server:
             stream.peer, stream.heard_at = peer, time.monotonic()
             if header["type"] == "batch":
                 stream.take(header, frames[1:])
+                self._log_gap(stream)
                 return False
             stream.hear(header)
             self._send_status(stream, echo=header.get("echo"))
@@ -121,6 +122,14 @@ class Server:
         except OSError as error:
             self._send(peer, "refusal", trouble=self._fail(error))
         return False
+
+    def _log_gap(self, stream: Stream) -> None:
+        if stream.has_gap and not stream.run.is_gap_logged:
+            stream.run.is_gap_logged = True
+            self._log(
+                f"run {stream.run.id} has earlier rows that are not in {self.directory}: "
+                "they went to another store, or were lost with their job"
+            )
 
     def _answer(self, question: dict[str, Any]) -> dict[str, Any]:
         if question["type"] == "join":
@@ -189,6 +198,7 @@ class Server:
 
     def _write(self, run: OpenRun, now: float, is_full: bool) -> bool:
         wanted, has_written = run.wanted_seals(), False
+        is_full = is_full or any(stream.is_blocked for stream in run.streams.values())
         for name, table in run.tables.items():
             if (name in wanted and table.has_unsealed) or table.is_seal_due(now):
                 has_written |= self._attempt(run, table.seal)

@@ -7,8 +7,9 @@ from typing import Any
 from collector.decoding import decode_batch
 from collector.refusals import Refusal
 from collector.runs import OpenRun
-from collector.store.board import Presence
 from collector.store.table import seal_leftovers
+from tracer.protocol import seats
+from tracer.protocol.board import Presence
 from tracer.protocol.messages import Marks, Order
 
 _ORDERS_AT_A_TIME = 8
@@ -23,10 +24,15 @@ class Stream:
         self.heard_at = time.monotonic()
         self.wants_sealed: Marks = {}
         self.has_ended = False
+        self.has_gap = False
+        self.is_blocked = False
+        """Whether its training waits for our next commit."""
         self.told: tuple[Marks, Marks] = ({}, {})
         """The committed and sealed marks in the last status that it was sent."""
         self._name: str | None = None
         self._taken = [0, 0]
+        self._doubt: str | None = None
+        self._seat: str | None = None
         if not is_fresh:
             seal_leftovers(run.writer, run.id)
             for table in run.tables.values():
@@ -39,6 +45,12 @@ class Stream:
     def hear(self, ping: dict[str, Any]) -> None:
         self.wants_sealed = ping["seal"] or self.wants_sealed
         self._name, self._taken = ping.get("name"), ping.get("taken") or self._taken
+        self._doubt, self._seat, self.is_blocked = ping.get("doubt"), ping.get("seat"), bool(ping.get("blocked"))
+
+    def end(self) -> None:
+        if self._seat and not self.has_ended:
+            seats.leave_seat(self.run.writer.root, self._seat, self.id)
+        self.has_ended = True
 
     def presence(self) -> Presence:
         return Presence(
@@ -48,6 +60,7 @@ class Stream:
             stream=self.id,
             has_ended=self.has_ended,
             taken=self._taken,
+            doubt=self._doubt,
         )
 
     def open_orders(self) -> list[Order]:
@@ -61,6 +74,7 @@ class Stream:
         if seq <= last or (seq > last + 1 and header.get("oldest") is not True):
             return
         if seq > last + 1:
+            self.has_gap = True
             message = (
                 f"batches {last + 1} to {seq - 1} of `{name}` are not in this store, and the sender has them no more."
             )
@@ -75,5 +89,5 @@ class Stream:
             )
             raise
         table.append(self.id, seq, rows)
-        if name == "runs" and len(rows):
-            self.has_ended = rows["state"][-1].as_py() != "live"
+        if name == "runs" and set(rows["state"].to_pylist()) - {"live"}:
+            self.end()

@@ -9,6 +9,7 @@ from support import collector, plain, wait_until
 
 import analysis
 import tracer
+from tracer.protocol.tables import TABLES
 
 ODD_NAMES = ["[bold]x", "$x$", "'; DROP TABLE timings; --", "_hidden", "\x1b[2Jclear"]
 
@@ -66,6 +67,24 @@ def test_dask_gives_the_same_rows(run):
         run.values(nodes="Net.*").groupby("node").abs_sum.sum(),
         check_index_type=False,
     )
+
+
+@pytest.mark.parametrize("table", ["nodes", "shapes", "values", "tensors", "timings", "alarms", "steps", "notes"])
+def test_dask_keeps_bytes_and_lists(run, table):
+    def cells(frame):
+        columns = {name: list(frame[name].dropna().astype(object)) for name in frame}
+        return {name: sorted(c.tolist() if isinstance(c, np.ndarray) else c for c in columns[name]) for name in frame}
+
+    lazy = getattr(run, table)(engine="dask")
+    assert cells(lazy.compute()) == cells(lazy.persist().repartition(npartitions=1).compute())
+    assert cells(lazy.compute()) == cells(getattr(run, table)())
+
+
+def test_sql_names_the_tables(run):
+    assert set(run.sql("show tables").name) == set(TABLES)
+    assert set(run.sql("select table_name from information_schema.tables").table_name) == set(TABLES)
+    with pytest.raises(analysis.NotFound, match=r"there is no table 'tables'\. A run has runs, nodes"):
+        run.sql("select * from tables")
 
 
 @pytest.mark.parametrize(

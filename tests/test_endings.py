@@ -6,7 +6,7 @@ import signal
 
 import psutil
 import pytest
-from support import NUMPY_PROGRAM, plain, python, start_python, wait_until, write_script
+from support import NUMPY_PROGRAM, collector, plain, python, start_python, wait_until, write_script
 
 import analysis
 
@@ -135,3 +135,50 @@ def test_the_user_s_own_collector_and_analysis_modules_are_never_run(tmp_path):
     python(script, env={"PYTHONPATH": "."})
     assert len(plain("values")) == 1
     assert not (tmp_path / "was run").exists()
+
+
+def test_tensors_that_are_still_to_be_sent_at_exit_arrive(tmp_path):
+    code = "tracer.set_trace_level(1000000); layer(np.ones(99999)); tracer.flush(); layer(np.ones(99999))"
+    assert "fault" not in python(write_script(tmp_path, NUMPY_PROGRAM, code)).stderr
+    assert list(plain("tensors").step) == [0, 1]
+
+
+def test_a_run_that_opens_when_no_thread_can_start(tmp_path):
+    code = """
+    import atexit, threading
+
+    def refuse(thread):
+        raise RuntimeError("can't create new thread at interpreter shutdown")
+
+    if sys.version_info < (3, 12):
+        threading.Thread.start = refuse
+    tracer.set_trace_level(1000000)
+    atexit.register(lambda: [layer(np.ones(99999)) for _ in range(3)])
+    """
+    assert "fault" not in python(write_script(tmp_path, NUMPY_PROGRAM, code)).stderr
+    assert list(plain("tensors").step) == [0, 1, 2]
+    assert analysis.open_run("traces").info.state == "finished"
+
+
+@pytest.mark.parametrize("faults", [1, 99])
+def test_a_fault_of_the_sender_loses_no_row_and_is_stored(tmp_path, faults):
+    code = f"""
+    from tracer.transport.outbox import Batch
+    frames, faults = Batch.frames, [OSError("bad")] * {faults}
+
+    def failing(batch):
+        if batch.table == "tensors" and faults and sys._getframe(1).f_code.co_name == "_transmit":
+            raise faults.pop()
+        return frames(batch)
+
+    Batch.frames = failing
+    tracer.set_trace_level(1000000)
+    layer(np.ones(2))
+    """
+    errors = python(write_script(tmp_path, NUMPY_PROGRAM, code), env={"TRACER_STRICT": "0"}).stderr
+    assert ("collector deliver" in errors) == (faults > 1)
+    if faults > 1:
+        assert "finished" not in list(analysis.list_runs("traces").state)
+        collector("deliver", "traces")
+    run = analysis.open_run("traces")
+    assert (run.info.state, len(run.tensors())) == ("finished", 1) and "fault in tracing" in list(run.notes().topic)

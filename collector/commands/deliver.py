@@ -3,18 +3,31 @@ from typing import Annotated
 
 import typer
 
-from collector.commands.terminal import say
+from collector.commands.terminal import complain, say
 
 
 def deliver(
-    spool: Annotated[Path, typer.Argument(help="The directory that the job named as it ended.")],
+    spool: Annotated[Path, typer.Argument(help="The directory that the job named as it ended, or one of spools.")],
     collector: Annotated[
         str | None, typer.Option(metavar="ENDPOINT", help="Send to this collector. [default: the job's]")
     ] = None,
     dir: Annotated[Path | None, typer.Option(help="Write to this store instead, with no daemon.")] = None,
+    force: Annotated[bool, typer.Option("--force", help="Deliver even to a store that is not the run's.")] = False,
 ) -> None:
     """Send the rows that a job had to leave on its own disk."""
     from tracer.transport.delivery import deliver_spool
+    from tracer.transport.spool import Spool
 
-    run, store = deliver_spool(spool, collector, dir)
-    say(f"delivered the rest of run {run} to {store}")
+    found, failures = Spool.find(spool.expanduser()), 0
+    for directory in found:
+        try:
+            run, store = deliver_spool(directory, collector, dir and dir.expanduser(), force)
+        except (OSError, ValueError) as error:
+            if len(found) == 1:
+                raise
+            complain(f"{directory.name}: {error}")
+            failures += 1
+        else:
+            say(f"delivered the rest of run {run} to {store}")
+    if failures:
+        raise ValueError(f"{failures} of the {len(found)} spools in {spool} were not delivered")

@@ -41,14 +41,20 @@ def prune(
         raise ValueError("say what to delete: RUN, --older-than AGE, --max-size SIZE or --tensors")
     age_s = None if older_than is None else _seconds(older_than)
     limit_bytes = None if max_size is None else settings.checked("tensor_limit", max_size, "--max-size")
-    sources = catalog.sources(_store(dir))
-    named = {catalog.find(sources, run).id for run in runs or ()}
+    if limit_bytes and max_size and max_size.strip()[-1].isdigit():
+        raise ValueError(f"--max-size needs a unit, such as {max_size.strip()}GB")
+    store = _store(dir)
+    sources = catalog.sources(store)
+    is_filtered = age_s is not None or limit_bytes is not None
+    named = {run_id for run in runs or () for run_id in _ids(sources, run, is_filtered)}
+    if not json:
+        say(f"runs in {store}")
     left_bytes = sum(removal.size_bytes(source.dir, source.id) for source in sources)
-    report: dict[str, Any] = dict(dry_run=dry_run, deleted=[], kept_live=[])
+    report: dict[str, Any] = dict(dir=store, dry_run=dry_run, deleted=[], kept_live=[])
     for source in sources:
         is_old = age_s is not None and time.time() - last_written(source) > age_s
         is_over = limit_bytes is not None and left_bytes > limit_bytes
-        if (named and source.id not in named) or not (is_old or is_over or (age_s is None and limit_bytes is None)):
+        if (named and source.id not in named) or not (is_old or is_over or not is_filtered):
             continue
         if _may_be_live(source):
             report["kept_live"].append(source.id)
@@ -78,9 +84,23 @@ def _store(dir: Path | None) -> Path:
     return (with_runs or found)[0]
 
 
+def _ids(sources: "list[Source]", run: str, may_be_several: bool) -> list[str]:
+    from analysis import catalog
+    from analysis.info import read_info
+
+    latest = catalog.find(sources, run)
+    found = [run] if latest.id == run else [source.id for source in sources if read_info(source).name == run]
+    if len(found) > 1 and not may_be_several:
+        raise ValueError(
+            f"{len(found)} runs in {latest.dir} are named {run!r}: {' '.join(found)}. "
+            "Give their ids, or choose among them with --older-than."
+        )
+    return found
+
+
 def _may_be_live(source: "Source") -> bool:
     from analysis.info import is_unaccounted_for, last_written, read_info
-    from collector.store.board import heard_ranks
+    from tracer.protocol.board import heard_ranks
 
     return (
         read_info(source).state == "live"

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from collector.commands.asking import ask
-from collector.commands.terminal import CollectorOption, say
+from collector.commands.terminal import CollectorOption, DirOption, complain, say
 
 if TYPE_CHECKING:
-    from collector.store.board import Presence
+    from tracer.protocol.board import Presence
 
 _LOOK_FOR_S = 3.0  # a run that has just opened is not on the board yet
 _Globs = list[str] | None
@@ -22,12 +22,12 @@ class _Board:
     place: Path | str
 
     def ranks(self) -> "list[Presence]":
-        from collector.store import board
+        from tracer.protocol import board
 
         return board.heard_ranks(self.place) if isinstance(self.place, Path) else ask(self.place, "ranks")["ranks"]
 
     def post(self, **order: Any) -> int:
-        from collector.store import board
+        from tracer.protocol import board
 
         if isinstance(self.place, Path):
             return board.post_order(self.place, **order)
@@ -48,9 +48,7 @@ def set(
     steps: Annotated[int | None, typer.Option(min=1, max=1 << 60, help="Undo it after this many steps.")] = None,
     reset: Annotated[bool, typer.Option("--reset", help="First go back to the program's own settings.")] = False,
     timeout: Annotated[float, typer.Option(min=0, help="How many seconds to wait for the ranks.")] = 60,
-    dir: Annotated[
-        Path | None, typer.Option("--dir", envvar="TRACER_DIR", help="The store. [default: ./traces and the daemon's]")
-    ] = None,
+    dir: DirOption = None,
     collector: CollectorOption = None,
 ) -> None:
     """Change a running job, at its next step."""
@@ -76,7 +74,7 @@ def _boards(collector: str | None, dir: Path | None) -> list[_Board]:
 
     if collector:
         return [_Board(collector)]
-    if dir:
+    if dir := dir or paths.dir_from_variable():
         return [_Board(dir.expanduser().absolute())]
     daemon = [_Board(endpoints.daemon_endpoint())] if endpoints.is_daemon_running() else []
     return [*daemon, _Board(Path(paths.DEFAULT_DIR).absolute())]
@@ -101,6 +99,7 @@ def _find(boards: list[_Board], run: str | None) -> "tuple[_Board, list[Presence
 def _follow(board: _Board, ranks: "list[Presence]", number: int, steps: int | None, timeout_s: float) -> None:
     run, give_up_at = ranks[0]["run"], time.monotonic() + timeout_s
     waiting, answered, ended = {rank["stream"]: rank["rank"] for rank in ranks}, [], []
+    doubts: dict[str, None] = {}
     while waiting and time.monotonic() < give_up_at:
         time.sleep(0.1)
         try:
@@ -111,6 +110,8 @@ def _follow(board: _Board, ranks: "list[Presence]", number: int, steps: int | No
             taken, step = rank["taken"]
             if taken >= number:
                 say(f"rank {rank['rank']} took it at step {step}" + (f", for {steps} steps" if steps else ""))
+                if taken == number and (doubt := rank.get("doubt")):
+                    doubts[doubt] = None
             elif not rank["has_ended"]:
                 waiting[rank["stream"]] = rank["rank"]
                 continue
@@ -118,8 +119,12 @@ def _follow(board: _Board, ranks: "list[Presence]", number: int, steps: int | No
                 ended.append(rank["rank"])
             answered.append(rank["stream"])
             waiting.pop(rank["stream"], None)
+    for doubt in doubts:
+        complain(doubt)
     if ended:
         raise ValueError(f"rank {', '.join(map(str, sorted(ended)))} ended before another step began")
     if waiting and timeout_s:
         late = ", ".join(map(str, sorted(waiting.values())))
         raise TimeoutError(f"rank {late} began no step in {timeout_s:g} s. The change stands, for the next one.")
+    if doubts:
+        raise typer.Exit(1)

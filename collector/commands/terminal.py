@@ -14,7 +14,9 @@ if TYPE_CHECKING:
     import pandas as pd
 
 RunArgument = Annotated[str | None, typer.Argument(metavar="[RUN]", help="An id or a name. [default: the latest]")]
-DirOption = Annotated[Path | None, typer.Option("--dir", help="The store. [default: ./traces and the daemon's]")]
+DirOption = Annotated[
+    Path | None, typer.Option("--dir", help="The store. [default: TRACER_DIR, or ./traces and the daemon's]")
+]
 CollectorOption = Annotated[
     str | None, typer.Option(envvar="TRACER_COLLECTOR", metavar="ENDPOINT", help="The daemon. [default: your own]")
 ]

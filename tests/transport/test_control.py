@@ -7,7 +7,7 @@ import pytest
 from support import COLLECTOR, NUMPY_PROGRAM, collector, start_python, wait_until, write_script
 
 import analysis
-from collector.store import board
+from tracer.protocol import board
 
 LOOP = """
 import os, time, tracer
@@ -121,6 +121,22 @@ def test_a_program_that_never_trains_comes_back_from_level_0(looping):
     on = change("--level", 1000000, "--steps", 2)[0]
     run = stop()
     assert list(run.tensors().step) == [on, on + 1] and on == off + 1
+
+
+def test_a_program_that_never_trains_counts_the_steps_of_a_pause(looping):
+    stop = looping("tracer.set_trace_level(1000)\nloop(lambda: layer(np.ones(2)))")
+    off = change("--level", 0, "--steps", 3)[0]
+    run = stop()
+    assert sorted(set(run.steps().step) - set(run.values().step)) == [off, off + 1, off + 2]
+    assert run.values().step.max() > off + 2
+
+
+def test_each_glob_that_matches_nothing_is_named(looping):
+    stop = looping(NUMPY_LOOP)
+    for globs in ("typo*", "layer,tpyo*", "again*"):
+        errors = collector("set", "--include", globs, status=1).stderr
+        assert f"no node so far matches {globs.split(',')[-1]!r}. Names are like other." in errors
+    assert sum("leave no node to record" in note for note in stop().notes().message) == 2
 
 
 def test_over_tcp_and_through_a_restart(looping, start_daemon, tmp_path):

@@ -60,6 +60,17 @@ def test_only_tensors_and_the_run_says_so(store):
     assert "removed this run's full tensors" in runs[0].notes().message.item()
 
 
+def test_a_name_that_two_runs_have(store):
+    tracer.configure(run="old")
+    tracer.set_trace_level(1)
+    tracer.step()
+    assert tracer.finish()
+    ids = analysis.list_runs(store).query("name == 'old'").id
+    assert f"named 'old': {' '.join(ids)}" in collector("prune", "old", status=2).stderr
+    collector("prune", "old", "--older-than", "1d")
+    assert names() == ["middle", "new", "old"]
+
+
 def test_graph_records_stay_unless_told_otherwise(store):
     record = store / "graphs" / f"run={analysis.open_run(store, 'old').id}" / "w0-0000000001-0000000001.parquet"
     record.parent.mkdir(parents=True)
@@ -109,6 +120,7 @@ def test_bad_input_deletes_nothing(store):
         ([], "say what to delete"),
         (["--older-than", "7"], "must be an age"),
         (["--max-size", "-1"], "--max-size must be a size"),
+        (["--dir", store, "--max-size", "200"], "--max-size needs a unit, such as 200GB"),
         (["--dir", store, "old", "../old"], "there is no run '../old'"),
         (["--tensors"], "choose one with --dir"),
     ]:

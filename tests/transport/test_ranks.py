@@ -90,8 +90,10 @@ def the_run(store):
 
 
 def test_ddp_with_private_collectors(tmp_path):
-    torchrun("-m", "tracer", "--level", 1000000, "--timing", write_script(tmp_path, TRAINING), "ddp")
+    flags = ("--run", "named", "--level", 1000000, "--timing")
+    torchrun("-m", "--", "tracer", *flags, write_script(tmp_path, TRAINING), "ddp")
     run = the_run("traces")
+    assert run.name == "named"
     assert len(plain("values")) == len(run.values())
     own = [run.tensor("Net.first.weight", 1, "backward", rank=rank) for rank in (0, 1)]
     assert not np.allclose(*own)
@@ -212,6 +214,34 @@ def test_a_run_s_own_id_joins_it(start_job):
     second("train()")
     first.end(), second.end()
     assert ranks_of_runs() == [[0, 1]]
+
+
+@pytest.mark.parametrize("has_daemon", [False, True])
+def test_a_process_that_resumes_a_run_takes_the_rank_that_has_ended(start_job, start_daemon, has_daemon):
+    store = start_daemon().store if has_daemon else "traces"
+    for first_step in (0, 2, 4):
+        job = start_job(TRACER_RUN_ID="x", TRACER_LEVEL=1000000)
+        assert job(f"tracer.step({first_step}) or layer(np.ones(1)).any() and tracer.flush()")
+        if first_step == 2:
+            job.process.kill(), job.process.wait()
+        else:
+            assert job("tracer.finish()")  # its process stays, as one on another host seems to
+    run = analysis.open_run(store)
+    assert ranks_of_runs(store) == [[0]] and [run.tensor("layer", step).item() for step in (0, 2, 4)] == [2] * 3
+
+
+def test_a_run_that_has_ended_is_resumed_by_its_id(start_job):
+    first = start_job()
+    run = first("train() or tracer.current_run().id")
+    first.end()
+    second = start_job(TRACER_RUN_ID=run)
+    second("train()"), second.end()
+    assert ranks_of_runs() == [[0]] and len(plain("values")) == 2
+
+
+def test_a_silent_process_of_another_machine_keeps_its_rank(tmp_path):
+    join = Join(key="0" * 32, named=True, ranked=False, process=f"{'0' * 16}:999999999")
+    assert [take_seat(tmp_path, join, Seat(new_run_id(), 0, digit * 16)).rank for digit in "01"] == [0, 1]
 
 
 def test_each_rank_s_second_run_joins_the_others_second(tmp_path):

@@ -2,6 +2,7 @@
 
 import shlex
 import signal
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -12,6 +13,7 @@ from hypothesis import strategies as st
 from support import collector, plain, wait_until
 
 import analysis
+from tracer.protocol import messages
 from tracer.transport import outbox
 from tracer.transport.outbox import Outbox
 from tracer.transport.spool import Spool
@@ -98,6 +100,25 @@ def test_block_waits_and_drops_nothing(endpoint, start_job, start_daemon):
         daemon = start_daemon(endpoint)
     assert job("tracer.finish(60)")
     assert sorted(plain("tensors", daemon.store).step) == list(range(12))
+    assert job.end().count("training waits for the collector") == 1
+    assert {"blocked", "blocked in all"} <= set(plain("notes", daemon.store).topic)
+
+
+def test_block_waits_only_when_the_rows_do_not_fit(endpoint, start_job):
+    limits = dict(TRACER_MEMORY_LIMIT="1MB", TRACER_SPOOL_LIMIT=0, TRACER_WHEN_FULL="block")
+    job = start_job(TRACER_COLLECTOR=endpoint, TRACER_LEVEL=1000000, **limits)
+    job("[(train(50), time.sleep(0.3)) for _ in range(3)]")  # with no collector, a wait would never end
+    assert "training waits" not in job.end()
+
+
+def test_a_blocked_sender_s_rows_are_committed_at_once(start_daemon, connect):
+    never = "import collector.store.table as t; t.COMMIT_AFTER_S = 1e9; from collector.commands import main"
+    daemon = start_daemon(prefix=(sys.executable, "-c", f"{never}; import sys; del sys.argv[0]; main()"))
+    peer = connect(daemon.endpoint)
+    peer.send(1)
+    assert not peer.ping()["committed"]
+    ping = messages.header("ping", **peer.address, seal={}, blocked=True)
+    wait_until(lambda: peer.ask(ping)["committed"])
 
 
 def test_batches_do_not_pile_up_while_the_collector_is_away(endpoint, start_job):

@@ -13,7 +13,7 @@ from typing import Any
 
 import psutil
 
-from tracer.protocol.seats import TIMED_RUN_ID, Join, new_run_id
+from tracer.protocol.seats import TIMED_RUN_ID, Join, new_run_id, this_process
 
 _STORE_TIMEOUT = timedelta(seconds=10)
 _SLURM_STEP = ("SLURM_CLUSTER_NAME", "SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT")
@@ -41,7 +41,7 @@ def find_launch() -> Launch:
     is_id = bool(common and TIMED_RUN_ID.fullmatch(common))
     run = common if common and is_id and (ordinal == 1 or not given) else new_run_id()
     key = hashlib.sha256(ascii((common, ordinal)).encode()).hexdigest()[:32]
-    join = Join(key=key, named=given is not None, ranked=rank is not None) if common else None
+    join = Join(key=key, named=given is not None, ranked=rank is not None, process=this_process()) if common else None
     return Launch(run, rank or 0, size, join, given[:1000] if given and not is_id else None)
 
 

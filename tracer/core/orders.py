@@ -9,6 +9,7 @@ from typing import Any
 from tracer.core import settings as options
 from tracer.core.recorder import Recorder
 from tracer.core.steps import Step
+from tracer.protocol import globs
 from tracer.protocol.messages import Order
 
 CHANGEABLE = ("level", "timing", "checked", "include", "exclude", "every", "tensor_limit")
@@ -24,10 +25,10 @@ class Orders:
     def __init__(self, recorder: Recorder, apply: Callable[[], None]) -> None:
         """`apply` makes the recorder use the program's own settings with these `over` them."""
         self.received = 0
-        self.taken: tuple[int, int] = (0, 0)
-        """The last order that was taken, and the first step under it."""
+        self.report: dict[str, Any] = dict(taken=(0, 0), doubt=None)
+        """The last order that was taken and the first step under it, and what looks wrong with it."""
         self._recorder = recorder
-        self._apply = apply
+        self._apply_settings = apply
         self._lock = threading.RLock()
         self._waiting: deque[Order] = deque()
         self._lasting: dict[str, Any] = {}
@@ -70,17 +71,30 @@ class Orders:
         if self._waiting and step.began_unseen:
             self._take(step.number + 1)
 
+    def _apply(self) -> None:
+        # Or else an order that switches everything off would hide the very steps that it is to count.
+        self._recorder.must_see_steps = bool(self._passing) and self._recorder.steps.is_unseen
+        self._apply_settings()
+
     def _take(self, first_step: int) -> None:
         with self._lock:
             while self._waiting:
                 order = self._waiting.popleft()
                 try:
-                    outcome = self._obey(order)
+                    outcome, doubt = self._obey(order), self._unmatched(order)
+                    outcome += f"; {doubt}" if doubt else ""
                 except (TypeError, ValueError) as error:
-                    outcome = f"ignored: {error}"
+                    outcome = doubt = f"ignored: {error}"
                 self._recorder.notes.once(f"order {order['number']}", f"collector set at step {first_step}: {outcome}")
                 self._apply()
-                self.taken = order["number"], first_step
+                self.report = dict(taken=(order["number"], first_step), doubt=doubt and doubt[:1000])
+
+    def _unmatched(self, order: Order) -> str | None:
+        names = self._recorder.names.all()
+        given = [glob for option in ("include", "exclude") for glob in order["changes"].get(option, ())]
+        if names and (unmatched := [glob for glob in given if not any(globs.matches(name, [glob]) for name in names)]):
+            return f"no node so far matches {' or '.join(map(repr, unmatched))}. Names are like {max(names)}."
+        return None
 
     def _obey(self, order: Order) -> str:
         if unknown := set(order["changes"]) - set(CHANGEABLE):

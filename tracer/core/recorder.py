@@ -44,6 +44,8 @@ class Recorder:
         self.has_model = False
         self.tracing = False
         """Whether any node is to be recorded, checked or observed."""
+        self.must_see_steps = False
+        """Keeps the hooks while nothing is recorded."""
         self.checking = self.observing = False
         self.gaps = Gaps()
         self.listeners: list[StepListener] = []
@@ -129,6 +131,7 @@ class Recorder:
         may_debug = self.checking and self.settings.on_alarm == "debug"
         self.observing = (bool(self.observers.all) or may_debug) and self.works("observers")
         self.tracing = bool(self._level or self._timing or self.checking or self.observing)
+        self.tracing |= self.must_see_steps and self.works("tracing")
         if step := self.steps.current:
             sampled = step.number % self.settings.every == 0
             step.level, step.timing = (self._level, self._timing) if sampled else (0, False)
@@ -153,9 +156,8 @@ class Recorder:
     def _note_empty_choices(self, step: Step) -> None:
         if step.calls and (self.settings.include or self.settings.exclude) and not self.names.selects_any():
             example = step.calls[-1].node.name
-            self.notes.once(
-                "no node selected", f"include and exclude leave no node to record. Names are like {example}."
-            )
+            choice = f"include={list(self.settings.include)} and exclude={list(self.settings.exclude)}"
+            self.notes.once(f"no node in {choice}", f"{choice} leave no node to record. Names are like {example}.")
         if self.tracing and step.trained and self.settings.every > 1:
             self._unsampled_training = self._unsampled_training + 1 if step.number % self.settings.every else 0
             if self._unsampled_training > 10 * self.settings.every:

@@ -85,16 +85,21 @@ def ask(endpoint: str, kind: str, timeout_s: float, **fields: Any) -> dict[str, 
     return None
 
 
+def is_held(endpoint: str) -> bool:
+    """Whether a process has this ipc socket open, even a suspended one."""
+    with socket(AF_UNIX) as probe:
+        probe.setblocking(False)
+        return probe.connect_ex(endpoint.removeprefix("ipc://")) in (0, errno.EAGAIN)
+
+
 def is_daemon_running() -> bool:
     """Whether this user's `collector serve` on this machine takes a connection, as it does even while it is busy.
 
     An answer would be no test: some ranks of a job would get it in time, and the others would write elsewhere.
     """
     endpoint = daemon_endpoint()
-    with socket(AF_UNIX) as probe:
-        probe.setblocking(False)
-        if probe.connect_ex(endpoint.removeprefix("ipc://")) not in (0, errno.EAGAIN):
-            return False
+    if not is_held(endpoint):
+        return False
     with zmq.Context() as context, dealer(context, endpoint) as greeter:
         greeter.connect(endpoint)
         return bool(greeter.poll(_GREETING_MS, zmq.POLLOUT))  # a suspended one does not greet

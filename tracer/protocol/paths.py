@@ -23,6 +23,12 @@ class StoreFile(NamedTuple):
     sealed: bool
 
 
+def dir_from_variable() -> Path | None:
+    """Where TRACER_DIR sends jobs, and so where commands look."""
+    text = os.environ.get("TRACER_DIR")
+    return Path(os.path.abspath(os.path.expanduser(text))) if text else None
+
+
 def file_name(writer: int, first: int, last: int) -> str:
     return f"w{writer}-{first:010d}-{last:010d}.parquet"
 

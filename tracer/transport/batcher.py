@@ -12,6 +12,7 @@ from tracer.core.notes import Notes
 from tracer.core.rows import Row, RowBuffer
 from tracer.protocol.messages import CHUNK_BYTES, MAX_FRAME_BYTES, encode
 from tracer.protocol.tables import TABLES
+from tracer.transport.introduction import Introduction
 from tracer.transport.outbox import Outbox
 
 _MAX_JSON_ROWS = 10_000
@@ -30,17 +31,23 @@ class Batcher:
         self._notes = notes
         self._outbox = outbox
         self._wake = wake
-        self.wait_for_room: Callable[[str], None] | None = None
+        self.wait_for_room: Callable[[str, int], None] | None = None
         """Set under when_full="block", where nothing is dropped."""
         self.keeps_all = False
         """Set as the run ends, when no row of `steps` is left to count a drop."""
         self.tensor_limit = 0
         self.dropped: Counter[str] = Counter()
+        self.introduction = Introduction()
         self._tensor_bytes = 0
         self._lock = threading.RLock()
         self._chunks: list[tuple[Row, bytes]] = []
         self._chunk_bytes = 0
         self._chunk_table = "tensors"
+
+    @property
+    def pending_bytes(self) -> int:
+        """About what the next `drain` will put in the outbox."""
+        return self._rows.estimated_bytes() + self._chunk_bytes
 
     def drain(self, wait: bool) -> None:
         """The sender's thread must not `wait`: the holder of the lock may be waiting for it."""
@@ -74,7 +81,7 @@ class Batcher:
         elements = np.ascontiguousarray(array, array.dtype.newbyteorder("=")).reshape(-1).view(np.uint8)
         for offset in range(0, max(elements.size, 1), CHUNK_BYTES):
             if self.wait_for_room:
-                self.wait_for_room(table)
+                self.wait_for_room(table, min(elements.size - offset, CHUNK_BYTES))
             data = elements[offset : offset + CHUNK_BYTES].tobytes()
             with self._lock:
                 is_full = self._chunk_bytes + len(data) > CHUNK_BYTES or len(self._chunks) >= _MAX_JSON_ROWS
@@ -104,7 +111,9 @@ class Batcher:
 
     def _put_json(self, table: str, rows: list[Row]) -> None:
         if len(rows) <= _MAX_JSON_ROWS and (len(meta := encode(rows)) <= CHUNK_BYTES or len(rows) == 1):
-            if not self._put(table, len(rows), meta, b"") and table == "steps":
+            if self._put(table, len(rows), meta, b""):
+                self.introduction.remember(table, self._outbox.last[table], rows)
+            elif table == "steps":
                 self._rows.dropped += sum(row["dropped_rows"] for row in rows)  # a later step reports them instead
         else:
             self._put_json(table, rows[: len(rows) // 2])

@@ -12,7 +12,7 @@ from typing import Any
 import zmq
 
 from tracer.protocol import messages
-from tracer.protocol.messages import Marks, covers
+from tracer.protocol.messages import Marks
 from tracer.protocol.seats import Join
 from tracer.transport.connection import Connection
 from tracer.transport.outbox import WINDOW_BYTES, Outbox
@@ -28,6 +28,8 @@ class Stream:
     rank: int
     join: Join | None = None
     """Until a collector has given it a seat, `run` and `rank` are only what it proposes."""
+    seat: str | None = None
+    """The key of a ledger in which a later process may take its rank."""
 
     def address(self) -> dict[str, Any]:
         return dict(run=self.run, stream=self.stream, rank=self.rank)
@@ -41,6 +43,8 @@ class Link:
         self.seal: Marks = {}
         """What someone is waiting to see in sealed files."""
         self.sealed: Marks = {}
+        self.committed: Marks = {}
+        """As of the status before the one that `on_status` is given."""
         self.heard_at = time.monotonic()
         """When a collector that can write last answered."""
         self.is_fresh = outbox.is_empty
@@ -50,7 +54,6 @@ class Link:
         self.connection = Connection(endpoint)
         self._outbox = outbox
         self._on_status = on_status
-        self._committed: Marks = {}
         self._reported: dict[str, Any] = {}
         self._woken, self._waker = os.pipe()
         os.set_blocking(self._waker, False)
@@ -98,21 +101,23 @@ class Link:
             self._ping({})
         if now < self._send_from:
             return
-        seal = self.seal
+        seal = {table: seq for table, seq in self.seal.items() if seq > self.sealed.get(table, 0)}
         while found := self._outbox.next_batch():
             batch, is_oldest = found
             place = dict(table=batch.table, seq=batch.seq, oldest=is_oldest)
             header = messages.header("batch", **self.stream.address(), **place)
-            self._socket.send_multipart([header, *batch.frames()], zmq.NOBLOCK, copy=False)
+            # Copied: a zero-copy send needs a thread of pyzmq's, which is gone, or cannot start, as Python exits.
+            self._socket.send_multipart([header, *batch.frames()], zmq.NOBLOCK)
             self._outbox.mark_sent(batch)
             self.is_fresh = False
-        if not covers(self.sealed, seal) and seal != self._asked_to_seal:
+        if seal and seal != self._asked_to_seal:
             self._ping(seal)
 
     def _ping(self, seal: Marks) -> None:
         echo = dict(epoch=self._epoch, sent=self._outbox.sent_marks())
         report = self.report()
-        header = messages.header("ping", **self.stream.address(), fresh=self.is_fresh, seal=seal, echo=echo, **report)
+        facts = dict(fresh=self.is_fresh, seat=self.stream.seat, seal=seal, echo=echo)
+        header = messages.header("ping", **self.stream.address(), **facts, **report)
         self._socket.send(header, zmq.NOBLOCK)
         self._reported = report
         self._ping_at = time.monotonic() + _PING_EVERY_S
@@ -128,11 +133,13 @@ class Link:
         now = time.monotonic()
         if self._send_from == math.inf:
             self._send_from = now
-        if not status.get("trouble") or status["committed"] != self._committed:
+        if not status.get("trouble") or status["committed"] != self.committed:
             self.heard_at = now
-        self._committed = status["committed"]
+        self.committed = status["committed"]
         self._outbox.window_bytes = min(status.get("window_bytes", WINDOW_BYTES), WINDOW_BYTES)
-        self.sealed = status["sealed"]
+        # What another store acknowledged will never be sealed in this one, so nobody may wait for that.
+        acknowledged = self._outbox.acknowledged.items()
+        self.sealed = status["sealed"] | {name: seq for name, seq in acknowledged if seq > self.committed.get(name, 0)}
         self._outbox.acknowledge(status["committed"])
         # A connection keeps order, so what was sent before the ping and has not been received never will be.
         if (echo := status.get("echo")) and echo["epoch"] == self._epoch:

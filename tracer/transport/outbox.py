@@ -41,6 +41,9 @@ class Outbox:
         self._max_spooled_batches = MAX_SPOOLED_BATCHES
         self.changed = threading.Condition()
         self.last: Marks = {}
+        self.acknowledged: Marks = {}
+        self.has_last_row = False
+        """Whether the last batch of `runs` ends the run."""
         self._memory_bytes = 0
         self._unsent: dict[str, deque[Batch]] = {table: deque() for table in TABLES}
         self._sent: dict[str, deque[Batch]] = {table: deque() for table in TABLES}
@@ -83,7 +86,7 @@ class Outbox:
     def next_batch(self) -> tuple[Batch, bool] | None:
         """What to send next, and whether it is the oldest of its table that is still held."""
         for table in _SENDING_ORDER:
-            if self._unsent[table] and self._sent_bytes[table] < self.window_bytes:
+            if self._unsent[table] and self._sent_bytes[table] < self.window_bytes and not self._must_be_last(table):
                 return self._unsent[table][0], not self._sent[table]
         return None
 
@@ -106,6 +109,7 @@ class Outbox:
                 for queue in (self._sent[table], self._unsent[table]):
                     while queue and queue[0].seq <= committed.get(table, 0):
                         batch = queue.popleft()
+                        self.acknowledged[table] = batch.seq
                         if queue is self._sent[table]:
                             self._sent_bytes[table] -= batch.size_bytes
                         if isinstance(batch.content, Place):
@@ -113,6 +117,11 @@ class Outbox:
                         else:
                             self._memory_bytes -= batch.size_bytes
             self.changed.notify_all()
+
+    def _must_be_last(self, table: str) -> bool:
+        """A run whose rows are still here must not read as finished."""
+        is_the_end = table == "runs" and self.has_last_row and 1 < self._unsent[table][0].seq == self.last[table]
+        return is_the_end and any(batches for name, batches in self._unsent.items() if name != table)
 
     def _memory_room(self, table: str) -> float:
         return self.memory_limit * _SHARE[table] - self._memory_bytes

@@ -1,5 +1,6 @@
 """The thread that takes one process's rows to its collector, so that training never waits."""
 
+import contextlib
 import os
 import shlex
 import threading
@@ -15,7 +16,8 @@ from tracer.core.orders import Orders
 from tracer.core.recorder import Recorder
 from tracer.core.system import SystemSampler
 from tracer.protocol import endpoints, keys, paths, seats
-from tracer.protocol.messages import CHUNK_BYTES, covers
+from tracer.protocol.messages import covers
+from tracer.transport import introduction
 from tracer.transport.batcher import Batcher
 from tracer.transport.link import Link, Stream
 from tracer.transport.outbox import Outbox
@@ -40,9 +42,12 @@ class Sender:
         settings = recorder.settings
         self._launch = launch = find_launch()
         self._name = settings.run or launch.name
-        self.stream = Stream(launch.run, os.urandom(8).hex(), launch.rank, launch.join)
+        seat = launch.join["key"] if launch.join and launch.join["named"] else None
+        self.stream = Stream(launch.run, os.urandom(8).hex(), launch.rank, launch.join, seat)
         self._opened_at = time.monotonic()
-        self._is_announced = self._is_in_trouble = False
+        self._is_announced = self._is_in_trouble = self._is_blocked = self._is_broken = False
+        self._blocked_s = 0.0
+        self._splits = 0
         self.dir: Path | None = None
         """The store, which only a daemon's answer can tell."""
         self._private: PrivateCollector | None = None
@@ -50,10 +55,11 @@ class Sender:
         self._away_after_s = _PRIVATE_START_S if self._private else _AWAY_AFTER_S
 
         label = dict(vars(self.stream), collector=None if self._private else self._endpoint)
+        label.update(store=self.dir and str(self.dir))
         spool = Spool(paths.spool_dir(settings.home) / self.stream.stream, label)
         self._outbox = Outbox(spool, settings.memory_limit, settings.spool_limit)
         self._link = Link(self._endpoint, self.stream, self._outbox, self._on_status)
-        self._link.report = lambda: dict(name=self._name, taken=orders.taken)
+        self._link.report = lambda: dict(name=self._name, blocked=self._is_blocked, **orders.report)
         self._batcher = Batcher(recorder.rows, recorder.notes, self._outbox, self._link.wake)
         recorder.rows.add_tensor = self._batcher.add_tensor
         recorder.rows.add("runs", provenance.first_row(self._name))
@@ -62,9 +68,12 @@ class Sender:
             self._announce()
         self._ending = self._stopping = False
         self._sampler = SystemSampler()
+        self._drain_at, self._drained_at, self._sample_at = 0.0, 0.0, time.monotonic() + _SAMPLE_EVERY_S
+        self._standing_in = threading.Lock()
         # A daemon thread, since Python joins any other before `atexit` could stop it.
         self._thread = threading.Thread(target=self._run, name="tracer-sender", daemon=True)
-        self._thread.start()
+        with contextlib.suppress(RuntimeError):  # Python 3.12 starts none once the main thread has ended
+            self._thread.start()
 
     def whereabouts(self) -> tuple[str, Path | None]:
         """The run's id and its store. A daemon tells the store, and a shared run's id, so it gets a moment."""
@@ -84,7 +93,9 @@ class Sender:
 
     def at_step(self) -> None:
         if self._batcher.wait_for_room:
-            self._wait_for_room("values")
+            self._wait_for_room("values", 0)
+        if not self._thread.is_alive():
+            self._stand_in(0)
 
     def drain(self) -> None:
         self._batcher.drain(wait=True)
@@ -96,30 +107,38 @@ class Sender:
 
     def flush(self, timeout_s: float | None) -> bool:
         """With no timeout, waits for as long as a collector is at work."""
-        self._batcher.drain(wait=True)
-        wanted = self._link.seal = dict(self._outbox.last)
-        self._link.wake()
         started_at = time.monotonic()
 
         def give_up() -> bool:
             waited_s = time.monotonic() - started_at
             return waited_s >= _LAST_CHANCE_S and self._is_away() if timeout_s is None else waited_s >= timeout_s
 
-        return self._wait(lambda: covers(self._link.sealed, wanted), give_up)
+        while True:
+            splits = self._splits
+            self._batcher.drain(wait=True)
+            self._link.seal = dict(self._outbox.last)
+            self._link.wake()
+            is_sealed = self._wait(lambda: covers(self._link.sealed, self._link.seal), give_up)
+            if not is_sealed or splits == self._splits:  # a split adds rows
+                return is_sealed
 
     def close(self, state: str, reason: str | None, timeout_s: float | None) -> bool:
         self._recorder.rows.add("runs", provenance.last_row(state, reason))
-        self._ending = True
+        self._ending = self._outbox.has_last_row = True
         self._sample()
         if dropped := self._batcher.dropped:
             counts = ", ".join(f"{count:,} of `{table}`" for table, count in dropped.most_common())
             self._recorder.notes.once("dropped in all", f"rank {self.stream.rank} dropped rows: {counts}.")
+        if self._blocked_s >= 1:
+            message = f"rank {self.stream.rank} waited {self._blocked_s:,.0f} s in all for its collector."
+            self._recorder.notes.once("blocked in all", message)
         try:
             return self.flush(timeout_s)
         finally:  # also after a second Ctrl-C
             self._stopping = True
             self._link.wake()
-            self._thread.join(5)
+            if self._thread.is_alive():
+                self._thread.join(5)
             self._batcher.drain(wait=True)
             if not self._thread.is_alive():
                 self._link.close()
@@ -149,21 +168,36 @@ class Sender:
 
     def _run(self) -> None:
         try:
-            drain_at, drained_at, sample_at = 0.0, 0.0, time.monotonic() + _SAMPLE_EVERY_S
             while not self._stopping:
-                now = time.monotonic()
-                if now >= sample_at and not self._ending:
-                    sample_at = now + _SAMPLE_EVERY_S
-                    self._sample()
-                if now >= drain_at:
-                    drain_at = now + _DRAIN_EVERY_S
-                    self._check_collector()
-                    if not self._is_away() or now - drained_at > _DRAIN_WHILE_AWAY_EVERY_S or self._has_piled_up():
-                        drained_at = now
-                        self._batcher.drain(wait=False)
-                self._link.exchange(max(drain_at - time.monotonic(), 0))
+                self._turn(_DRAIN_EVERY_S)
         except Exception as error:
             self._recorder.fault("tracing", error)
+
+    def _stand_in(self, timeout_s: float) -> bool:
+        """Takes a turn for a thread that could not start, or has died of a fault. Returns whether it did."""
+        if self._is_broken or self._stopping or not self._standing_in.acquire(blocking=False):
+            return False
+        try:
+            self._turn(timeout_s)
+        except Exception as error:
+            self._is_broken = True
+            self._recorder.fault("tracing", error)
+        finally:
+            self._standing_in.release()
+        return True
+
+    def _turn(self, timeout_s: float) -> None:
+        now = time.monotonic()
+        if now >= self._sample_at and not self._ending:
+            self._sample_at = now + _SAMPLE_EVERY_S
+            self._sample()
+        if now >= self._drain_at:
+            self._drain_at = now + _DRAIN_EVERY_S
+            self._check_collector()
+            if not self._is_away() or now - self._drained_at > _DRAIN_WHILE_AWAY_EVERY_S or self._has_piled_up():
+                self._drained_at = now
+                self._batcher.drain(wait=False)
+        self._link.exchange(min(max(self._drain_at - time.monotonic(), 0), timeout_s))
 
     def _has_piled_up(self) -> bool:
         return self._recorder.rows.estimated_bytes() > min(1 << 20, self._outbox.memory_limit // 16)
@@ -193,10 +227,16 @@ class Sender:
         return time.monotonic() - self._link.heard_at > self._away_after_s
 
     def _on_status(self, status: dict[str, Any]) -> None:
-        if not self._is_announced and not self.stream.join and "dir" in status:
+        if status["type"] == "status" and not covers(status["committed"], self._link.committed):
+            self._split(status)
+        # A refusal may come from a collector that never gets a row.
+        is_news = not self._is_announced or (status["type"] == "status" and Path(status["dir"]) != self.dir)
+        if is_news and not self.stream.join and "dir" in status:
             self.dir = Path(status["dir"])
-            self._outbox.spool.label.update(vars(self.stream))
-            self._announce(status["host"] if self._endpoint.startswith("tcp") else None)
+            host = status["host"] if self._endpoint.startswith("tcp") else None
+            with self._outbox.changed:
+                self._outbox.spool.relabel(**vars(self.stream), store=status["dir"], host=host)
+            self._announce(host)
         self._orders.receive(status.get("orders", []))
         self._is_in_trouble = bool(status.get("trouble"))
         self._away_after_s = min(self._away_after_s, _PRIVATE_AWAY_AFTER_S)
@@ -206,14 +246,43 @@ class Sender:
         if refusal := status.get("refusal"):
             self._recorder.notes.once("refused", f"the collector refused a message: {refusal}")
 
-    def _wait_for_room(self, table: str) -> None:
-        outbox = self._outbox
-        self._wait(lambda: outbox.is_empty or outbox.has_room(table, CHUNK_BYTES), lambda: False)
+    def _split(self, status: dict[str, Any]) -> None:
+        """The collector has come back with a store that lacks what was acknowledged."""
+        is_elsewhere = Path(status["dir"]) != self.dir
+        self._recorder.notes.once(
+            f"split {self._splits + 1}",
+            f"run {self.stream.run} is split: its collector now writes to {status['dir']}, and its earlier rows "
+            + (f"stay in {self.dir}." if is_elsewhere else "are no longer there."),
+        )
+        lacking = self._batcher.introduction.between(status["committed"], self._outbox.acknowledged)
+        introduction.repeat(lacking, self._outbox)
+        self._splits += 1
+
+    def _wait_for_room(self, table: str, size_bytes: int) -> None:
+        def has_room() -> bool:
+            return self._outbox.is_empty or self._outbox.has_room(table, size_bytes + self._batcher.pending_bytes)
+
+        if has_room():
+            return
+        self._recorder.notes.once(
+            "blocked",
+            'memory and spool are full, so training waits for the collector, as when_full="block" asks. '
+            "To wait less, raise memory_limit or spool_limit, or record less.",
+        )
+        started_at, self._is_blocked = time.monotonic(), True
+        try:
+            self._batcher.drain(wait=True)
+            self._link.wake()
+            self._wait(has_room, lambda: False)
+        finally:
+            self._is_blocked = False
+            self._blocked_s += time.monotonic() - started_at
 
     def _wait(self, is_done: Callable[[], bool], give_up: Callable[[], bool]) -> bool:
-        with self._outbox.changed:
-            while not is_done() and not give_up() and self._thread.is_alive():
-                self._outbox.changed.wait(0.05)
+        while not is_done() and not give_up() and not self._is_broken and not self._stopping:
+            if self._thread.is_alive() or not self._stand_in(0.05):
+                with self._outbox.changed:
+                    self._outbox.changed.wait_for(is_done, 0.05)
         return is_done()
 
     def _leave_spool(self) -> None:
@@ -224,6 +293,7 @@ class Sender:
         if lost := self._outbox.spill_all():
             say(f"{lost} batches of run {self.stream.run} are lost: no collector took them, nor did {spool.directory}")
         if spool.size_bytes:
+            spool.label["introduction"] = self._batcher.introduction.between({}, self._outbox.acknowledged)
             spool.sync()
             say(
                 f"no collector has the last rows of run {self.stream.run} yet. To deliver them later:\n"

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
+from tracer.protocol import paths
 from tracer.protocol.messages import RUN_ID, STREAM_ID
 from tracer.protocol.tables import TABLES
 
@@ -50,6 +51,14 @@ class Spool:
         self._open: dict[str, Segment] = {}
         self._lock: IO[bytes] | None = None
 
+    @staticmethod
+    def find(directory: Path) -> list[Path]:
+        """The spool at `directory`, or those in it, or those of the store that it is."""
+        for pattern in (_LABEL, f"*/{_LABEL}", f"{paths.spool_dir(Path())}/*/{_LABEL}"):
+            if labels := sorted(directory.glob(pattern), key=lambda label: label.stat().st_mtime):
+                return [label.parent for label in labels]
+        raise FileNotFoundError(f"{directory} is no spool and has none, or it has been delivered already")
+
     @classmethod
     def load(cls, directory: Path) -> "Spool":
         if not (directory / _LABEL).is_file():
@@ -81,6 +90,13 @@ class Spool:
             file.seek(segment.size_bytes)
             file.writelines((_RECORD.pack(seq, len(meta), len(data)), meta, data))
         return self._add(segment, len(meta), len(data))
+
+    def relabel(self, **facts: Any) -> None:
+        """At once, since the job may be killed."""
+        self.label.update(facts)
+        with contextlib.suppress(OSError):
+            if self._lock:
+                self.write_label()
 
     def write_label(self) -> None:
         draft = self.directory / f".{_LABEL}"

@@ -24,6 +24,8 @@ class Presence(TypedDict):
     has_ended: bool
     taken: list[int]
     """The last order that it took, and the first step under it."""
+    doubt: str | None
+    """What looks wrong with that order."""
 
 
 def post_order(root: Path, run: str, changes: dict[str, Any], steps: int, reset: bool) -> int:
