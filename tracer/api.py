@@ -68,7 +68,7 @@ def expect_shape(x: _T, axes: str) -> _T:
         wanted = parse_axes(axes)
         if not hasattr(x, "shape"):
             raise TypeError(f"expect_shape() takes a tensor or an array, not {type(x).__name__}")
-        if (session := _session()) and session.recorder.checking:
+        if (session := _session()) and session.recorder.checking and isinstance(x.shape, tuple):
             session.checks.expect_shape(x, wanted)
     return x
 

@@ -70,7 +70,7 @@ class Checks(StepListener):
             self.note_unchecked_gaps()
 
     def note_unchecked_gaps(self) -> None:
-        message = "padding leaks were not checked where no gradient reached the marked tensor: in inference, or after an in-place op."
+        message = "padding leaks were not checked where no gradient reached the marked tensor, as in inference."
         self._recorder.notes.once("leaks not checked", message)
 
     def before_model(self, inputs: list[Any], begins_step: bool) -> None:

@@ -68,6 +68,11 @@ def rewrite_name(rewriter: Any) -> str:
     if rewriter is None or isinstance(rewriter, str):
         return rewriter or "unnamed"
     function = getattr(rewriter, "fn", None) if isinstance(rewriter, FromFunctionGraphRewriter) else None
-    names = (getattr(rewriter, "name", None), getattr(rewriter, "__name__", None), getattr(function, "__name__", None))
+    names: Any = (
+        getattr(rewriter, "name", None),
+        getattr(rewriter, "__name__", None),
+        getattr(function, "__name__", None),
+    )
     is_pattern = hasattr(rewriter, "in_pattern")
-    return next(filter(None, names), str(rewriter)[:_MAX_SIGNATURE] if is_pattern else type(rewriter).__name__)
+    names = tuple(name for name in names if name and not name.startswith("<class "))  # coined from its address
+    return next(iter(names), str(rewriter)[:_MAX_SIGNATURE] if is_pattern else type(rewriter).__name__)
