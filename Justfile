@@ -12,6 +12,10 @@ demo:
 test *args:
     ./dev test "$@"
 
+# The tests of the PyTensor adapter, on Python 3.12 with the newest PyTensor and PyMC
+test-pymc *args:
+    ./dev test-pymc "$@"
+
 # ruff, mypy and import-linter
 lint:
     ./dev lint
@@ -89,3 +93,7 @@ bench-tensor *args:
 # Training speed while the collector is away, and what kill -9 of the job loses
 bench-outage *args:
     ./dev run python benchmarks/outage.py "$@"
+
+# PyTensor: recording, level 1000 beside its debugging modes, and an audit of 1,000 runs
+bench-pytensor *args:
+    ./dev run python benchmarks/symbolic.py "$@"

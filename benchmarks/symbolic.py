@@ -6,7 +6,6 @@ import io
 import shutil
 import subprocess
 import sys
-import tempfile
 import time
 from functools import partial
 from pathlib import Path
@@ -16,11 +15,13 @@ import numpy as np
 import pytensor
 import pytensor.tensor as pt
 from pairs import compare, median_with_interval, time_block
-from processes import daemon
+from processes import end, scratch, start_daemon
 from pytensor.compile.debug.monitormode import MonitorMode
 from pytensor.compile.debug.nanguardmode import NanGuardMode
 
 import tracer
+
+UNTRACED = ("plain", "recording")
 
 
 def training_step(size: int, mode: Any = None) -> Any:
@@ -63,7 +64,7 @@ def calling(endpoint: str, recording: Any, size: int, pairs: int) -> None:
         "checked": partial(traced, endpoint, lambda: tracer.set_checked_mode(True)),
     }
     for label, mode in modes.items():
-        print(f"  {label:14} {compare(step, mode, pairs, steps if size > 8 or 'l' not in label else steps // 10)}")
+        print(f"  {label:14} {compare(step, mode, pairs, steps if size > 8 or label in UNTRACED else steps // 10)}")
 
     def abs_sums(graph: Any, at: int, node: Any, thunk: Any) -> None:
         [np.abs(cell[0]).sum() for cell in thunk.outputs]
@@ -99,7 +100,9 @@ def main() -> None:
     parser.add_argument("--pairs", type=int, default=15)
     parser.add_argument("--runs", type=int, default=1000)
     args = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder), daemon(Path(folder, "traces")) as endpoint:
+    with scratch() as folder, contextlib.chdir(folder), contextlib.ExitStack() as stack:
+        daemon, endpoint = start_daemon(folder / "traces")
+        stack.callback(end, daemon)
         recording = partial(traced, endpoint, lambda: tracer.set_graph_recording(True))
         training_step(8)()
         compiling(recording, args.pairs)

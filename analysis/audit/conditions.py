@@ -50,6 +50,6 @@ def _value(part: Expression) -> float | None:
     if part["op"] in ("dimshuffle", "alloc") and part.get("inputs"):
         return _value(part["inputs"][0])
     try:
-        return float({"True": 1, "False": 0}.get(part["value"], part["value"]))
-    except (KeyError, TypeError, ValueError):
+        return float(str(part["value"]).replace("True", "1").replace("False", "0"))
+    except (KeyError, ValueError):
         return None

@@ -20,7 +20,7 @@ from tracer.core.settings import STATISTICS, TENSORS
 
 
 class NumpyAdapter(Adapter):
-    tensors = (np.ndarray, np.generic)
+    tensors: tuple[type, ...] = (np.ndarray, np.generic)
 
     def __init__(self, recorder: Recorder, checks: Checks) -> None:
         self._recorder = recorder

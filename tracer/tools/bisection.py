@@ -34,7 +34,7 @@ def _search(trial: Callable[[Callable[[str], bool]], Trial]) -> list[str]:
         say(f"rewrites are not to blame: is_right() is false with all of them off{kept}.")
         return []
     guilty: list[str] = []
-    rewriters = {}
+    rewriters: dict[str, object] = {}
     while not last.is_right:
         # In the order of firing, so that a rewrite that only prepares the ground comes before the guilty one.
         rewriters |= last.fired
@@ -49,7 +49,7 @@ def _search(trial: Callable[[Callable[[str], bool]], Trial]) -> list[str]:
         last = trial(lambda name: name not in guilty)
     for name in list(guilty):
         others = set(guilty) - {name}
-        if trial(lambda name, others=others: name not in others).is_right:  # type: ignore[misc]
+        if trial(lambda name, others=others: name not in others).is_right:
             guilty.remove(name)
     if not guilty:
         raise RuntimeError("is_right() gave two answers for the same rewrites: make it deterministic")

@@ -58,7 +58,8 @@ class Origins:
             return min(causes, key=lambda origin: origin.birth)._replace(is_log_zero=is_log_zero)
         return Origin(next(_births), self._accuse(value, task, call, inputs), is_log_zero)
 
-    def among(self, values: Sequence[Any], origin: Origin | None) -> list[Origin | None]:
+    @staticmethod
+    def among(values: Sequence[Any], origin: Origin | None) -> list[Origin | None]:
         return [origin if origin and worst_in(value) else None for value in values]
 
     def report(self, name: str, outputs: list[Any], known: Sequence[Origin | None], updates: dict[int, str]) -> None:

@@ -3,14 +3,14 @@
 import copy
 from collections.abc import Callable
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypeAlias
 
 import pytensor
 
 if int(pytensor.__version__.split(".")[0]) < 3:
     raise ImportError(f"nodetrace needs PyTensor 3 or newer, and this is {pytensor.__version__}")
 
-from pytensor.compile.builders import OpFromGraph
+from pytensor.compile.builders import OpFromGraph as OpFromGraph
 from pytensor.compile.executor import Function as Function
 from pytensor.compile.maker import FunctionMaker as FunctionMaker
 from pytensor.graph.op import HasInnerGraph
@@ -24,7 +24,9 @@ GRADIENT_OF_NODE = "access_term_cache", "node"
 """The function in it that differentiates one node, and its variable for that node."""
 getattr(*GRADIENT)
 
-Apply = Variable = Graph = Any
+Apply: TypeAlias = Any
+Variable: TypeAlias = Any
+Graph: TypeAlias = Any
 
 
 def inner_graph(op: Any) -> Graph | None:

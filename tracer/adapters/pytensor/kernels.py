@@ -53,7 +53,7 @@ class NumbaKernel:
         self._given = [at for at, variable in enumerate(inputs) if not isinstance(variable, Constant)]
         outputs = Apply(node.op, inputs, [variable.type() for variable in node.outputs]).outputs
         graph = FunctionGraph([inputs[at] for at in self._given], outputs, clone=False)
-        self._function = NumbaLinker().accept(graph).make_thunk()[0].jit_fn  # type: ignore[attr-defined]
+        self._function = NumbaLinker().accept(graph).make_thunk()[0].jit_fn
         # Numba returns scalars as Python's numbers, which would widen in the next node.
         self._scalars = [
             (at, isinstance(variable.type, ScalarType), np.dtype(variable.type.dtype))

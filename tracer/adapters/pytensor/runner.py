@@ -135,9 +135,7 @@ class Runner:
             # The loop's buffers hide which input comes from where, so a bad one has the first origin so far.
             first = min(filter(None, found), key=lambda origin: origin.birth, default=None) if found else None
             try:
-                outputs, origins = self._graph(
-                    plan, iteration, inputs, self._origins and self._origins.among(inputs, first)
-                )
+                outputs, origins = self._graph(plan, iteration, inputs, Origins.among(inputs, first))
             finally:
                 if iteration:
                     self._exit(iteration, None, perf_counter_ns())

@@ -136,7 +136,7 @@ def _leaves(rewriter: Any, names: list[str]) -> Iterator[tuple[Any, list[str]]]:
         yield from _leaves(part, names)
 
 
-def _subclasses(cls: type) -> list[type]:
+def _subclasses(cls: Any) -> list[type]:
     return [found for child in cls.__subclasses__() for found in (child, *_subclasses(child))]
 
 
