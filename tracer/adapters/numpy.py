@@ -31,9 +31,9 @@ class NumpyAdapter(Adapter):
         array, level = np.asarray(tensor), call.step.level
         packed = None
         if level >= STATISTICS:
-            if self.to_array(array) is None:
+            if array.dtype.kind not in "fiub" and self.to_array(array) is None:
                 self._recorder.skip("non-numeric")
-            elif (gaps := self._gaps_of(tensor)) is not None:
+            elif (tensor is not array or self._recorder.gaps.marks) and (gaps := self._gaps_of(tensor)) is not None:
                 packed = measure_outside(array, gaps)
             else:
                 packed = statistics.measure_array(array)
@@ -44,7 +44,7 @@ class NumpyAdapter(Adapter):
         return np.asarray(tensor) if np.can_cast(tensor.dtype, np.clongdouble) else None
 
     def form(self, tensor: Any) -> Form:
-        return tensor.shape, tensor.dtype.name, "cpu"
+        return tensor.shape, statistics.dtype_facts(tensor.dtype)[0], "cpu"
 
     def copy(self, tensor: Any) -> Any:
         return tensor.copy()

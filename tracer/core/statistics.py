@@ -1,5 +1,6 @@
 """Reads a tensor's memory, for any framework: through the C kernel where it was built, else through its twin."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -74,16 +75,22 @@ except ImportError:
     measure, classify, KERNEL = measure_with_twin, classify_with_twin, "numpy"
 
 
+@functools.cache
+def dtype_facts(dtype: np.dtype[Any]) -> tuple[str, int | None]:
+    """Its name, which NumPy works out anew each time, and the kernel's code for it."""
+    return dtype.name, DTYPE_CODES.get(dtype.name) if dtype.isnative else None
+
+
 def measure_array(array: NDArray[Any], divisor: float = 1.0) -> bytes:
-    code = DTYPE_CODES.get(array.dtype.name)
-    regular = array.dtype.isnative and all(stride >= 0 and stride % array.itemsize == 0 for stride in array.strides)
-    if code is None or not regular:
-        return twin.measure(array, divisor)
-    strides = tuple(stride // array.itemsize for stride in array.strides)
-    return measure(array.__array_interface__["data"][0], code, array.shape, strides, divisor)
+    code, strides = dtype_facts(array.dtype)[1], None
+    if not array.flags.c_contiguous:
+        is_regular = all(stride >= 0 and stride % array.itemsize == 0 for stride in array.strides)
+        code, strides = code if is_regular else None, tuple(stride // array.itemsize for stride in array.strides)
+    return twin.measure(array, divisor) if code is None else measure(array.ctypes.data, code, array.shape, strides, divisor)
 
 
 def classify_array(array: NDArray[Any]) -> int:
-    if array.dtype.char not in "fd" or not array.flags.c_contiguous or not array.dtype.isnative:
+    code = dtype_facts(array.dtype)[1]
+    if code is None or array.dtype.kind != "f" or not array.flags.c_contiguous:
         return twin.classify(array)
-    return classify(array.__array_interface__["data"][0], 0 if array.itemsize == 4 else 3, array.shape, None)
+    return classify(array.ctypes.data, code, array.shape, None)

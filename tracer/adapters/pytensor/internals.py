@@ -59,7 +59,7 @@ def forget_inner_function(op: Any) -> None:
 
 
 def forget_evaluations(variable: Variable) -> None:
-    vars(variable).pop("_fn_cache", None)
+    variable.__dict__.pop("_fn_cache", None)
 
 
 def scan_around(node: Apply, graph: Graph, iterate: Callable[[list[Any]], list[Any]]) -> Callable[..., list[Any]]:

@@ -3,6 +3,7 @@
 It is kept in the node's tag, which PyTensor copies to clones. A pickle of it needs none of our code.
 """
 
+import functools
 import sys
 from collections.abc import Iterable
 from typing import Any
@@ -66,8 +67,12 @@ def mark_as_gradient(node: Apply) -> None:
 def _from_trace(node: Apply) -> Lineage:
     """PyTensor notes the stack where each variable was made. That serves graphs from before we were armed too."""
     stacks = getattr(node.outputs[0].tag, "trace", None) if node.outputs else None
-    frames = list(reversed(stacks[0])) if stacks else []
+    is_backward, place = _read_stack(tuple(stacks[0])) if stacks else (False, None)
+    return is_backward, ((*place, words.op_name(node.op)),) if place else (), frozenset()
+
+
+@functools.lru_cache(4096)
+def _read_stack(frames: tuple[Any, ...]) -> tuple[bool, tuple[str, int] | None]:
     own = [frame for frame in frames if not source.is_library(frame[0])]
     written = [frame for frame in own if not any(part in frame[0] for part in _FRAMEWORKS)] or own
-    is_backward = any(frame[2] == internals.GRADIENT_OF_NODE[0] for frame in frames)
-    return is_backward, tuple((frame[0], frame[1], words.op_name(node.op)) for frame in written[:1]), frozenset()
+    return any(frame[2] == internals.GRADIENT_OF_NODE[0] for frame in frames), written[-1][:2] if written else None

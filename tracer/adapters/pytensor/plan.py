@@ -30,9 +30,8 @@ class Task:
     sites: dict[Node, Site] = field(default_factory=dict)
     """By the node that it runs in."""
 
-    @property
-    def line(self) -> tuple[str | None, int | None]:
-        return self.lines[0][:2] if self.lines else (None, None)
+    def __post_init__(self) -> None:
+        self.line: tuple[str | None, int | None] = self.lines[0][:2] if self.lines else (None, None)
 
 
 class Plan:

@@ -97,7 +97,7 @@ def _listing(graph: Graph, linker: Any, parent: str, outer: lineage.Lineage, lis
         own = is_backward or outer[0], lines or outer[1], events
         inner = linker and internals.linked_inner_graph(node.op, linker)
         if (inner := inner or (internals.inner_graph(node.op), None))[0] is not None:
-            yield from _listing(*inner, f"{parent}/{label}", own, listed)
+            yield from _listing(inner[0], inner[1], f"{parent}/{label}", own, listed)
         facts = dict(signature=words.signature(node.op), inputs=[places[v] for v in node.inputs], rewrites=events)
         facts |= dict(phase="backward" if own[0] else "forward", lines=list({f"{f}:{n}": 0 for f, n, _ in own[1]}))
         yield row(

@@ -1,5 +1,6 @@
 """Names and plain descriptions of PyTensor's ops, types and constants."""
 
+import functools
 import re
 from collections import Counter
 from collections.abc import Iterable
@@ -20,8 +21,12 @@ def op_name(op: Any) -> str:
     """Such as `log`, `sum` or `advanced_subtensor`. An elementwise op is its scalar op."""
     if type(op).__name__ in ("Elemwise", "Blockwise"):
         op = getattr(op, "scalar_op", None) or op.core_op
-    name = type(op).__name__.strip("_")
-    return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower().replace("dim_shuffle", "dimshuffle")
+    return _spelled(type(op).__name__)
+
+
+@functools.cache
+def _spelled(class_name: str) -> str:
+    return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", class_name.strip("_")).lower().replace("dim_shuffle", "dimshuffle")
 
 
 def signature(op: Any) -> str:
