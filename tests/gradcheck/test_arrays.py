@@ -74,6 +74,11 @@ FORMS = {
     "a ufunc": lambda k: (np.sin, [X], np.cos if k == 1 else np.sin),
     "a float": lambda k: (lambda t: t**3, [1.5], lambda t: k * 3 * t**2),
     "a list of floats": lambda k: (lambda p: p[0] * p[1], [[2.0, 3.0]], lambda p: [p[1], k * p[0]]),
+    "an array for a list": lambda k: (lambda p: p[0] * p[1], [[2.0, 3.0]], lambda p: np.array([p[1], k * p[0]])),
+    "an array for a list of one": lambda k: (lambda p: p[0] ** 2, [[2.0]], lambda p: np.array([k * 2 * p[0]])),
+    "an array for two floats": lambda k: (lambda a, b: a * b, [2.0, 3.0], lambda a, b: np.array([b, k * a])),
+    "None in a dataclass": lambda k: (lambda p: p.a @ p.b, [Point(X, Y)], lambda p: Point(None, k * p.a)),
+    "a dict for a dataclass": lambda k: (lambda p: p.a @ p.b, [Point(X, Y)], lambda p: dict(b=k * p.a, a=p.b)),
     "the first input only": lambda k: (np.dot, [X, Y], lambda x, y: k * y),
     "None for an input": lambda k: (np.dot, [X, Y], lambda x, y: (None, k * x)),
     "one array twice": lambda k: (np.dot, [X, X], lambda x, y: (y, k * x)),
@@ -99,6 +104,28 @@ def test_the_forms_of_inputs_and_gradients(form, factor):
     report = tracer.gradcheck(function, *inputs, grad=grad)
     assert report.ok is (factor == 1), report
     assert repr(inputs) == before
+
+
+def test_a_pass_says_which_inputs_it_left_out():
+    report = tracer.gradcheck(dense, *dense_inputs(), grad=lambda x, w, b, u: dense_backward(x, w, b, u)[:2])
+    assert report.ok and str(report).endswith("\nnot checked, since grad gave no gradient: input 2")
+
+
+def test_a_misspelt_key_is_not_skipped():
+    with pytest.raises(ValueError, match=r"the keys \['db'\], which the input lacks, and nothing for \['b'\]"):
+        tracer.gradcheck(lambda p: p["a"] @ p["b"], dict(a=X, b=Y), grad=lambda p: dict(a=p["b"], db=0 * Y))
+
+
+def test_a_function_that_also_returns_its_gradient_or_a_cache():
+    report = tracer.gradcheck(lambda x: (x @ x, 2 * x), X, grad=lambda x: 2 * x)
+    assert report.ok is False and "the sum of all 2 outputs" in str(report)
+    with pytest.raises(ValueError, match="last argument is a tuple of gradients"):
+        tracer.gradcheck(lambda x: (np.sin(x), (x, x)), X, grad=lambda x, u: u * np.cos(x))
+
+
+def test_integers_alone():
+    with pytest.raises(ValueError, match="no input is a float"):
+        tracer.gradcheck(np.square, np.arange(3), grad=lambda x: 2 * x)
 
 
 def test_a_gradient_of_the_wrong_shape():
@@ -155,7 +182,7 @@ def test_an_output_that_is_nan_where_the_reference_s_is_not():
     [
         ([X], dict(), TypeError, "give gradcheck.. the gradient as grad="),
         ([X], dict(grad=X), TypeError, "a function as grad, not ndarray"),
-        ([X], dict(grad=lambda: 0), TypeError, "must take the 1 inputs"),
+        ([X], dict(grad=lambda: 0), TypeError, "must take the 1 input,"),
         ([X], dict(grad=lambda x: None), ValueError, "nothing to check"),
         ([X], dict(grad=lambda x: "cos"), TypeError, "arrays of numbers, not str"),
         ([X], dict(grad=lambda x: (x, x)), ValueError, "2 gradients for 1 floating inputs"),

@@ -331,6 +331,73 @@ def test_a_target_needs_no_gradient():
     assert tracer.gradcheck(lambda x, target: x - target.detach(), x.requires_grad_(), target).ok
 
 
+def test_says_how_to_leave_out_a_target():
+    x, target, hint = torch.rand(4), torch.tensor([0.0, 1, 1, 0]), "call requires_grad_() on the others"
+    assert hint in str(tracer.gradcheck(nn.BCELoss(), x, target))
+    assert hint in str(tracer.gradcheck(lambda x, target: x - target.detach(), x, target))
+    assert hint not in str(tracer.gradcheck(lambda x, y: x * x.detach() + y, x, target))
+    assert tracer.gradcheck(nn.BCELoss(), x.requires_grad_(), target).ok
+
+
+@both
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_an_embedding_s_padding_row_needs_no_gradient(is_tied, dtype):
+    model = nn.Sequential(nn.Embedding(6, 4, padding_idx=-2), nn.Tanh(), nn.Linear(4, 6)).to(dtype)
+    if is_tied:
+        model[2].weight = model[0].weight
+    tokens = torch.tensor([[1, 2, 4, 4]])
+    assert tracer.gradcheck(model, tokens).ok
+    assert tracer.gradcheck(lambda tokens: model(tokens).sum(), tokens).ok
+    model[0].scale_grad_by_freq = True
+    assert tracer.gradcheck(model, torch.tensor([[1, 1, 2, 4]])).node == "Sequential.0"
+
+
+@both
+def test_no_gradient_is_sent_to_a_masked_output(dtype):
+    x, mask = torch.randn(4, 4, dtype=dtype), torch.eye(4, dtype=torch.bool)
+
+    def log_policy(x):
+        return x.masked_fill(mask, -torch.inf).log_softmax(-1)
+
+    assert tracer.gradcheck(log_policy, x).ok
+    assert tracer.gradcheck(log_policy, x, reference=lambda x: log_policy(x).masked_fill(mask, -torch.inf)).ok
+    assert tracer.gradcheck(lambda x: log_policy(x + 0.01 * x.detach()), x).ok is False
+
+
+def test_a_pole_is_no_masked_output():
+    report = tracer.gradcheck(torch.log, torch.tensor([0.0, 1.0]))
+    assert report.ok is None and "the edge of the function's domain" in str(report), report
+
+
+@pytest.mark.parametrize("has_reference", [False, True])
+@pytest.mark.parametrize(
+    ("backward", "around"),
+    [
+        (lambda x, u: u.mul_(2), lambda f, x: f(x) + x),
+        (lambda x, u: 2 * u.view(-1).view(u.shape), lambda f, x: f(x).T),
+        (lambda x, u: 2 * u.as_strided(u.shape, (3, 1)), lambda f, x: f(x).T),
+    ],
+    ids=["overwrites", "views", "assumes strides"],
+)
+def test_blames_a_function_that_needs_a_gradient_of_its_own(backward, around, has_reference):
+    def model(double):
+        innocent = with_backward(torch.sin, lambda x, u: u * x.cos())
+        return nn.Sequential(Apply(innocent), Apply(lambda x: around(double, x)))
+
+    reference = model(lambda x: 2 * x) if has_reference else None
+    report = tracer.gradcheck(model(with_backward(lambda x: 2 * x, backward)), torch.randn(4, 3), reference=reference)
+    assert report.node == "Sequential.1/Custom" and "a contiguous copy of the gradient" in str(report), report
+    assert "Sequential.0" not in str(report)
+
+
+def test_a_straight_through_estimator_is_the_last_suspect():
+    def model(factor):
+        sine = with_backward(torch.sin, lambda x, u: factor * u * x.cos())
+        return nn.Sequential(Apply(with_backward(torch.round, lambda x, u: u)), Apply(sine))
+
+    assert tracer.gradcheck(model(2), torch.randn(5), reference=model(1)).node == "Sequential.1/Custom"
+
+
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.float16, torch.bfloat16])
 def test_against_a_reference(dtype):
     x = torch.randn(20, 30).to(dtype)
@@ -369,6 +436,9 @@ def test_where_gradients_are_off():
         (lambda: tracer.gradcheck(torch.sin, torch.ones(2), reference=1), TypeError, "a function as reference"),
         (lambda: tracer.gradcheck(torch.sin, torch.ones(2), grad=torch.cos), TypeError, "grad= is for NumPy"),
         (lambda: tracer.gradcheck(torch.sin, torch.arange(2)), ValueError, "nothing to check"),
+        (lambda: tracer.gradcheck(Mix, torch.ones(2)), TypeError, "takes Mix.apply, not the class"),
+        (lambda: tracer.gradcheck(torch.mul, (torch.ones(2), torch.ones(2))), TypeError, "the tuple as one input"),
+        (lambda: tracer.gradcheck(lambda x: x.item(), torch.ones(1)), ValueError, "got float"),
         (lambda: tracer.gradcheck(torch.argmax, torch.ones(2)), ValueError, "argmax returned none"),
         (lambda: tracer.gradcheck(torch.sin, torch.ones(2, device="meta")), ValueError, "the meta device has none"),
         (lambda: tracer.gradcheck(nn.LazyLinear(2), torch.ones(2)), ValueError, "call the model once first"),

@@ -10,11 +10,20 @@ from tracer.core.leaves import leaves
 from tracer.tools.aside import Rewind, aside
 from tracer.tools.gradcheck import reference as references
 from tracer.tools.gradcheck import verdicts
-from tracer.tools.gradcheck.arrays import ArrayProblem, ShapeMismatch
+from tracer.tools.gradcheck.arrays import ONE_OUTPUT, ArrayProblem, ShapeMismatch
 from tracer.tools.gradcheck.report import Checked, Finding, Report, summarize
 
 
 def check(fn: Callable[..., Any], inputs: Sequence[Any], reference: Any, grad: Any) -> Report:
+    try:
+        return _check(fn, inputs, reference, grad)
+    except (TypeError, AttributeError) as error:
+        if len(inputs) == 1 and type(inputs[0]) is tuple:  # as `torch.autograd.gradcheck` takes them
+            error.add_note("gradcheck() passed the tuple as one input. For several, write gradcheck(fn, *inputs).")
+        raise
+
+
+def _check(fn: Callable[..., Any], inputs: Sequence[Any], reference: Any, grad: Any) -> Report:
     for role, given in dict(fn=fn, reference=reference, grad=grad).items():
         if not callable(given) and (given is not None or role == "fn"):
             raise TypeError(f"gradcheck() takes a function as {role}, not {type(given).__name__}")
@@ -34,20 +43,29 @@ def check(fn: Callable[..., Any], inputs: Sequence[Any], reference: Any, grad: A
         if grad is None and reference is None:
             raise TypeError("NumPy has no autograd: give gradcheck() the gradient as grad=, or give it tensors")
         witness = "finite differences" if reference is None else "the reference" + ", in its outputs" * (grad is None)
-        return summarize([Checked(name, _check_arrays(fn, inputs, reference, grad, rewind))], name, witness)
+        findings, notes = _check_arrays(fn, inputs, reference, grad, rewind)
+        return summarize([Checked(name, findings)], name, witness, notes)
 
 
-def _check_arrays(fn: Any, inputs: Sequence[Any], reference: Any, grad: Any, rewind: Rewind) -> list[Finding]:
+def _check_arrays(
+    fn: Any, inputs: Sequence[Any], reference: Any, grad: Any, rewind: Rewind
+) -> tuple[list[Finding], list[str]]:
+    """Also returns notes on how the call was understood."""
     if reference is not None:
         findings = references.compare_outputs(*(ArrayProblem(f, None, inputs, rewind) for f in (fn, reference)))
         if findings or grad is None:
-            return findings
+            return findings, []
     try:
         problem = ArrayProblem(reference or fn, grad, inputs, rewind)
     except ShapeMismatch as mismatch:
         name, wanted, found = mismatch.args
         hint = [("pattern", "a transpose")] * (found == wanted[::-1])
-        return [Finding(False, name, [("shape", f"{list(found)}, and the input's is {list(wanted)}"), *hint])]
+        return [Finding(False, name, [("shape", f"{list(found)}, and the input's is {list(wanted)}"), *hint])], []
     if not problem.variables:
         raise ValueError("gradcheck() has nothing to check: no input is a float, or grad returned None")
-    return verdicts.check(problem)
+    findings, notes = verdicts.check(problem), []
+    if findings and problem.summed > 1:
+        notes.append(f"grad was taken as the gradient of the sum of all {problem.summed} outputs. {ONE_OUTPUT}")
+    if not findings and problem.skipped:
+        notes.append(f"not checked, since grad gave no gradient: {', '.join(problem.skipped):.300}")
+    return findings, notes

@@ -12,6 +12,9 @@ from tracer.tools.gradcheck.report import Details
 Truth = Callable[[Array], float]
 """The true gradient's product with a direction."""
 
+NO_GRADIENT = "no gradient: it is None or 0. Is the input detached, or should it not require one?"
+FLAT = "the true gradient is 0: the output does not change with this input, as with rounding or a comparison"
+
 _DIRECTIONS = 6
 _SEARCHED_ELEMENTS = 1 << 22
 """Trying one element of the input costs two calls. This bounds the elements that those calls read and write."""
@@ -28,11 +31,12 @@ def explain_differences(flat: Flat, step: float, rtol: float) -> Details:
         return along(flat, upstream, toward, step)
 
     at, value = _worst(gradient, direction, truth, _SEARCHED_ELEMENTS // (direction.size + upstream.size))
-    return explain(flat, upstream, gradient, truth, at, f"finite differences give {value:.6g}")
+    return explain(flat, upstream, gradient, truth, at, f"finite differences give {value + 0.0:.6g}")
 
 
 def explain(flat: Flat, upstream: Array, gradient: Array, truth: Truth, at: int, expected: str) -> Details:
-    details = [("worst element", f"{element(flat.variables[0].array, at)}is {gradient[at]:.6g}, and {expected}")]
+    found = gradient[at] + 0.0  # never "-0"
+    details = [("worst element", f"{element(flat.variables[0].array, at)}is {found:.6g}, and {expected}")]
     pattern = _pattern(flat, upstream, gradient, truth, at)
     return details + [("pattern", pattern)] * bool(pattern)
 
@@ -79,7 +83,7 @@ def _pattern(flat: Flat, upstream: Array, gradient: Array, truth: Truth, at: int
     if bad := np.count_nonzero(~np.isfinite(gradient)):
         return f"NaN or Inf in {bad:,} of {gradient.size:,} elements, where the function is smooth"
     if not gradient.any():
-        return "no gradient: it is None or 0. Is the input detached, or should it not require one?"
+        return NO_GRADIENT
     if _ignores_upstream(flat, upstream):
         return "the backward pass ignores the gradient that it is given"
 
@@ -90,7 +94,7 @@ def _pattern(flat: Flat, upstream: Array, gradient: Array, truth: Truth, at: int
     found = products(gradient)
     slack = 0.05 * norm(found - true)
     if not true.any():
-        return "the true gradient is 0: the output does not change with this input, as with rounding or a comparison"
+        return FLAT
     factor = dot(found, true) / dot(true, true)
     if norm(found - factor * true) <= slack * min(1, abs(factor)):
         if abs(factor + 1) < 1e-3:

@@ -56,8 +56,8 @@ def along(flat: Flat, upstream: Array, direction: Array, step: float) -> float:
     return dot(change, upstream) / (2 * step)
 
 
-def derivative(flat: Flat, direction: Array, step: float) -> tuple[Array, Array, float]:
-    """`J v` from five points, each element's error, and the norm of the share that rounding the outputs has in it.
+def derivative(flat: Flat, direction: Array, step: float) -> tuple[Array, Array, float, Array]:
+    """`J v` from five points, each element's error, the norm of rounding's share in it, and the masked outputs.
 
     The third difference measures curvature and noise. The fourth sees a kink at the point itself, which every
     central difference passes over. The arithmetic is in place, to hold few arrays at a time.
@@ -65,6 +65,7 @@ def derivative(flat: Flat, direction: Array, step: float) -> tuple[Array, Array,
     slope = flat.at(direction, step).copy()
     y = flat.at(direction, -step)
     fourth = slope + y
+    masked = np.isinf(fourth)  # on both sides, as attention scores are, and unlike a pole
     slope -= y
     del y
     third = flat.at(direction, 2 * step).copy()
@@ -89,17 +90,17 @@ def derivative(flat: Flat, direction: Array, step: float) -> tuple[Array, Array,
     rounding = np.abs(y, out=fourth)
     rounding *= flat.eps / (2 * step)
     error += rounding
-    masked = np.isinf(y)  # as attention scores are: they have no gradient to check
+    masked &= np.isinf(y)
     slope[masked] = error[masked] = 0
     rounding[~np.isfinite(rounding)] = 0
-    return slope, error, norm(rounding)
+    return slope, error, norm(rounding), masked
 
 
 def measure(
     flat: Flat, direction: Array, step: float, seed: int, rtol: float, skipped: Array | bool = False
 ) -> tuple[Probe, Array]:
     """The numeric half of a probe, and its `u`, which is 0 at the outputs that it leaves out or that are `skipped`."""
-    slope, error, rounding = derivative(flat, direction, step)
+    slope, error, rounding, masked = derivative(flat, direction, step)
     unusable = ~(np.isfinite(slope) & np.isfinite(error))
     slope[unusable] = error[unusable] = 0
     probe = Probe(step, slope=norm(slope), roughness=norm(error), rounding=rounding, not_finite=int(unusable.sum()))
@@ -112,6 +113,7 @@ def measure(
     unusable |= skipped
     upstream = random_weights(slope.size, 2 * seed + 1)
     upstream[unusable] = 0
+    upstream[masked] = 0  # no loss can use them, and `log_softmax` would spread their gradient over the row
     if len(flat.output_parts) > 1:  # a small output counts as much as a large one, unless it is only noise
         sizes = [norm(slope[part]) + norm(error[part]) * SIGMAS / rtol for part in flat.output_parts]
         least = max(min(filter(None, sizes), default=0.0), 1e-12 * max(sizes))

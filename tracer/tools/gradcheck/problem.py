@@ -23,6 +23,8 @@ class Variable:
     """Never written to. Half precision comes as float32."""
     dtype: str
     is_parameter: bool = False
+    fixed_row: int | None = None
+    """A row that gets no gradient by design, and so is never moved: an embedding's `padding_idx`."""
 
     def __str__(self) -> str:
         return f"{self.name}, {self.dtype}{list(self.array.shape)}"
@@ -77,6 +79,9 @@ class Flat:
         for part, scale in zip(self.input_parts, self.scales, strict=True):
             direction[part] *= np.clip(np.abs(self.x[part]), scale, 1e30)
         direction[~np.isfinite(self.x)] = 0
+        for variable, share in zip(self.variables, split(direction, self._inputs), strict=True):
+            if variable.fixed_row is not None:
+                share[variable.fixed_row] = 0
         return direction
 
     @cached_property

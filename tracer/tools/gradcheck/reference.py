@@ -37,6 +37,7 @@ def compare_gradients(problem: Problem, reference: Problem) -> tuple[list[Findin
         flat, pair = Flat(problem, list(paired)), _Pair(reference, list(paired.values()))
         # Multiples of 1/64, which half precision holds exactly.
         upstream = np.round(random_weights(flat.output_size, 1) * 64) / 64
+        upstream[np.isinf(flat.at())] = 0  # no loss can use a masked output, so right versions may differ on it
         found, (wanted, rough) = flat.gradient(upstream).copy(), pair.read(lambda side: side.gradient(upstream))
         # A gradient that is 0 on paper is only rounding error, on the scale of the others.
         floor = flat.eps * norm(np.nan_to_num(wanted, posinf=0, neginf=0)) / np.sqrt(wanted.size or 1)

@@ -1,5 +1,6 @@
 """What `gradcheck` returns."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from tracer.checks.alarms import source_line
@@ -59,7 +60,9 @@ class Report:
         return "gradcheck: " + "\n".join(map(printable, self._lines))
 
 
-def summarize(results: list[Checked], name: str, witness: str = "finite differences") -> Report:
+def summarize(
+    results: list[Checked], name: str, witness: str = "finite differences", notes: Sequence[str] = ()
+) -> Report:
     """The last of `results` is the whole function, whose success makes up for a part without a verdict."""
     wrong, undecided = ([result for result in results if result.ok is ok] for ok in (False, None))
     ok = False if wrong else results[-1].ok
@@ -71,4 +74,4 @@ def summarize(results: list[Checked], name: str, witness: str = "finite differen
     if len(results) > 1:
         counts = {"right": len(results) - len(wrong) - len(undecided), "wrong": len(wrong), "undecided": len(undecided)}
         lines.append("nodes: " + ", ".join(f"{count:,} {name}" for name, count in counts.items() if count))
-    return Report(ok, wrong[0].node if wrong else None, lines)
+    return Report(ok, wrong[0].node if wrong else None, [*lines, *notes])

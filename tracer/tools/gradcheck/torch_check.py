@@ -12,35 +12,79 @@ import torch
 from tracer.tools.aside import Rewind
 from tracer.tools.gradcheck import reference as references
 from tracer.tools.gradcheck import verdicts
+from tracer.tools.gradcheck.patterns import FLAT, NO_GRADIENT
 from tracer.tools.gradcheck.report import Checked, Finding, Report, summarize
-from tracer.tools.gradcheck.torch_nodes import Capture, Node, intercepted
+from tracer.tools.gradcheck.torch_nodes import Capture, Node, intercepted, with_own_gradients
 from tracer.tools.gradcheck.torch_problem import BackwardFailed, Invocation, TorchProblem, can_vary, tensors_in
 from tracer.tools.stand_ins import eager_with_gradients
 
+_BORROWED = (
+    "it is right only with a contiguous copy of the gradient that it is given. "
+    "Does its backward pass overwrite that gradient, or assume its strides?"
+)
+_ALL_INPUTS = "All floating inputs were checked. To leave out a target or a mask, call requires_grad_() on the others."
+
 
 def check(name: str, fn: Callable[..., Any], inputs: Sequence[Any], reference: Any, rewind: Rewind) -> Report:
+    for given in (fn, reference):
+        if isinstance(given, type) and issubclass(given, torch.autograd.Function):
+            raise TypeError(f"gradcheck() takes {given.__name__}.apply, not the class {given.__name__}")
     with eager_with_gradients(), intercepted(), contextlib.ExitStack() as stack:
         capture = Capture(stack)
         *parts, root = _capture(capture, name, fn, inputs, rewind)
         problem = TorchProblem(root.call, rewind)
         if not problem.variables:
             raise ValueError(f"gradcheck() has nothing to check: {name} has no dense floating input, and no parameter")
-        functions = [node for node in parts if node.is_function]
+        functions = [node for node in parts if node.function_class]
         if reference is not None:
             trusted = _capture_reference(capture, reference, root.call, rewind)
             pair = [TorchProblem(call, rewind, all_outputs=True) for call in (root.call, trusted)]
-            whole = Checked(root.name, _guarded(_compare, *pair, problem))
+            compare = partial(_guarded, _compare, *pair, problem)
+            whole = Checked(root.name, compare())
             is_gradient_wrong = any(f.ok is False and f.what == "gradient" for f in whole.findings)
             culprits = [_check(node, rewind) for node in functions if is_gradient_wrong]
-            return summarize(
-                [*(result for result in culprits if result.ok is False), whole], root.name, "the reference"
-            )
+            culprits = [result for result in culprits if result.ok is False]
+            # A straight-through estimator differs from finite differences by design, so it is the last suspect.
+            culprits.sort(key=lambda result: _shows(result, FLAT))
+            if is_gradient_wrong and not culprits:
+                culprits = _borrowers(functions, compare)
+            return summarize([*culprits, whole], root.name, "the reference")
         results = [_check(node, rewind) for node in functions]
         if all(result.ok is not False for result in results):
-            whole = Checked(root.name, _guarded(verdicts.check, problem))
-            results += [] if whole.ok else _check_modules([node for node in parts if not node.is_function], rewind)
+            check_whole = partial(_guarded, verdicts.check, problem)
+            whole = Checked(root.name, check_whole())
+            if whole.ok is False and (culprits := _borrowers(functions, check_whole)):
+                return summarize([*culprits, whole], root.name)
+            results += [] if whole.ok else _check_modules([node for node in parts if not node.function_class], rewind)
             results += [whole] if all(result.ok is not False for result in results) else []
-        return summarize(results, root.name)
+        is_guessed = len(root.call.varied) > 1 and not any(tensor.requires_grad for tensor in tensors_in(inputs))
+        last = results[-1]
+        fails_on_some = 0 < sum(f.subject.startswith("input") for f in last.findings) < len(root.call.varied)
+        may_be_target = fails_on_some and last.node == root.name and (last.ok is None or _shows(last, NO_GRADIENT))
+        return summarize(results, root.name, notes=[_ALL_INPUTS] * (is_guessed and may_be_target))
+
+
+def _shows(result: Checked, pattern: str) -> bool:
+    return any(("pattern", pattern) in finding.details for finding in result.findings)
+
+
+def _borrowers(functions: list[Node], check_whole: Callable[[], list[Finding]]) -> list[Checked]:
+    """Functions that are right alone, and yet spoil the whole. Each class is blamed at its first call."""
+    firsts = {node.function_class: node for node in reversed(functions)}
+
+    def is_cured(classes: set[Any]) -> bool:
+        with with_own_gradients(classes), contextlib.suppress(Exception):  # a sparse gradient has no such copy
+            return not check_whole()
+        return False
+
+    needed = set(firsts)
+    if not needed or not is_cured(needed):
+        return []
+    for cls in firsts:
+        if len(needed) > 1 and is_cured(needed - {cls}):
+            needed.remove(cls)
+    blamed = [node for node in functions if node.function_class in needed and firsts[node.function_class] is node]
+    return [Checked(node.name, [Finding(False, "", [("pattern", _BORROWED)])], node.source) for node in blamed]
 
 
 def _capture(capture: Capture, name: str, fn: Any, inputs: Sequence[Any], rewind: Rewind) -> list[Node]:

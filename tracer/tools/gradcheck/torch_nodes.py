@@ -4,7 +4,7 @@ import contextlib
 import re
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -47,6 +47,23 @@ def intercepted(handler: Apply = lambda cls, apply, *args, **kwargs: apply(*args
             base.apply = before
 
 
+def with_own_gradients(classes: Collection[Any]) -> contextlib.AbstractContextManager[None]:
+    """The backward passes of these custom functions get contiguous copies of their gradients."""
+
+    def copies(gradients: Any) -> Any:
+        return tuple(g if g is None else g.clone(memory_format=torch.contiguous_format) for g in gradients)
+
+    def handler(cls: Any, apply: Apply, *args: Any, **kwargs: Any) -> Any:
+        result = apply(*args, **kwargs)
+        if cls in classes:
+            for graph_node in {output.grad_fn for output in tensors_in(result)}:
+                if graph_node is not None:
+                    graph_node.register_prehook(copies)
+        return result
+
+    return intercepted(handler)
+
+
 @dataclass(eq=False)
 class Node:
     name: str
@@ -54,7 +71,8 @@ class Node:
     call: Invocation
     source: tuple[str | None, int | None] = None, None
     model: Model | None = None
-    is_function: bool = False
+    function_class: Any = None
+    """None unless it is a custom function."""
     edges: list[tuple[internals.GraphNode, int]] = field(default_factory=list)
     """A function's outputs, in the autograd graph."""
     called: dict[str, Module] = field(default_factory=dict)
@@ -90,7 +108,8 @@ class Capture:
         finally:
             self._copies = {}
         if not any(map(is_floating, tensors_in(result))):
-            raise ValueError(f"gradcheck() needs floating outputs, and {name} returned none")
+            found = result.dtype if isinstance(result, Tensor) else type(result).__name__
+            raise ValueError(f"gradcheck() needs floating tensors as outputs, and {name} returned none: got {found}")
         nodes = self._nodes
         is_a_node = isinstance(call.function, Module) or owner is getattr(
             nodes and nodes[-1].call.function, "__self__", 0
@@ -171,7 +190,7 @@ class Capture:
         if not op and cls.__module__.startswith("torch."):
             return apply(*args, **kwargs)
         node = self._node(f"{self._top.name}/{op[1] if op else cls.__name__}", apply, args, kwargs, sys._getframe())
-        node.is_function = True
+        node.function_class = cls
         result = apply(*args, **kwargs)
         node.edges = _edges(result)
         self._keep(node, result)

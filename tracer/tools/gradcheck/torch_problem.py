@@ -84,8 +84,11 @@ class TorchProblem(Problem):
         ]
         named = [entry for entry in named if can_vary(entry[1])]
         self._tensors = [tensor for _, tensor, _ in named]
+        embeddings = [module for module in invocation.modules if isinstance(module, torch.nn.Embedding)]
+        padding = {id(e._parameters.get("weight")): e.padding_idx for e in embeddings if e.padding_idx is not None}
         self.variables = [
-            Variable(name, to_array(t), str(t.dtype).removeprefix("torch."), own) for name, t, own in named
+            Variable(name, to_array(t), str(t.dtype).removeprefix("torch."), own, padding.get(id(t)))
+            for name, t, own in named
         ]
 
     def outputs(self, moved: dict[int, Array], wide: bool) -> list[Array]:
