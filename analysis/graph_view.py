@@ -11,6 +11,14 @@ from tracer.protocol import globs
 _SHOWN_CALLS = 3
 
 
+def _resolved(graph: Graph, pattern: str) -> str:
+    """A ModuleList is never called and so is no node: its name stands for what it holds."""
+    for candidate in (pattern, f"{pattern}.*"):
+        if any(globs.matches(name, [candidate]) for name in graph.nodes):
+            return candidate
+    raise NotFound(f"{graph.title} has no node {pattern!r}. {near(pattern, graph.nodes)}")
+
+
 class View:
     def __init__(
         self,
@@ -21,9 +29,7 @@ class View:
         folds_calls: bool = True,
     ) -> None:
         """A node that is included brings its ancestors, and one that is excluded takes its children with it."""
-        for pattern in include:
-            if not any(globs.matches(name, [pattern]) for name in graph.nodes):
-                raise NotFound(f"{graph.title} has no node {pattern!r}. {near(pattern, graph.nodes)}")
+        include, exclude = ([_resolved(graph, pattern) for pattern in given] for given in (include, exclude))
         self.graph = graph
         self.shown: list[tuple[Node, int]] = []
         """Each node before its children, with its depth."""

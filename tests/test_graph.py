@@ -101,6 +101,20 @@ def test_depth_and_globs(graph):
     ]
 
 
+def test_the_name_of_a_module_list_stands_for_what_it_holds(graph):
+    class Stack(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.blocks, self.last = nn.ModuleList([nn.Tanh(), nn.Tanh()]), nn.ReLU()
+
+        def forward(self, x):
+            return self.last(self.blocks[1](self.blocks[0](x)))
+
+    file = saved(Stack())
+    assert names(graph(file, "Stack.blocks")) == ["Stack", "Stack.blocks.0", "Stack.blocks.1"]
+    assert names(graph(file, "--exclude", "Stack.blocks")) == ["Stack", "Stack.last"]
+
+
 def test_a_glob_alone_takes_the_latest_run(traced, graph):
     _, *store = traced(lambda: train(Net()))
     assert names(graph("*.act", *store)) == ["Net", "Net.act"]
@@ -183,6 +197,7 @@ def test_names_stay_text(graph):
         (["net.graph", "--node", "Net.akt"], "has no node 'Net.akt'.*Net.act"),
         (["net.graph", "--node", 492], "no node at position 492. Its last is at 7"),
         (["net.graph", "Net.encoder.*"], "has no node 'Net.encoder"),
+        (["net.graph", "--exclude", "fc"], "has no node 'fc'.*Net.fc"),
         (["net.graph", "--dot", "--json"], "cannot go together"),
         (["net.graph", "--depth", -1], "--depth"),
         (["net.graph", "--rank", 1], "--rank is for a run"),
@@ -242,7 +257,9 @@ def test_a_frozen_model_under_inference_mode_has_its_edges():
 def test_tied_weights_keywords_and_nested_outputs():
     model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
     model[1].weight = model[0].weight
-    assert len(analysis.load_graph(saved(model)).parameters) == 3
+    tied = analysis.load_graph(saved(model))
+    assert len(tied.parameters) == 3
+    assert tied.node("Sequential.0.weight").clients == ["Sequential.0", "Sequential.1"]
     state = torch.zeros(1, 3), torch.zeros(1, 3)
     found = analysis.load_graph(saved(nn.LSTM(4, 3), batch(), hx=state))
     assert [output.shape for output in found.node("LSTM").outputs] == [(5, 3), (1, 3), (1, 3)]
@@ -252,6 +269,20 @@ def test_a_part_of_a_model_and_a_compiled_one():
     whole = nn.Sequential(Net())
     assert f"{analysis.load_graph(saved(whole[0]))}\n" == TREE
     assert f"{analysis.load_graph(saved(torch.compile(Net(), backend='eager')))}\n" == TREE
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*")
+def test_a_torchscript_model_keeps_its_parameters():
+    model = Net()
+    found = analysis.load_graph(saved(torch.jit.trace(model, batch()))).parameters
+    assert {name.partition(".")[2]: array.tolist() for name, array in found.items()} == {
+        name: tensor.tolist() for name, tensor in model.named_parameters()
+    }
+
+
+def test_a_path_in_the_home_directory(monkeypatch):
+    monkeypatch.setenv("HOME", str(Path.cwd()))
+    assert f"{analysis.load_graph(saved(path='~/net.graph'))}\n" == TREE
 
 
 def test_ops_are_saved_if_they_are_nodes():
@@ -274,6 +305,7 @@ def test_a_failed_save_keeps_the_earlier_file():
         (lambda: saved(torch.sin), TypeError, "takes a model"),
         (lambda: saved(Net), TypeError, "takes a model"),
         (lambda: saved(path="nowhere/net.graph"), ValueError, "a directory that exists"),
+        (lambda: tracer.save_graph(Net(), batch(), "net.graph"), TypeError, "path before the inputs"),
         (lambda: saved(path="."), ValueError, "the path of a file"),
         (lambda: saved(nn.LazyLinear(2)), ValueError, "call the model once first"),
     ],

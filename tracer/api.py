@@ -211,6 +211,8 @@ def save_graph(model: Any, path: str | os.PathLike[str], *inputs: Any, **keyword
     """Calls `model` once, and saves its graph, shapes and parameters in one file, for `analysis.load_graph`."""
     if not hasattr(model, "named_modules") or isinstance(model, type):
         raise TypeError(f"save_graph() takes a model, such as an nn.Module, not {type(model).__name__}")
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"save_graph() takes the file's path before the inputs, and it got {type(path).__name__}")
     from tracer.tools.saving import save
 
     save(model, Path(path), inputs, keywords, _settings({}).nodes)

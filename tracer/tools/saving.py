@@ -19,6 +19,7 @@ from tracer.tools.structures import replaced
 
 
 def save(model: Module, path: Path, args: Any, kwargs: Any, nodes: str) -> None:
+    path = path.expanduser()
     if path.is_dir() or not path.parent.is_dir():
         raise ValueError(f"save_graph() needs the path of a file in a directory that exists, not {str(path)!r}")
     root = owners.unwrapped(model)
@@ -37,7 +38,11 @@ def save(model: Module, path: Path, args: Any, kwargs: Any, nodes: str) -> None:
         recorder.add("torch", adapter)
         root(*args, **kwargs)
         (traced,) = [found for found in adapter.modules.models.alive() if found.ref() is root]
-    graph_file.write(path, recorder.rows.take("nodes"), recorder.rows.take("shapes"), _tensors(traced))
+    found, first_names = _tensors(traced)
+    rows = recorder.rows.take("nodes")
+    for row in rows:  # a tied parameter is a node only under its first name
+        row["inputs"] = list(dict.fromkeys(first_names.get(name, name) for name in row["inputs"]))
+    graph_file.write(path, rows, recorder.rows.take("shapes"), found)
 
 
 def _stand_in(tensor: torch.Tensor) -> torch.Tensor:
@@ -50,15 +55,17 @@ def _input(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().clone().requires_grad_(tensor.requires_grad).clone()
 
 
-def _tensors(model: Model) -> graph_file.Tensors:
-    """Under their nodes' names. A tensor that two modules share has the first of its names."""
+def _tensors(model: Model) -> tuple[graph_file.Tensors, dict[str, str]]:
+    """Under their nodes' names, and each name's first: a tensor that two modules share has only that one."""
     found: graph_file.Tensors = dict(parameter={}, buffer={})
-    seen: set[int] = set()
-    for member in model.members.values():
-        module: Any = member.ref()
+    seen: dict[int, str] = {}
+    first_names: dict[str, str] = {}
+    owned: list[tuple[Any, str, bool]] = [(member.ref(), member.site.name, False) for member in model.members.values()]
+    # The parts of a TorchScript module are no members, and yet they hold tensors.
+    for module, prefix, recurse in (*owned, (model.ref(), model.name, True)):
         for kind, named in dict(parameter=module.named_parameters, buffer=module.named_buffers).items():
-            for name, tensor in named(member.site.name, recurse=False):
+            for name, tensor in named(prefix, recurse=recurse, remove_duplicate=False):
                 if id(tensor) not in seen and (array := tensors.array_of(tensor)) is not None:
-                    seen.add(id(tensor))
                     found[kind][name] = array
-    return found
+                first_names[name] = seen.setdefault(id(tensor), name)
+    return found, first_names
