@@ -62,7 +62,8 @@ def _tensors(model: Model) -> tuple[graph_file.Tensors, dict[str, str]]:
     first_names: dict[str, str] = {}
     owned: list[tuple[Any, str, bool]] = [(member.ref(), member.site.name, False) for member in model.members.values()]
     # The parts of a TorchScript module are no members, and yet they hold tensors.
-    for module, prefix, recurse in (*owned, (model.ref(), model.name, True)):
+    owned.append((model.ref(), model.name, True))
+    for module, prefix, recurse in owned:
         for kind, named in dict(parameter=module.named_parameters, buffer=module.named_buffers).items():
             for name, tensor in named(prefix, recurse=recurse, remove_duplicate=False):
                 if id(tensor) not in seen and (array := tensors.array_of(tensor)) is not None:
