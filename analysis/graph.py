@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from numbers import Integral
 from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
@@ -70,6 +71,10 @@ class Graph:
 
     def node(self, key: str | int) -> Node:
         """By its name or its position. Where steps differ, a position is that of the first node to have it."""
+        if not isinstance(key, str | Integral):
+            raise TypeError(f"a node is given by its name or its position, not {key!r:.100}")
+        if isinstance(key, str) and key.isdecimal() and key not in self.nodes:
+            key = int(key)
         if isinstance(key, str):
             if key not in self.nodes:
                 raise NotFound(f"{self.title} has no node {key!r}. {near(key, self.nodes)}")
@@ -80,8 +85,9 @@ class Graph:
         last = max((node.position or 0 for node in self.nodes.values()), default=0)
         raise NotFound(f"{self.title} has no node at position {key}. Its last is at {last}.")
 
-    def children(self, name: str | None) -> list[Node]:
+    def children(self, key: Node | str | int | None) -> list[Node]:
         """Of None, the outermost nodes."""
+        name = None if key is None else (key if isinstance(key, Node) else self.node(key)).name
         return self._children.get(name, [])
 
     def walk(self) -> Iterator[tuple[Node, int]]:

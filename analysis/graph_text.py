@@ -53,7 +53,7 @@ def node_lines(graph: Graph, node: Node) -> list[str]:
     facts += [("output", str(output)) for output in node.outputs]
     if node.file and node.line:
         facts += [("made at", f"{node.file}:{node.line}"), ("", code_at(node.file, node.line))]
-    children = [child.name for child in graph.children(node.name)]
+    children = [child.name for child in graph.children(node)]
     for label, names in (("input", node.inputs), ("client", node.clients), ("child", children)):
         for name in names[:_MAX_NEIGHBOURS]:
             other = graph.nodes.get(name)

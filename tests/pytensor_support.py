@@ -8,6 +8,7 @@ from packaging.version import Version
 from pytensor.graph import Apply, Op
 
 HAS_THE_REAL_BUGS = Version(pytensor.__version__) < Version("3.3.1")
+LOG_SQRT = "local_log_sqrt" if hasattr(pt.rewriting.math, "local_log_sqrt") else "local_log_sqrt_sqr"
 
 
 class Double(Op):

@@ -200,7 +200,7 @@ def test_names_stay_text(graph):
         (["net.graph", "--exclude", "fc"], "has no node 'fc'.*Net.fc"),
         (["net.graph", "--dot", "--json"], "cannot go together"),
         (["net.graph", "--depth", -1], "--depth"),
-        (["net.graph", "--rank", 1], "--rank is for a run"),
+        (["net.graph", "--rank", 1], "--rank, .* are for a run"),
         (["nowhere/net.graph"], "no file 'nowhere/net.graph', and there is no run"),
         (["other.graph"], "no file 'other.graph'"),
         ([__file__], "is not a file of tracer.save_graph"),

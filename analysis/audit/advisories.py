@@ -10,6 +10,7 @@ from typing import Any
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
 from analysis.errors import near
+from tracer.protocol.tables import RECORDED_PACKAGES
 
 SHIPPED = Path(__file__).with_name("advisories.toml")
 _MAX_BYTES = 4 << 20
@@ -66,6 +67,8 @@ def _advisory(table: Any, default_id: str) -> Advisory:
     _check(table, _KEYS)
     if missing := [key for key in ("package", "versions", "link") if not table.get(key)]:
         raise ValueError(f"{missing[0]} is missing")
+    if table["package"].lower() not in RECORDED_PACKAGES:
+        raise ValueError(f"package must be one of {', '.join(RECORDED_PACKAGES)}, not {table['package']!r}")
     if ("rewrite" in table) == ("op" in table):
         raise ValueError("give either rewrite or op")
     try:

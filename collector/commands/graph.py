@@ -76,6 +76,8 @@ def graph(
         )
         return
     view = View(found, depth, include, exclude or [], folds_calls=not (all or json or (recorded and recorded.nodes)))
+    if not view.shown:
+        raise ValueError("--include and --exclude leave no node to show")
     if json:
         print_json(dict(nodes=[graph_text.as_record(shown) for shown, _ in view.shown]))
     else:
@@ -104,7 +106,9 @@ def _open_run(name: str | None, dir: Path | None) -> "Run":
     except analysis.NotFound as error:
         if name is None:
             raise
-        raise analysis.NotFound(f"there is no file {name!r}, and {error}") from None
+        raise analysis.NotFound(
+            f"there is no file {name!r}, and {error} For a node, use --node or --include."
+        ) from None
 
 
 def _alarms_at(run: "Run", key: str, rank: int | None) -> list[dict[str, Any]]:

@@ -177,3 +177,12 @@ def test_a_filter_that_leaves_nothing_is_noted(finished):
     tracer.configure(include="fc")
     train(Net(), 2)
     assert "Names are like Net.head" in finished().notes().message.item()
+
+
+def test_a_tied_parameter_is_an_input_under_its_one_name(finished):
+    model = nn.Sequential(nn.Linear(4, 4, bias=False), nn.Linear(4, 4, bias=False))
+    model[1].weight = model[0].weight
+    train(model)
+    graph = finished().graph()
+    assert graph.node("Sequential.1").inputs == ["Sequential.0", "Sequential.0.weight"]
+    assert graph.children(graph.node("Sequential.0")) == [graph.node("0")]

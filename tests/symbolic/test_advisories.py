@@ -16,6 +16,7 @@ GOOD = '[[advisory]]\npackage = "pytensor"\nversions = ">=3"\nlink = "bug.md"\nr
         (GOOD.replace(">=3", "3 to 4"), "versions must be such as"),
         (GOOD.replace('">=3"', "3.1"), "versions must be a string, not 3.1"),
         (GOOD.replace('link = "bug.md"', ""), "link is missing"),
+        (GOOD.replace("pytensor", "theano"), "package must be one of"),
         (GOOD + 'op = "log"', "either rewrite or op"),
         (GOOD + 'when = [{ at = "x.y", ndim = 1 }]', "condition 1: at must be"),
         (GOOD + 'when = [{ at = "0" }]', "tests nothing"),

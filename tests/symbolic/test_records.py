@@ -11,7 +11,7 @@ import pytensor.tensor as pt
 import pytest
 from pytensor.graph import rewrite_graph
 from pytensor.graph.rewriting.basic import in2out, node_rewriter
-from pytensor_support import HAS_THE_REAL_BUGS, log_sqrt, scanned, sparse_sum
+from pytensor_support import HAS_THE_REAL_BUGS, LOG_SQRT, log_sqrt, scanned, sparse_sum
 from support import collector, plain, python, run_command, write_script
 
 import analysis
@@ -54,7 +54,7 @@ def test_a_record_is_written_at_the_first_call_only_and_beside_the_results(finis
     assert before[["position", "op"]].to_numpy().tolist() == [[0, "input"], [1, "sqrt"], [2, "log"]]
     assert [list(before[column].iloc[2]) for column in ("inputs", "outputs")] == [["1"], ["float64[?]"]]
     assert f"pytensor=={pytensor.__version__}" in graphs.versions[0] and graphs.linker[0] == "NumbaLinker"
-    event = rewrites[rewrites.rewrite == "local_log_sqrt"].iloc[0]
+    event = rewrites[rewrites.rewrite == LOG_SQRT].iloc[0]
     assert (event.old, event.scope) == ("log(sqrt(k))", "outer") and event.file.endswith("pytensor_support.py")
     assert (len(plain("graphs")), len(plain("rewrites"))) == (len(graphs), len(rewrites))
     assert analysis.open_run("traces").info.state == "finished"
@@ -69,7 +69,7 @@ def test_trajectories(finished):
         return collector("graph", run.id, "--dir", run.dir, *flags, **options)
 
     assert "f/sqrt" in graph("--stage", "before").stdout and "f/sqrt" not in graph("--stage", "after").stdout
-    assert "local_log_sqrt: log(sqrt(k)) -> mul(" in graph("--rewrites").stdout
+    assert f"{LOG_SQRT}: log(sqrt(k)) -> mul(" in graph("--rewrites").stdout
     position = run.graphs(nodes="f/composite").position.item()
     for flags in (["--stage", "after", "--node", position], ["--node", "f/composite"]):
         shown = graph(*flags).stdout
@@ -156,9 +156,9 @@ def test_what_was_not_recorded_is_unknown_and_a_pickle_or_a_copy_keeps_its_histo
 @pytest.mark.parametrize(
     ("lines", "verdict"),
     [
-        (['rewrite = "local_log_sqrt"'], "affected"),
-        (['rewrite = "local_log_sqrt"', 'when = [{ at = "0.0", ndim = 2 }]'], "clear"),
-        (['rewrite = "local_log_sqrt"', 'when = [{ at = "0.0", shape = [2] }]'], "possibly affected"),
+        ([f'rewrite = "{LOG_SQRT}"'], "affected"),
+        ([f'rewrite = "{LOG_SQRT}"', 'when = [{ at = "0.0", ndim = 2 }]'], "clear"),
+        ([f'rewrite = "{LOG_SQRT}"', 'when = [{ at = "0.0", shape = [2] }]'], "possibly affected"),
         (['op = "Sqrt"', "[[advisory.when]]", 'at = "0"', 'dtype = "float*"'], "affected"),
         (['op = "sqrt"', "[[advisory.when]]", 'dtype = "float32"'], "clear"),
     ],
@@ -175,7 +175,7 @@ def test_the_audit_needs_no_pytensor_and_outlives_pruning_but_not_damage(tmp_pat
     python("-m", "tracer", "--record", write_script(tmp_path, program))
     collector("prune", "--older-than", "0s")
     without = "import sys; sys.modules['pytensor'] = None; from collector.commands import main; main()"
-    flags = own(tmp_path, 'rewrite = "local_log_sqrt"')
+    flags = own(tmp_path, f'rewrite = "{LOG_SQRT}"')
     shown = run_command(sys.executable, "-c", without, "audit", ".", *flags, status=1).stdout
     assert "train.py:3  pt.log(pt.sqrt(k))" in shown and "function function, event" in shown
     shutil.rmtree("traces/rewrites")

@@ -86,7 +86,11 @@ def measure_array(array: NDArray[Any], divisor: float = 1.0) -> bytes:
     if not array.flags.c_contiguous:
         is_regular = all(stride >= 0 and stride % array.itemsize == 0 for stride in array.strides)
         code, strides = code if is_regular else None, tuple(stride // array.itemsize for stride in array.strides)
-    return twin.measure(array, divisor) if code is None else measure(array.ctypes.data, code, array.shape, strides, divisor)
+    return (
+        twin.measure(array, divisor)
+        if code is None
+        else measure(array.ctypes.data, code, array.shape, strides, divisor)
+    )
 
 
 def classify_array(array: NDArray[Any]) -> int:

@@ -8,6 +8,8 @@ from typing import Any
 FORMAT_VERSION = 1
 PHASES = ("forward", "backward")
 FORWARD, BACKWARD = range(2)
+RECORDED_PACKAGES = ("pytensor", "pymc", "numba", "numpy")
+"""Those whose versions a graph record has."""
 
 
 class Priority(enum.IntEnum):

@@ -38,11 +38,7 @@ def save(model: Module, path: Path, args: Any, kwargs: Any, nodes: str) -> None:
         recorder.add("torch", adapter)
         root(*args, **kwargs)
         (traced,) = [found for found in adapter.modules.models.alive() if found.ref() is root]
-    found, first_names = _tensors(traced)
-    rows = recorder.rows.take("nodes")
-    for row in rows:  # a tied parameter is a node only under its first name
-        row["inputs"] = list(dict.fromkeys(first_names.get(name, name) for name in row["inputs"]))
-    graph_file.write(path, rows, recorder.rows.take("shapes"), found)
+    graph_file.write(path, recorder.rows.take("nodes"), recorder.rows.take("shapes"), _tensors(traced))
 
 
 def _stand_in(tensor: torch.Tensor) -> torch.Tensor:
@@ -55,18 +51,17 @@ def _input(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().clone().requires_grad_(tensor.requires_grad).clone()
 
 
-def _tensors(model: Model) -> tuple[graph_file.Tensors, dict[str, str]]:
-    """Under their nodes' names, and each name's first: a tensor that two modules share has only that one."""
+def _tensors(model: Model) -> graph_file.Tensors:
+    """Under their nodes' names. A tensor that two modules share has the first of its names."""
     found: graph_file.Tensors = dict(parameter={}, buffer={})
-    seen: dict[int, str] = {}
-    first_names: dict[str, str] = {}
+    seen: set[int] = set()
     owned: list[tuple[Any, str, bool]] = [(member.ref(), member.site.name, False) for member in model.members.values()]
     # The parts of a TorchScript module are no members, and yet they hold tensors.
     owned.append((model.ref(), model.name, True))
     for module, prefix, recurse in owned:
         for kind, named in dict(parameter=module.named_parameters, buffer=module.named_buffers).items():
-            for name, tensor in named(prefix, recurse=recurse, remove_duplicate=False):
+            for name, tensor in named(prefix, recurse=recurse):
                 if id(tensor) not in seen and (array := tensors.array_of(tensor)) is not None:
                     found[kind][name] = array
-                first_names[name] = seen.setdefault(id(tensor), name)
-    return found, first_names
+                seen.add(id(tensor))
+    return found

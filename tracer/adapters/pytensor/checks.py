@@ -1,12 +1,16 @@
 """Checked mode for PyTensor: each value's origin goes along the graph's edges, to the outputs and the updates."""
 
+import copy
 import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from pytensor.compile.builders import OpFromGraph
+from pytensor.link.basic import PerformLinker
 
 from tracer.adapters.pytensor import words
+from tracer.adapters.pytensor.kernels import ThunkKernel
 from tracer.adapters.pytensor.plan import Task
 from tracer.checks import Checks, describing, origins
 from tracer.checks.alarms import MAX_EVIDENCE_BYTES, Alarm, Place, source_line
@@ -74,7 +78,9 @@ class Origins:
 
     def _accuse(self, value: Any, task: Task, call: Call, inputs: Any) -> Alarm:
         op, line = call.node.site.op, task.line
-        if part := _guilty_part(task.node.op, value, inputs):
+        if isinstance(task.node.op, OpFromGraph) and worst_in(value) not in task.guilty_parts:  # too slow to repeat
+            task.guilty_parts[worst_in(value)] = _guilty_inner_part(task.node.op.fgraph, worst_in(value), inputs)
+        if part := task.guilty_parts.get(worst_in(value)) or _guilty_part(task.node.op, value, inputs):
             op, line = part, next((written[:2] for written in task.lines if written[2] == part), line)
         phase = "backward" if task.is_backward else "forward"
         alarm = self._alarm(value, Place(call.node.name, None, op, *line, phase, call.position), "born")
@@ -106,6 +112,18 @@ class Origins:
             alarm.index, alarm.value = describing.first_bad_index(array), self._alarms.kept_value(array)
             alarm.details.append(("values", describing.ranges(array, alarm.index)))
         return alarm
+
+
+def _guilty_inner_part(graph: Any, worst: int, inputs: Any) -> str | None:
+    """For a fusion of elementwise ops with indexing or a reduction: runs its inner graph in Python."""
+    known = dict(zip(graph.inputs, map(copy.copy, inputs), strict=True))
+    for node in graph.toposort():
+        given = [known.get(v, getattr(v, "data", None)) for v in node.inputs]
+        with np.errstate(all="ignore"):
+            known.update(zip(node.outputs, ThunkKernel(node, PerformLinker())(*map(copy.copy, given)), strict=True))
+        for value in (known[output] for output in node.outputs if worst_in(known[output]) == worst):
+            return _guilty_part(node.op, value, given) or words.op_name(node.op)
+    return None
 
 
 def _guilty_part(op: Any, value: Any, inputs: Any) -> str | None:

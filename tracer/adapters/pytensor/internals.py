@@ -10,7 +10,7 @@ import pytensor
 if int(pytensor.__version__.split(".")[0]) < 3:
     raise ImportError(f"nodetrace needs PyTensor 3 or newer, and this is {pytensor.__version__}")
 
-from pytensor.compile.builders import OpFromGraph as OpFromGraph
+from pytensor.compile.builders import OpFromGraph
 from pytensor.compile.executor import Function as Function
 from pytensor.compile.maker import FunctionMaker as FunctionMaker
 from pytensor.graph.op import HasInnerGraph

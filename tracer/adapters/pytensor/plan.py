@@ -4,9 +4,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from pytensor.compile.builders import OpFromGraph
 from pytensor.graph.basic import Constant
-from pytensor.ifelse import IfElse
 from pytensor.link.vm import VMLinker
+from pytensor.scalar.basic import ScalarOp
 
 from tracer.adapters.pytensor import internals, kernels, lineage, words
 from tracer.adapters.pytensor.internals import Apply, Graph, Variable
@@ -26,6 +27,7 @@ class Task:
     kernel: Any = None
     inner: "Plan | None" = None
     is_prepared: bool = False
+    guilty_parts: dict[int, str | None] = field(default_factory=dict)
     frees: list[int] = field(default_factory=list)
     sites: dict[Node, Site] = field(default_factory=dict)
     """By the node that it runs in."""
@@ -54,11 +56,11 @@ class Plan:
                 task.inner = Plan(*inner, on_opaque, task)
                 continue
             task.kernel = kernels.kernel_for(node, linker)
-            if internals.inner_graph(node.op) is not None and not isinstance(node.op, internals.OpFromGraph):
+            if internals.inner_graph(node.op) is not None and not isinstance(node.op, OpFromGraph | ScalarOp):  # fused
                 on_opaque(words.signature(node.op))
         self.outputs = list(map(self._slot, graph.outputs))
         self.has_backward = any(task.is_backward for task in self.tasks)
-        self._is_lazy = isinstance(linker, VMLinker) and any(isinstance(t.node.op, IfElse) for t in self.tasks)
+        self._is_lazy = isinstance(linker, VMLinker) and any(map(_is_if_else, self.tasks))
         if not self._is_lazy:
             for slot, last_reader in {slot: task for task in self.tasks for slot in task.inputs}.items():
                 if slot in self.makers and slot not in self.outputs:
@@ -78,7 +80,7 @@ class Plan:
 
         while stack:
             task, needed = stack[-1], stack[-1].inputs
-            if isinstance(task.node.op, IfElse):
+            if _is_if_else(task):
                 half = 1 + len(task.outputs)
                 needed = needed[:1] if missing(needed[:1]) else needed[1:half] if values[needed[0]] else needed[half:]
             if task in done:
@@ -94,3 +96,7 @@ class Plan:
             self._slots[variable] = len(self.blank)
             self.blank.append(variable.data if isinstance(variable, Constant) else None)
         return self._slots[variable]
+
+
+def _is_if_else(task: Task) -> bool:
+    return type(task.node.op).__name__ == "IfElse"  # its module differs between versions

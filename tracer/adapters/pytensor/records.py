@@ -11,8 +11,7 @@ from tracer.adapters.pytensor import internals, lineage, words
 from tracer.adapters.pytensor.internals import Graph, Variable
 from tracer.adapters.pytensor.rewrites import Event, Tree
 from tracer.core.rows import Row
-
-_PACKAGES = ("pytensor", "pymc", "numba", "numpy")
+from tracer.protocol.tables import RECORDED_PACKAGES
 
 
 @dataclass
@@ -52,7 +51,9 @@ def _unnamed_rows(maker: Any, compilation: Compilation) -> tuple[list[Row], list
     earlier = set(compilation.events[: compilation.earlier])
     events = [event for event in dict.fromkeys(compilation.events) if not event.is_undone]
     numbers = {event: number for number, event in enumerate(events)}
-    versions = [f"{package}=={sys.modules[package].__version__}" for package in _PACKAGES if package in sys.modules]
+    versions = [
+        f"{package}=={sys.modules[package].__version__}" for package in RECORDED_PACKAGES if package in sys.modules
+    ]
     facts = dict(linker=type(maker.linker).__name__, versions=versions, events=len(events))
     graphs = [
         dict(row, **facts, stage=stage, position=position)

@@ -203,8 +203,15 @@ class ModuleHooks:
         names = [node.name for adapter, tensor in keywords for node in adapter.sources(producers, tensor)]
         if "/" not in call.node.site.name.removeprefix(call.scope.name):
             own = owners.unwrapped(module).named_parameters(recurse=False)
-            names += [f"{call.node.site.name}.{attribute}" for attribute, _ in own]
+            first = producers.get(call.scope) or producers.setdefault(call.scope, _parameter_names(call.scope))
+            names += [first.get(id(tensor), f"{call.node.site.name}.{attribute}") for attribute, tensor in own]
         call.facts["inputs"] = list(dict.fromkeys(call.facts["inputs"] + names))
+
+
+def _parameter_names(model: Model) -> dict[int, str]:
+    """A tied parameter is a node only under its first name."""
+    modules = [(member.site.name, module) for member in model.members.values() if (module := member.ref()) is not None]
+    return {id(p): name for at, module in modules[::-1] for name, p in module.named_parameters(at, recurse=False)}
 
 
 def _has_hooks_of_others() -> bool:
