@@ -27,7 +27,7 @@ def diff(a: Run, b: Run, rtol: float = 1e-5, *, atol: float = 0.0, ranks: tuple[
         ranks = rank_a, rank_b
     pairing = pair(a._source, b._source, ranks)
     first, growth = values.compare(pairing, rtol, atol)
-    only_a, only_b, changed = facts.structure(pairing)
+    only_a, only_b, shared, changed = facts.structure(pairing)
     suffixes = [f", rank {rank}" for rank in ranks] if ranks else ["", ""]
     return Diff(
         labels=(_label(a) + suffixes[0], _label(b) + suffixes[1]),
@@ -36,6 +36,7 @@ def diff(a: Run, b: Run, rtol: float = 1e-5, *, atol: float = 0.0, ranks: tuple[
         growth=growth,
         only_a=only_a,
         only_b=only_b,
+        shared=shared,
         changed=changed,
         slower=facts.slower(pairing),
         setup=facts.setup(pairing),

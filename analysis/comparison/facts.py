@@ -27,8 +27,8 @@ _TIMES = """
 """
 
 
-def structure(pairing: Pairing) -> tuple[list[str], list[str], pd.DataFrame]:
-    """The nodes of A alone and of B alone, and those whose op, shapes or dtypes differ."""
+def structure(pairing: Pairing) -> tuple[list[str], list[str], int, pd.DataFrame]:
+    """The nodes of A alone and of B alone, the number that both have, and those whose op, shapes or dtypes differ."""
     a, b = (
         source.sql(_NODES, dict(ranks=[pair[side] for pair in pairing.ranks])).set_index("node")
         for side, source in enumerate((pairing.a, pairing.b))
@@ -46,7 +46,7 @@ def structure(pairing: Pairing) -> tuple[list[str], list[str], pd.DataFrame]:
     order = {node: position for position, node in enumerate(a.index)}
     changes.sort(key=lambda change: (order.get(change[0], -1), change[1]))
     only_a, only_b = (list(own.index.difference(other.index, sort=False)) for own, other in ((a, b), (b, a)))
-    return only_a, only_b, pd.DataFrame(changes, columns=["node", "what", "a", "b"])
+    return only_a, only_b, len(a) - len(only_a), pd.DataFrame(changes, columns=["node", "what", "a", "b"])
 
 
 def slower(pairing: Pairing) -> pd.DataFrame:

@@ -47,9 +47,14 @@ class Diff:
     rtol: float
     first: Divergence | None
     growth: pd.DataFrame
-    """For each pair of steps: the tensors `compared`, those `differing`, the `largest` difference, and both losses."""
+    """For each pair of steps: the tensors `compared`, those `differing`, the `largest` difference, and both losses.
+
+    `parameters` and `parameters_differing` count the parameters' values among those tensors.
+    """
     only_a: list[str]
     only_b: list[str]
+    shared: int
+    """How many nodes both runs have."""
     changed: pd.DataFrame
     """Nodes whose op, shape or dtype differs."""
     slower: pd.DataFrame
@@ -60,6 +65,13 @@ class Diff:
     def differs(self) -> bool:
         """Whether the values or the graphs do. Times and set-up do not count."""
         return bool(self.first or self.only_a or self.only_b or len(self.changed))
+
+    @property
+    def advice(self) -> str:
+        """What to do if no tensors could be compared."""
+        if self.only_a and self.only_b and not self.shared:
+            return "The runs have no node name in common: tracer.watch(model, name) gives both models one name."
+        return "Record both runs at level 1000 to compare their nodes."
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
         """How the difference grows."""
@@ -90,13 +102,17 @@ class Diff:
     def _agreement(self) -> str:
         steps, tensors = self.growth.step.nunique(), self.growth.compared.sum()
         if tensors:
-            return f"no difference above rtol={self.rtol:g} in {tensors:,} tensors of {steps:,} steps"
+            with_tensors = self.growth.step[self.growth.compared > 0].nunique()
+            rest = f"; the other {steps - with_tensors:,} have no tensors to compare" * (steps > with_tensors)
+            return f"no difference above rtol={self.rtol:g} in {tensors:,} tensors of {with_tensors:,} steps{rest}"
         if self.growth.loss.notna().any() and self.growth.loss_b.notna().any():
-            return f"the losses of {steps:,} steps agree; record both runs at level 1000 to compare their nodes"
-        return "no values to compare: the runs share no step that both recorded at level 1000"
+            return f"the losses of {steps:,} steps agree. {self.advice}"
+        return f"no values to compare. {self.advice}"
 
     def _parting(self, first: Divergence) -> Iterator[str]:
-        place = f"step {first.step}" + f" (B's step {first.step_b})" * (first.step != first.step_b)
+        aliases = [f"B's step {first.step_b}"] * (first.step != first.step_b)
+        aliases += [f"training step {first.train_step}"] * (first.train_step not in (None, first.step))
+        place = f"step {first.step}" + f" ({', '.join(aliases)})" * bool(aliases)
         place += f", rank {first.rank}" * (self.growth["rank"].nunique() > 1)
         what = f"{first.phase}, {first.node}" if first.node else "the loss"
         yield f"first difference: {place}, {what}{f', output {first.output}' * (first.output > 0)}"
@@ -104,8 +120,13 @@ class Diff:
         yield f"  {first.evidence} {size}" if math.isfinite(first.difference) else f"  {first.evidence}"
         later = self.growth[(self.growth.step >= first.step) & (self.growth["rank"] == first.rank)]
         if (later := later[later.compared > 0]).empty:
-            yield "  Record both runs at level 1000 to see the node."
+            yield f"  {self.advice}"
             return
+        # Ranks differ in their batches by design; what matters there is whether they stay one model.
+        if len(moved := self.growth.step[self.growth.parameters_differing > 0]):
+            yield from [f"  The parameters first differ in step {moved.min()}."] * bool(moved.min() > first.step)
+        elif count := self.growth.step[self.growth.parameters > 0].nunique():
+            yield f"  The parameters' statistics agree in all {count:,} steps."
         yield from ("", f"  {'step':>8}  {'tensors that differ':>19}  {'largest':>8}  {'loss A':>10}  {'loss B':>10}")
         # Steps ever further apart, since a difference tends to grow by a factor in each.
         for row in later.iloc[sorted({round(len(later) ** (at / 6)) - 1 for at in range(7)})].to_dict("records"):

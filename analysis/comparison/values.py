@@ -10,20 +10,34 @@ from analysis import progress
 from analysis.comparison import tensors
 from analysis.comparison.pairing import Pairing
 from analysis.comparison.result import Divergence
+from analysis.source import Source
 
 _STRETCH_ROWS = 500_000
+_COUNTS = ["compared", "differing", "parameters", "parameters_differing"]
 
-# Several backward passes in one step leave several rows for a tensor, so rows are first added up.
-_SIDE = """
+_PAIRED = """
+    FROM {table} AS rows JOIN pairs ON (rows.step, rows.rank) = (pairs.step{side}, pairs.rank{side})
+    WHERE rows.step BETWEEN $low{side} AND $high{side}
+"""
+_AS_THEY_ARE = f"""
+    SELECT pair, node, phase, output, position, numel, nan_count AS nans, inf_count AS infs, fingerprint, abs_sum, mean,
+        rms, "min" AS low, "max" AS high {_PAIRED}
+"""
+# Several backward passes in one step leave several rows for a tensor. Adding them up costs more than all the rest.
+_ADDED_UP = f"""
     SELECT pair, node, phase, output, min(position) AS position, sum(numel) AS numel, sum(nan_count) AS nans,
         sum(inf_count) AS infs, sum(fingerprint) AS fingerprint, sum(abs_sum) AS abs_sum, avg(mean) AS mean,
-        max(rms) AS rms, min("min") AS low, max("max") AS high
-    FROM {table} AS rows JOIN pairs ON (rows.step, rows.rank) = (pairs.step{side}, pairs.rank{side})
-    WHERE rows.step BETWEEN $low{side} AND $high{side} GROUP BY ALL
+        max(rms) AS rms, min("min") AS low, max("max") AS high {_PAIRED} GROUP BY ALL
 """
-_DIFFERENCES = f"""
-    WITH gaps AS (
+_HAS_REPEATS = """
+    SELECT count(*) > count(DISTINCT hash(step, rank, node, phase, output)) AS found FROM values
+    WHERE step BETWEEN $low AND $high
+"""
+_IS_PARAMETER = "SELECT 1 FROM nodes WHERE kind = 'parameter' AND node = ?"
+_DIFFERENCES = """
+    WITH a AS MATERIALIZED ({a}), b AS MATERIALIZED ({b}), gaps AS (
         SELECT pair, node, phase, output, a.position, a.rms, b.rms AS rms_b,
+            phase = 'forward' AND node IN (SELECT node FROM nodes WHERE kind = 'parameter') AS is_parameter,
             CASE WHEN a.numel != b.numel THEN format('It has {{:,}} elements in A, and {{:,}} in B.', a.numel, b.numel)
                 WHEN (a.nans, a.infs) != (b.nans, b.infs) THEN format(
                     'It has {{:,}} NaN and {{:,}} Inf in A, and {{:,}} and {{:,}} in B.',
@@ -36,13 +50,15 @@ _DIFFERENCES = f"""
             CASE WHEN mismatch IS NOT NULL THEN 'inf'::DOUBLE WHEN size = 0 OR NOT isfinite(size) THEN 0
                 ELSE greatest(if(gap > $atol, gap / size, 0), if(peak_gap > $atol, peak_gap / peak, 0))
             END AS difference
-        FROM ({_SIDE.format(table='"values"', side="")}) AS a JOIN ({_SIDE.format(table="values_b", side="_b")}) AS b
-        USING (pair, node, phase, output)
+        FROM a JOIN b USING (pair, node, phase, output)
     )
     SELECT pair, count(*) AS compared, count(*) FILTER (difference > $rtol) AS differing, max(difference) AS largest,
+        count(*) FILTER (is_parameter) AS parameters,
+        count(*) FILTER (is_parameter AND difference > $rtol) AS parameters_differing,
         arg_min(
             {{'node': node, 'phase': phase, 'output': output, 'position': position, 'difference': difference,
-                'mismatch': mismatch, 'rms': rms, 'rms_b': rms_b, 'bulk': bulk_gap / size}},
+                'mismatch': mismatch, 'rms': rms, 'rms_b': rms_b, 'bulk': bulk_gap / size, 'gap': gap,
+                'peak_gap': peak_gap}},
             (position::BIGINT << 32) + output
         ) FILTER (difference > $rtol) AS first
     FROM gaps GROUP BY pair
@@ -52,13 +68,15 @@ _DIFFERENCES = f"""
 def compare(pairing: Pairing, rtol: float, atol: float) -> tuple[Divergence | None, pd.DataFrame]:
     """The first divergence, and a row for each pair of steps."""
     steps = pairing.steps.join(_statistics(pairing, rtol, atol))
-    steps = steps.fillna({"compared": 0, "differing": 0}).astype({"compared": int, "differing": int, "largest": float})
+    steps = steps.fillna(dict.fromkeys(_COUNTS, 0)).astype(dict.fromkeys(_COUNTS, int) | {"largest": float})
     found = [_divergence(row) for row in steps[steps.differing > 0].head(1).to_dict("records")]
     earlier = steps[steps.step <= found[0].step] if found else steps
     for exact in tensors.first_difference(pairing, earlier, rtol, atol):
         is_its_step = (steps.step == exact.step) & (steps["rank"] == exact.rank)
         steps.loc[is_its_step, "differing"] = steps.differing.clip(lower=1)
         steps.loc[is_its_step, "largest"] = steps.largest.clip(lower=exact.difference)
+        if exact.phase == "forward" and len(pairing.a.sql(_IS_PARAMETER, [exact.node])):
+            steps.loc[is_its_step, "parameters_differing"] = steps.parameters_differing.clip(lower=1)
         found.insert(0, exact)
     first = min(found, key=lambda at: (at.step, at.rank, at.position, at.output), default=None)
     is_close = np.isclose(steps.loss.astype(float), steps.loss_b.astype(float), rtol, atol, equal_nan=True)
@@ -70,7 +88,7 @@ def compare(pairing: Pairing, rtol: float, atol: float) -> tuple[Divergence | No
         elif row["step"] < first.step:
             remark = f" The loss parts earlier, in step {row['step']}, where no recorded node does."
             first = dataclasses.replace(first, evidence=first.evidence + remark)
-    columns = ["step", "step_b", "train_step", "rank", "compared", "differing", "largest", "loss", "loss_b"]
+    columns = ["step", "step_b", "train_step", "rank", *_COUNTS, "largest", "loss", "loss_b"]
     return first, steps[columns]
 
 
@@ -83,9 +101,15 @@ def _statistics(pairing: Pairing, rtol: float, atol: float) -> pd.DataFrame:
         part = pairs[start : start + length]
         bounds = dict(low=part.step.min(), high=part.step.max(), low_b=part.step_b.min(), high_b=part.step_b.max())
         parameters = {name: int(bound) for name, bound in bounds.items()} | dict(rtol=float(rtol), atol=float(atol))
-        parts.append(pairing.a.sql(_DIFFERENCES, parameters, beside=pairing.b, pairs=part))
-    nothing = pd.DataFrame(columns=["pair", "compared", "differing", "largest", "first"])
+        a = _rows_of(pairing.a, bounds["low"], bounds["high"]).format(table='"values"', side="")
+        b = _rows_of(pairing.b, bounds["low_b"], bounds["high_b"]).format(table="values_b", side="_b")
+        parts.append(pairing.a.sql(_DIFFERENCES.format(a=a, b=b), parameters, beside=pairing.b, pairs=part))
+    nothing = pd.DataFrame(columns=["pair", *_COUNTS, "largest", "first"])
     return pd.concat(parts or [nothing]).set_index("pair")
+
+
+def _rows_of(source: Source, low: int, high: int) -> str:
+    return _ADDED_UP if source.sql(_HAS_REPEATS, dict(low=int(low), high=int(high))).found[0] else _AS_THEY_ARE
 
 
 def _divergence(row: dict[Any, Any]) -> Divergence:
@@ -96,6 +120,12 @@ def _divergence(row: dict[Any, Any]) -> Divergence:
         evidence = "Its size and mean are equal, and its fingerprint is not: the elements are in another order."
     else:
         evidence = f"Its rms is {first['rms']:.7g} in A and {first['rms_b']:.7g} in B."
+        # Elements that move both ways leave the rms almost as it was, so it may not explain the difference.
+        gap = first["difference"] * max(first["rms"], first["rms_b"])
+        if abs(first["rms"] - first["rms_b"]) < gap / 2:
+            is_bulk = np.isclose(first["gap"], gap, 1e-6, 0)
+            apart = f"elements are about {gap:.2g}" if is_bulk else f"extremes are {first['peak_gap']:.2g}"
+            evidence = f"{evidence[:-1]}, but its {apart} apart."
         if first["difference"] > 0.01 and np.isclose(first["rms"], first["rms_b"], 1e-6, 0):
             evidence = "Its size is equal, and its mean and fingerprint are not: signs are flipped."
     return Divergence.at(

@@ -190,3 +190,55 @@ def test_nothing_to_compare(train, finished):
     for arguments, message in [((full, "traces"), "takes two runs"), ((full, full, -1), "rtol must be 0 or more")]:
         with pytest.raises((TypeError, ValueError), match=message):
             analysis.diff(*arguments)
+
+
+def test_the_evidence_explains_a_difference_that_the_rms_hides(finished):
+    def record(x):
+        tracer.set_trace_level(1000)
+        tracer.node(name="layer")(np.array)(x)
+        return finished()
+
+    x, noise = np.random.default_rng(0).normal(size=(2, 10_000))
+    plain, peaked = record(x), x.copy()
+    peaked[x.argmax()] += 0.01
+    inner = x + 1e-3 * noise * (abs(x) < 2)
+    assert "but its elements are about" in analysis.diff(plain, record(inner)).first.evidence
+    assert "but its extremes are 0.01 apart" in analysis.diff(plain, record(peaked)).first.evidence
+    assert "but" not in analysis.diff(plain, record(x * 1.001)).first.evidence
+
+
+def test_it_says_whether_the_parameters_agree(train):
+    plain = train()
+    assert "parameters first differ in step 4." in str(analysis.diff(plain, train(CHANGES["another function"][0])))
+    assert "parameters" not in str(analysis.diff(plain, train(CHANGES["one weight"][0])))
+    in_the_last_step = train(lambda model, step: step == 7 and setattr(model.act, "forward", torch.relu))
+    assert "parameters' statistics agree in all 8 steps" in str(analysis.diff(plain, in_the_last_step))
+
+
+def test_it_counts_only_the_steps_that_it_compared_and_names_the_training_step(train):
+    plain = train(validate=True)
+    assert "of 3 steps; the other 5 have no tensors" in str(analysis.diff(plain, train(every=3)))
+    assert "step 7 (B's step 3, training step 3)" in str(analysis.diff(plain, train(CHANGES["one weight"][0])))
+
+
+def test_a_renamed_model_is_not_blamed_on_the_level(train):
+    found = analysis.diff(train(), train(lambda model, step: step == 0 and tracer.watch(model, "Other")))
+    assert found.shared == 0 and "no node name in common" in str(found) and "level 1000" not in str(found)
+    with pytest.raises(analysis.NotFound, match="no node name in common"):
+        found.plot()
+
+
+def test_two_backward_passes_in_a_step_are_one_tensor(finished):
+    def record(factor):
+        torch.manual_seed(0)
+        tracer.set_trace_level(1000)
+        output = Net()(batch())
+        output.sum().backward(retain_graph=True)
+        (factor * output).square().sum().backward()
+        return finished()
+
+    run = record(1)
+    assert run.values().duplicated(["step", "node", "phase", "output"]).any()
+    same = analysis.diff(run, record(1), rtol=0)
+    assert not same.differs and same.growth.compared.sum() == len(run.values().drop_duplicates(["node", "phase"]))
+    assert analysis.diff(run, record(2)).first.phase == "backward"
