@@ -1,6 +1,7 @@
 """What all plots share: their look, their labels, and the checks of their arguments."""
 
 import operator
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,6 +19,7 @@ from tracer.protocol.text import printable
 ABOVE: dict[str, Any] = dict(loc="lower right", bbox_to_anchor=(1, 1), frameon=False, borderpad=0)
 """A legend's place where the right side is taken."""
 POINTS = 500
+_MOST_STRETCHES = 100
 ALARM = "#d62728"
 FORWARD, BACKWARD = "#8fb8de", "#f2b880"
 _ADVICE = {
@@ -80,13 +82,57 @@ def label_log_axis(axis: Axis) -> None:
 
 
 def shortened(name: str, length: int = 48) -> str:
+    """Keeps what tells nodes apart: the end, the layers' numbers, and a second model's suffix."""
     name = printable(name)
+    parts = name.split(".")
+    for at, part in enumerate(parts[:-1]):
+        if len(name) <= length:
+            break
+        if not part.isdigit():
+            parts[at] = "…" if at else re.sub(r"^([^@]{8})[^@]{2,}", r"\1…", part)
+            name = re.sub(r"\.?…[.…]*", "…", ".".join(parts))
     return name if len(name) <= length else f"{name[: length // 3]}…{name[length // 3 - length + 1 :]}"
 
 
 def missing(source: Source, table: str, filters: Any, what: str = "") -> NotFound:
-    among = "".join(f" with {name}={value!r}" for name, value in filters.items() if value is not None)
-    return NotFound(f"run {source.id} has no {what or table}{among}.{_ADVICE.get(table, '')}")
+    given = {name: value for name, value in filters.items() if value is not None}
+    among = " and ".join(f"{name}={value!r}" for name, value in given.items())
+    return NotFound(
+        f"run {source.id} has no {what or table}{f' with {among}' * bool(among)}.{_why(source, table, given)}"
+    )
+
+
+def _why(source: Source, table: str, filters: dict[str, Any]) -> str:
+    """Where a filter is the cause, advice on what to record would mislead."""
+    steps = Filters(steps=filters.get("steps", filters.get("step")), rank=filters.get("rank"))
+    where, parameters = select(source, "steps", steps).for_sql()
+    query = f"""
+        SELECT count(*) AS steps, min(step) AS low, max(step) AS high, list(DISTINCT rank ORDER BY rank) AS ranks,
+            count(*) FILTER ({where}) AS chosen, count(train_step) FILTER ({where}) AS training,
+            EXISTS (FROM "{table}" WHERE {where}) AS has_rows
+        FROM steps
+    """
+    (run,) = source.sql(query, parameters).to_dict("records")
+    if run["steps"] and not run["chosen"]:
+        first, last = run["ranks"][0], run["ranks"][-1]
+        ranks = f"rank {first}" if first == last else f"ranks {first} to {last}"
+        return f" It has steps {run['low']} to {run['high']}, on {ranks}."
+    if run["has_rows"] and not run["training"] and ("nodes" not in filters or filters.get("phase") == "backward"):
+        return " None of those steps trains, so they have no loss and no backward pass."
+    if run["has_rows"] and "nodes" in filters:
+        return f" Only other nodes have {table} there."
+    return _ADVICE.get(table, "")
+
+
+def shade_validation(ax: Axes, source: Source, low: int, high: int) -> list[Any]:
+    """Another batch size or mode looks like a spike, unless it is marked. Returns what the legend must explain."""
+    query = "SELECT step, count(train_step) = 0 AS is_idle FROM steps WHERE step BETWEEN ? AND ? GROUP BY 1 ORDER BY 1"
+    steps = source.sql(query, [low, high])
+    stretches = steps[steps.is_idle].groupby((~steps.is_idle).cumsum()).step.agg(["min", "max"])
+    if steps.is_idle.all() or not 0 < len(stretches) <= _MOST_STRETCHES:
+        return []
+    style: dict[str, Any] = dict(color="0.92", linewidth=0, zorder=0, label="not training")
+    return [ax.axvspan(first - 0.5, last + 0.5, **style) for first, last in stretches.to_numpy()][:1]
 
 
 def check_count(name: str, value: Any, least: int) -> None:

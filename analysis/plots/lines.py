@@ -36,7 +36,8 @@ def plot_timing(source: Source, ax: Axes | None, time: str, top: int, depth: int
     usual = rows.groupby(["node", "phase"]).y.transform(lambda y: y.rolling(15, 1, center=True).quantile(0.25))
     is_spike = (rows.y > 3 * usual) & (usual > 0)
     rows["is_dot"] = is_spike & (is_spike.sum() > _FEW_SPIKES)
-    return _draw(ax, rows, label, "Node time per minibatch" + f": the {top} slowest of {count:,} nodes" * (count > top))
+    remark = f": the {top} slowest of {count:,} nodes" * (count > top)
+    return _draw(source, ax, rows, label, f"Node time per minibatch{remark}")
 
 
 def plot_values(source: Source, ax: Axes | None, statistic: str, top: int, depth: int | None, filters: Filters) -> Axes:
@@ -48,13 +49,16 @@ def plot_values(source: Source, ax: Axes | None, statistic: str, top: int, depth
     if rows.empty:
         raise canvas.missing(source, "values", filters)
     remark = f": the {top} largest of {count:,} nodes" * (count > top)
-    return _draw(ax, rows.assign(is_dot=False), statistic, f"{statistic} per minibatch{remark}")
+    where, parameters = selection.for_sql()
+    query = f"SELECT step FROM values WHERE {where} AND nan_count > 0 ORDER BY step LIMIT 1"
+    first_nan = next(iter(source.sql(query, parameters).step), None)
+    return _draw(source, ax, rows.assign(is_dot=False), statistic, f"{statistic} per minibatch{remark}", first_nan)
 
 
 def plot_difference(diff: "Diff", ax: Axes | None) -> Axes:
     largest = diff.growth[diff.growth.compared > 0].groupby("step").largest.max()
     if largest.empty:
-        raise NotFound("the runs share no step that both recorded at level 1000")
+        raise NotFound(f"no tensors were compared. {diff.advice}")
     largest = largest[largest.groupby(np.arange(len(largest)) * canvas.POINTS // len(largest)).idxmax()]
     first = diff.first
     place = f"first in step {first.step}, at {canvas.shortened(first.node or 'the loss')}" if first else "none"
@@ -96,7 +100,9 @@ def _series(
     return source.sql(query, parameters | more | {"top": list(nodes.node[:top])}), len(nodes)
 
 
-def _draw(ax: Axes | None, rows: pd.DataFrame, y_label: str, title: str) -> Axes:
+def _draw(
+    source: Source, ax: Axes | None, rows: pd.DataFrame, y_label: str, title: str, first_nan: int | None = None
+) -> Axes:
     ax = canvas.prepare(ax, title, "step", y_label)
     handles: list[Any] = []
     has_many = rows.node.nunique() > 10
@@ -112,6 +118,9 @@ def _draw(ax: Axes | None, rows: pd.DataFrame, y_label: str, title: str) -> Axes
     handles += [Line2D([], [], color="0.3", linestyle=_STYLES[phase], label=phase) for phase in rows.phase.unique()]
     if rows.is_dot.any():
         handles.append(Line2D([], [], color="0.3", linestyle="", marker=".", label="spike"))
+    if first_nan is not None:  # the lines would just end, or pass over it
+        handles.append(ax.axvline(first_nan, color="0.3", linestyle=":", label="first NaN"))
+    handles += canvas.shade_validation(ax, source, int(rows.step.min()), int(rows.step.max()))
     canvas.legend(ax, handles)
     canvas.choose_scale(ax, rows.y)
     return ax

@@ -60,5 +60,8 @@ def test_large_ops_are_no_candidates(record):
 def test_a_run_without_ops(finished):
     tracer.set_node_timing(True)
     train(Net())
+    run = finished()
+    with pytest.raises(analysis.NotFound, match="has no rank 1: it has 0"):
+        run.fusion_candidates(rank=1)
     with pytest.raises(analysis.NotFound, match=r'no timed ops on rank 0. tracer.configure\(nodes="op"\)'):
-        finished().fusion_candidates()
+        run.fusion_candidates()

@@ -16,6 +16,7 @@ from torch_support import Apply, Net, train
 
 import analysis
 import tracer
+from analysis.plots import canvas
 
 NAME = "<script>[bold]$x^$ $y$'; DROP\x1b"
 SHOWN = NAME.replace("\x1b", "\\x1b")
@@ -250,3 +251,62 @@ tracer.flush(), os._exit(1)
 def test_bad_arguments(made_up, name, options, message):
     with pytest.raises((TypeError, ValueError, analysis.NotFound), match=message):
         plot(made_up["ranks"], name, **options)
+
+
+def test_gradient_flow_keeps_models_that_take_turns_apart(finished):
+    tracer.set_trace_level(1000)
+    maker, judge = (tracer.watch(nn.Sequential(*(nn.Linear(4, 4) for _ in range(3))), name) for name in "GD")
+    for step in range(9):  # five evenly spaced steps would all be the judge's
+        judge(maker(torch.ones(4)) if step % 2 else torch.ones(4)).sum().backward()
+    run = finished()
+    ax = run.plot_gradient_flow()
+    assert rows_of(ax) == ["G.0", "G.1", "G.2", "D.0", "D.1", "D.2"] and ax.lines[0].get_label() == "steps 0 to 1"
+    assert all(np.isfinite(line.get_xdata()).all() for line in ax.lines)
+    for nodes, rows in {"D.1": ["D.1"], "G": ["G.0", "G.1", "G.2"], "*.2.bias": ["G.2", "D.2"]}.items():
+        assert rows_of(run.plot_gradient_flow(nodes=nodes)) == rows
+
+
+@pytest.fixture
+def validated(finished):
+    """Steps 3 and 4 validate, and step 6 has a NaN."""
+    tracer.set_trace_level(1000)
+    tracer.set_node_timing(True)
+    model = Net()
+    for step in range(8):
+        with torch.set_grad_enabled(step not in (3, 4)):
+            loss = model(torch.full((2, 4), torch.nan if step == 6 else 1.0)).sum()
+        if loss.requires_grad:
+            loss.backward()
+    return finished()
+
+
+def test_lines_mark_validation_and_the_first_nan(validated):
+    for ax in (validated.plot_timing(), validated.plot_values()):
+        assert [(band.get_x(), band.get_width()) for band in ax.patches] == [(2.5, 2)] and "not training" in words(ax)
+    assert (ax.lines[-1].get_label(), ax.lines[-1].get_xdata()[0]) == ("first NaN", 6)
+    assert not {"not training", "first NaN"} & set(words(validated.plot_values(steps=range(3))))
+
+
+def test_a_filter_that_finds_nothing_is_not_blamed_on_the_settings(validated):
+    for name, options, cause in [
+        ("timing", dict(steps=range(90, 99)), "It has steps 0 to 7, on rank 0."),
+        ("flame", dict(rank=2), "It has steps 0 to 7, on rank 0."),
+        ("heatmap", dict(steps=3, phase="backward"), "None of those steps trains"),
+        ("gradient_flow", dict(steps=3), "None of those steps trains"),
+        ("loss", dict(steps=[3, 4]), "None of those steps trains"),
+        ("timing", dict(nodes="Net.fc.weight"), "Only other nodes have timings"),
+        ("gradient_flow", dict(nodes="Net.act"), "Only other nodes"),
+    ]:
+        with pytest.raises(analysis.NotFound, match=cause):
+            plot(validated, name, **options)
+
+
+def test_long_names_stay_distinct():
+    names = [
+        f"BertForSequenceClassification{model}.bert.encoder.layer.{layer}.intermediate.intermediate_act_fn"
+        for model in ("", "@2")
+        for layer in range(12)
+    ]
+    labels = set(map(canvas.shortened, [*names, "x" * 99]))
+    assert len(labels) == 25 and max(map(len, labels)) <= 48
+    assert "BertForS…@2…11.intermediate.intermediate_act_fn" in labels
