@@ -31,6 +31,16 @@ def find(source: Source) -> pd.DataFrame:
     survey = Survey(source)
     found: list[Finding] = []
     for check in progress.each(_WORST_FIRST, "looking for faults"):
-        found += check(survey)
+        found += (_with_train_step(finding, survey) for finding in check(survey))
     rows = pd.DataFrame(map(dataclasses.asdict, found), columns=_COLUMNS)
     return rows.astype(dict.fromkeys(_COLUMNS, object) | dict(step="Int64", rank="Int64"))
+
+
+def _with_train_step(finding: Finding, survey: Survey) -> Finding:
+    """Validation shifts the steps, and the user's loop counts only those that train."""
+    steps = survey.steps
+    shifted = steps.train_step[(steps.step == finding.step) & (steps["rank"] == finding.rank)]
+    if shifted.empty or shifted.iloc[0] == finding.step:
+        return finding
+    remark = f" Step {finding.step} is training step {shifted.iloc[0]}."
+    return dataclasses.replace(finding, evidence=finding.evidence + remark)

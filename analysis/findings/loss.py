@@ -44,32 +44,52 @@ _FIRST_BAD = """
             AND (nan_count > 0 OR now.nan_count = 0)
     ), position LIMIT 1
 """
+# Steps that do not train have no loss, so the model's output stands in. A NaN that training has there too is padding.
+_NAN_OUTPUTS = """
+    WITH bad AS (
+        SELECT step, rank, node, output, train_step FROM values JOIN steps USING (step, rank)
+        WHERE phase = 'forward' AND nan_count > 0
+            AND node IN (SELECT node FROM nodes WHERE parent IS NULL AND kind NOT IN ('parameter', 'op'))
+        QUALIFY count(train_step) OVER (PARTITION BY node, output) = 0
+    )
+    SELECT step, rank, node, count(DISTINCT step) OVER () AS steps FROM bad ORDER BY step, rank, node LIMIT 1
+"""
 
 
 def not_finite(survey: Survey) -> Iterator[Finding]:
     bad = survey.steps[survey.steps.bad_loss | survey.steps.bad_gradient]
     for at in bad.head(1).to_dict("records"):
-        step, rank, what = at["step"], at["rank"], "The loss" if at["bad_loss"] else "A parameter's gradient"
+        what = "The loss" if at["bad_loss"] else "A parameter's gradient"
         evidence = f"{bad.step.nunique():,} of {survey.steps.step.nunique():,} training steps have a NaN or an Inf."
-        node = None
-        for first in survey.rows(_FIRST_BAD, step=step, rank=rank, before=[-1, *_steps_before(survey, at)][-1]):
-            node = first.node
-            evidence += (
-                f" The first is in the {'gradient' if first.phase == 'backward' else 'value'} of {node}: "
-                f"{first.nan_count:,} NaN and {first.inf_count:,} Inf among {first.numel:,} elements."
-            )
-        has_alarm = survey.rows("SELECT 1 FROM alarms WHERE kind IN ('nan', 'inf') LIMIT 1")
-        yield Finding(
-            "not_finite",
-            f"{what} stops being finite in step {step}{f', first at {node}' if node else ''}.",
-            evidence,
-            "The run's alarm names the op and its line."
-            if has_alarm
-            else "Run again with tracer.set_checked_mode(True), which names the op and its line.",
-            node,
-            step,
-            rank,
+        yield _from_its_origin(survey, at["step"], at["rank"], f"{what} stops being finite", evidence)
+        return
+    for first in survey.rows(_NAN_OUTPUTS):
+        evidence = f"It has one in {first.steps:,} of the steps that do not train, such as validation."
+        yield _from_its_origin(survey, first.step, first.rank, f"The output of {first.node} has a NaN", evidence)
+
+
+def _from_its_origin(survey: Survey, step: int, rank: int, what: str, evidence: str) -> Finding:
+    node, before = None, [-1, *_steps_before(survey, dict(step=step, rank=rank))][-1]
+    if before < 0:  # nothing trained so far, but an earlier step still shows the masks
+        before = step - 1
+    for first in survey.rows(_FIRST_BAD, step=step, rank=rank, before=before):
+        node = first.node
+        evidence += (
+            f" The first is in the {'gradient' if first.phase == 'backward' else 'value'} of {node}: "
+            f"{first.nan_count:,} NaN and {first.inf_count:,} Inf among {first.numel:,} elements."
         )
+    has_alarm = survey.rows("SELECT 1 FROM alarms WHERE kind IN ('nan', 'inf') LIMIT 1")
+    return Finding(
+        "not_finite",
+        f"{what} in step {step}{f', first at {node}' if node else ''}.",
+        evidence,
+        "The run's alarm names the op and its line."
+        if has_alarm
+        else "Run again with tracer.set_checked_mode(True), which names the op and its line.",
+        node,
+        step,
+        rank,
+    )
 
 
 def spikes(survey: Survey) -> Iterator[Finding]:

@@ -33,7 +33,8 @@ def without_gradient(survey: Survey) -> Iterator[Finding]:
             "no_gradient",
             f"The gradient of {subject(names, 'parameter')} is always 0.",
             f"In {zero['count'].max():,} training steps, it was exactly 0 for {listed(names)}.",
-            "Look for a round(), a sign() or a factor of 0 after it, or for layers that all start at 0.",
+            "Look for a round(), a sign() or a factor of 0 after it, for layers that all start at 0, or for a "
+            "branch that gets no samples, such as an expert that is never chosen.",
             names[0],
         )
 

@@ -97,9 +97,11 @@ def slow_steps(survey: Survey) -> Iterator[Finding]:
 def waiting_for_data(survey: Survey) -> Iterator[Finding]:
     for rank in survey.rows(_WAITS):
         if rank.wait_ns > max(_WAIT_NS, rank.duration_ns / 3):
+            whose = f"rank {rank.rank}'s" if survey.steps["rank"].nunique() > 1 else "the"
             yield Finding(
                 "waiting_for_data",
-                f"{min(rank.wait_ns / rank.duration_ns, 1):.0%} of the time is between steps, where data are loaded.",
+                f"{min(rank.wait_ns / rank.duration_ns, 1):.0%} of {whose} time is between steps, where data are "
+                "loaded.",
                 f"From the end of one update to the next call of a model takes {duration(rank.wait_ns)}, in a step of "
                 f"{duration(rank.duration_ns)}.",
                 "Give the DataLoader more workers, or prepare the data once. Logging in that part of the loop counts "

@@ -52,7 +52,7 @@ class Survey:
                 FROM values
                 WHERE phase = 'backward' AND node IN (SELECT node FROM nodes WHERE kind = 'parameter') GROUP BY ALL
             )
-            SELECT step, rank, loss, gradient, updates, level >= 1000 AS has_values,
+            SELECT step, rank, train_step, loss, gradient, updates, level >= 1000 AS has_values,
                 coalesce(NOT isfinite(loss), false) AS bad_loss,
                 coalesce(bad > 0 AND loss_scale IS NULL, false) AS bad_gradient  -- a scaler overflows on purpose
             FROM steps LEFT JOIN gradients USING (step, rank) WHERE train_step IS NOT NULL ORDER BY step, rank
@@ -110,4 +110,4 @@ def subject(names: Sequence[str], noun: str) -> str:
 
 
 def listed(names: Sequence[str]) -> str:
-    return ", ".join(names[:6]) + ", ..." * (len(names) > 6)
+    return ", ".join(names[:6]) + f" and {len(names) - 6:,} more" * (len(names) > 6)

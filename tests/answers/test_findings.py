@@ -229,6 +229,7 @@ def test_a_straggler_under_ddp(tmp_path, shared_daemon, place):
     run_command(*torchrun, "-m", "tracer", "--timing", script, place, env={"TRACER_RUN": f"lag in {place}"})
     found = analysis.open_run(shared_daemon.store, f"lag in {place}").findings()
     assert found[["kind", "node", "rank"]].iloc[0].tolist() == ["straggler", "Net" if place == "node" else None, 1]
+    assert found.message.str.contains("of rank 1's time is between steps").any() == (place == "loader")
 
 
 def frozen_backbone():
@@ -426,3 +427,37 @@ def test_show_prints_them_with_names_as_text(finished):
     assert "finding (no_gradient): [bold]'; DROP $x$\\x1b.0.weight and 1 more parameter get no gradient." in shown
     (found,) = json.loads(collector("show", run.id, "--dir", run.dir, "--json").stdout)["findings"]
     assert list(found) == COLUMNS and found["step"] is None
+
+
+def validate(model, x):
+    with torch.no_grad():
+        model(x)
+
+
+@pytest.mark.parametrize("training_steps", [0, 6])
+def test_a_nan_outside_training(finished, training_steps):
+    model = mlp()
+    fit(model, training_steps)
+    for step in range(4):
+        validate(model, batch()[0] / (step != 2))
+    (found,) = finished().findings().itertuples()
+    assert (found.kind, found.node, found.step) == ("not_finite", "Net.0", training_steps + 2)
+    assert "The output of Net has a NaN" in found.message
+
+
+def test_an_output_padded_with_nan_is_no_finding(finished):
+    model = nn.Sequential(mlp(), Apply(lambda x: F.pad(x, (0, 1), value=torch.nan)))
+    fit(model, 6, loss=lambda x, y: F.cross_entropy(x[:, :4], y), after=lambda step: validate(model, batch()[0]))
+    assert finished().findings().empty
+
+
+def test_a_finding_gives_the_training_step_if_validation_has_shifted_it(finished):
+    model = mlp()
+    fit(
+        model,
+        6,
+        batch=lambda step: (batch()[0] / (step != 4), batch()[1]),
+        after=lambda step: validate(model, batch()[0]),
+    )
+    (found,) = finished().findings().itertuples()
+    assert found.step == 8 and found.evidence.endswith("Step 8 is training step 4.")
