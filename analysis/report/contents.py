@@ -24,10 +24,16 @@ _ALARMS = """
         first(message ORDER BY step, rank) AS message
     FROM alarms GROUP BY kind, phase, node, file, line ORDER BY min(step), min(time_ns)
 """
+# A row holds until the next one. The latest shape would often be that of a short last batch of validation.
 _SHAPES = """
-    SELECT node, output, last(dtype ORDER BY step) AS dtype, last(shape ORDER BY step) AS shape,
-        last(device ORDER BY step) AS device, count(DISTINCT shape) AS forms
-    FROM shapes WHERE phase = 'forward' AND shape IS NOT NULL GROUP BY node, output ORDER BY output
+    WITH held AS (
+        SELECT *, lead(step, 1, (SELECT max(step) + 1 FROM steps))
+            OVER (PARTITION BY rank, node, output ORDER BY step) - step AS length
+        FROM shapes WHERE phase = 'forward' AND shape IS NOT NULL
+    )
+    SELECT node, output, dtype, shape, device, count(DISTINCT shape) OVER tensor AS forms
+    FROM held GROUP BY node, output, dtype, shape, device WINDOW tensor AS (PARTITION BY node, output)
+    QUALIFY row_number() OVER (tensor ORDER BY sum(length) DESC, min(step)) = 1 ORDER BY output
 """
 _FAULTS = 'SELECT node, min(step) AS step FROM "values" WHERE nan_count > 0 OR inf_count > 0 GROUP BY node'
 

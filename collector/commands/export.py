@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from collector.commands.output import check_output
 from collector.commands.terminal import DirOption, JsonOption, RunArgument, complain, print_json, say, size
 
 
@@ -21,6 +22,7 @@ def export(
     import analysis
     from analysis.export import Trace
 
+    check_output(output)
     chosen, opened = _steps(steps), analysis.open_run(dir, run)
     trace = Trace(opened, dict(steps=chosen, rank=rank or None, nodes=nodes or None))
     with gzip.open(output, "wt", compresslevel=3) if output.suffix == ".gz" else output.open("w") as file:

@@ -3,6 +3,7 @@ from typing import Annotated
 
 import typer
 
+from collector.commands.output import check_output
 from collector.commands.terminal import DirOption, JsonOption, RunArgument, complain, print_json, say, size
 
 
@@ -16,6 +17,7 @@ def report(
     import analysis
     from analysis.report import contents, pages
 
+    check_output(output)
     opened = analysis.open_run(dir, run)
     page = pages.report(opened)
     output.write_bytes(page)

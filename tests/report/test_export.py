@@ -153,3 +153,10 @@ def test_any_overlap_is_laid_out_whole(chunks):
             seen.append(stack.pop())
             assert time_ns >= seen[-1].start_ns + seen[-1].total_ns
     assert sorted(seen) == sorted(row for rows in chunks for row in rows)
+
+
+@pytest.mark.parametrize("command", ["export", "report"])
+def test_a_bad_output_is_refused_before_the_run_is_read(command):
+    for output, cause in {"-": "standard output", ".": "is a directory", "no/file": "no directory no"}.items():
+        assert cause in collector(command, "-o", output, status=2).stderr
+    assert not Path("-").exists()

@@ -203,3 +203,13 @@ def test_a_damaged_file_is_named_and_no_half_is_left(command, table):
     (damaged := paths.table_files(store, table, *paths.run_ids(store))[0].path).write_text("damaged")
     said = collector(command, "--dir", store, "-o", "out", status=2).stderr
     assert damaged.name in said and "Traceback" not in said and not Path("out").exists()
+
+
+def test_a_node_shows_its_usual_shape_and_not_the_last_batch_s(page, finished):
+    tracer.set_trace_level(1)
+    layer = tracer.node(name="layer")(np.ones)
+    for size in (5, 32, 32, 32, 7):
+        layer(size)
+    show(page, finished())
+    row(page, "layer").click()
+    expect(page.locator("body")).to_contain_text("float64[32] on cpu, the usual one of 3 shapes")

@@ -2,7 +2,7 @@
 
 function nodeFacts(node) {
   const form = ({ dtype, shape, device, forms }) =>
-    `${dtype}[${shape.join(", ")}] on ${device}${forms > 1 ? `, the latest of ${count(forms)} shapes` : ""}`;
+    `${dtype}[${shape.join(", ")}] on ${device}${forms > 1 ? `, the usual one of ${count(forms)} shapes` : ""}`;
   const phases = ["forward", "backward"].filter((phase) => node[`${phase}_ns`] !== null);
   const facts = {
     Kind: node.op ? `${node.op} (${node.kind})` : node.kind,
