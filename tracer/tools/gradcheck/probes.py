@@ -95,17 +95,21 @@ def derivative(flat: Flat, direction: Array, step: float) -> tuple[Array, Array,
     return slope, error, norm(rounding)
 
 
-def measure(flat: Flat, direction: Array, step: float, seed: int, rtol: float) -> tuple[Probe, Array]:
-    """The numeric half of a probe, and its `u`, which is 0 at the outputs that it leaves out."""
+def measure(
+    flat: Flat, direction: Array, step: float, seed: int, rtol: float, skipped: Array | bool = False
+) -> tuple[Probe, Array]:
+    """The numeric half of a probe, and its `u`, which is 0 at the outputs that it leaves out or that are `skipped`."""
     slope, error, rounding = derivative(flat, direction, step)
     unusable = ~(np.isfinite(slope) & np.isfinite(error))
     slope[unusable] = error[unusable] = 0
     probe = Probe(step, slope=norm(slope), roughness=norm(error), rounding=rounding, not_finite=int(unusable.sum()))
-    if SIGMAS * probe.roughness > rtol * probe.slope:
+    is_constant = not probe.slope and probe.roughness <= 30 * rounding
+    if SIGMAS * probe.roughness > rtol * probe.slope and not is_constant:
         # A few outputs near a kink must not hide what the others say. Far above the usual error, so that an estimate
         # that is small by chance does not pick the outputs.
         unusable |= error > max(30 * typical(error, 0.25), rtol * probe.slope / math.sqrt(slope.size) / 2)
         slope[unusable] = error[unusable] = 0
+    unusable |= skipped
     upstream = random_weights(slope.size, 2 * seed + 1)
     upstream[unusable] = 0
     if len(flat.output_parts) > 1:  # a small output counts as much as a large one, unless it is only noise
