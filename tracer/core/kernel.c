@@ -2,7 +2,7 @@
  *
  * The tensor is read in row-major blocks of 1024 elements. A block of float32, float16 or bfloat16 takes
  * the fast pass, in float32. If its sums show that float32 was not enough (NaN, Inf, squares that overflow
- * or vanish), or it has another type, it takes the careful pass, in float64.
+ * or vanish), or it has another type, it takes a pass in float64: a careful one only if it has NaN or Inf.
  */
 #define Py_LIMITED_API 0x030B0000
 #include <Python.h>
@@ -139,6 +139,7 @@ AVX2 static inline __m256d widen(__m256 v) {
 REDUCE(total, _mm_add_pd)
 REDUCE(lowest, _mm_min_pd)
 REDUCE(highest, _mm_max_pd)
+#define COUNT(v) (v[0] + v[1] + v[2] + v[3])
 
 /* What the fast pass has summed so far, lane by lane. */
 typedef struct {
@@ -202,8 +203,34 @@ AVX2 __attribute__((noinline)) static int fast_avx2(const float *x, Signs signs,
     return 1;
 }
 
-/* n is a multiple of 4. */
+/* n is a multiple of 8. The squares show whether the block was finite. */
+AVX2 static Totals hopeful_avx2(const double *x, const float *signs, int n) {
+    const __m256d zero = _mm256_setzero_pd(), sign_bit = _mm256_set1_pd(-0.0);
+    __m256d abs_sum = zero, sum = zero, squares0 = zero, squares1 = zero, print0 = zero, print1 = zero;
+    __m256d low = _mm256_set1_pd(INFINITY), high = -low;
+    __m256i zeros = _mm256_setzero_si256();
+    for (int i = 0; i < n; i += 8) {
+        __m256d a = _mm256_loadu_pd(x + i), b = _mm256_loadu_pd(x + i + 4);
+        abs_sum += _mm256_andnot_pd(sign_bit, a) + _mm256_andnot_pd(sign_bit, b);
+        sum += a + b;
+        squares0 = _mm256_fmadd_pd(a, a, squares0);
+        squares1 = _mm256_fmadd_pd(b, b, squares1);
+        print0 = _mm256_fmadd_pd(a, _mm256_cvtps_pd(_mm_load_ps(signs + i)), print0);
+        print1 = _mm256_fmadd_pd(b, _mm256_cvtps_pd(_mm_load_ps(signs + i + 4)), print1);
+        low = _mm256_min_pd(low, _mm256_min_pd(a, b));
+        high = _mm256_max_pd(high, _mm256_max_pd(a, b));
+        zeros -= (__m256i)_mm256_cmp_pd(a, zero, _CMP_EQ_OQ) + (__m256i)_mm256_cmp_pd(b, zero, _CMP_EQ_OQ);
+    }
+    return (Totals){total(abs_sum), total(sum), total(squares0 + squares1), total(print0 + print1),
+                    lowest(low), highest(high), COUNT(zeros)};
+}
+
+/* n is a multiple of 8. */
 AVX2 static Totals careful_avx2(const double *x, const float *signs, int n, double unit) {
+    if (unit == 1) {
+        Totals hoped = hopeful_avx2(x, signs, n);
+        if (isfinite(hoped.squares)) return hoped;
+    }
     const __m256d zero = _mm256_setzero_pd(), sign_bit = _mm256_set1_pd(-0.0), infinity = _mm256_set1_pd(INFINITY);
     __m256d abs_sum = zero, sum = zero, squares = zero, print = zero, low = infinity, high = -infinity;
     __m256i zeros = _mm256_setzero_si256(), nans = zeros, finites = zeros;
@@ -221,7 +248,6 @@ AVX2 static Totals careful_avx2(const double *x, const float *signs, int n, doub
         nans = _mm256_sub_epi64(nans, _mm256_castpd_si256(_mm256_cmp_pd(v, v, _CMP_UNORD_Q)));
         finites = _mm256_sub_epi64(finites, _mm256_castpd_si256(finite));
     }
-#define COUNT(v) (v[0] + v[1] + v[2] + v[3])
     return (Totals){total(abs_sum), total(sum), total(squares), total(print), lowest(low), highest(high),
                     COUNT(zeros), COUNT(nans), n - COUNT(finites) - COUNT(nans)};
 }
@@ -453,6 +479,15 @@ static PyObject *measure(PyObject *self, PyObject *const *args, Py_ssize_t count
     return PyBytes_FromStringAndSize((const char *)&result, sizeof result);
 }
 
+/* Much faster than NumPy's own ways to the address. */
+static PyObject *address(PyObject *self, PyObject *array) {
+    Py_buffer view;
+    if (PyObject_GetBuffer(array, &view, PyBUF_STRIDES)) return NULL;
+    void *data = view.buf;
+    PyBuffer_Release(&view);
+    return PyLong_FromVoidPtr(data);
+}
+
 static PyObject *choose(PyObject *self, PyObject *allow_vectors) {
 #ifdef HAVE_AVX2
     use_avx2 = PyObject_IsTrue(allow_vectors) && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
@@ -463,6 +498,7 @@ static PyObject *choose(PyObject *self, PyObject *allow_vectors) {
 static PyMethodDef METHODS[] = {
     {"measure", (PyCFunction)(void (*)(void))measure, METH_FASTCALL, "The packed statistics of a tensor."},
     {"classify", (PyCFunction)(void (*)(void))classify, METH_FASTCALL, "0 if all is finite, 2 if there is NaN, else 1."},
+    {"address", address, METH_O, "Where an array's first element lies."},
     {"choose", choose, METH_O, "Picks the best passes for this processor, and returns their name."},
     {NULL},
 };

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -71,7 +72,9 @@ try:
     from tracer.core import _kernel
 
     measure, classify, KERNEL = _kernel.measure, _kernel.classify, _kernel.choose(True)
+    _address: Callable[[Any], int] = _kernel.address
 except ImportError:
+    _address = operator.attrgetter("ctypes.data")
     measure, classify, KERNEL = measure_with_twin, classify_with_twin, "numpy"
 
 
@@ -89,7 +92,7 @@ def measure_array(array: NDArray[Any], divisor: float = 1.0) -> bytes:
     return (
         twin.measure(array, divisor)
         if code is None
-        else measure(array.ctypes.data, code, array.shape, strides, divisor)
+        else measure(_address(array), code, array.shape, strides, divisor)
     )
 
 
@@ -97,4 +100,4 @@ def classify_array(array: NDArray[Any]) -> int:
     code = dtype_facts(array.dtype)[1]
     if code is None or array.dtype.kind != "f" or not array.flags.c_contiguous:
         return twin.classify(array)
-    return classify(array.ctypes.data, code, array.shape, None)
+    return classify(_address(array), code, array.shape, None)

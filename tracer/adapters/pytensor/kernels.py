@@ -51,6 +51,7 @@ class NumbaKernel:
     def __init__(self, node: Any, linker: Any) -> None:
         inputs = [variable if isinstance(variable, Constant) else variable.type() for variable in node.inputs]
         self._given = [at for at, variable in enumerate(inputs) if not isinstance(variable, Constant)]
+        self._takes_all = len(self._given) == len(inputs)
         outputs = Apply(node.op, inputs, [variable.type() for variable in node.outputs]).outputs
         graph = FunctionGraph([inputs[at] for at in self._given], outputs, clone=False)
         self._function = NumbaLinker().accept(graph).make_thunk()[0].jit_fn
@@ -68,7 +69,7 @@ class NumbaKernel:
         self._function.get_call_template(tuple(numba.typeof(values[at]) for at in self._given), {})  # compiles
 
     def __call__(self, *values: Any) -> list[Any]:
-        outputs = list(self._function(*[values[at] for at in self._given]))
+        outputs = list(self._function(*(values if self._takes_all else [values[at] for at in self._given])))
         for at, is_scalar, dtype in self._scalars:
             outputs[at] = dtype.type(outputs[at]) if is_scalar else np.asarray(outputs[at], dtype)
         return outputs
