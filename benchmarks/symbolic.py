@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import gc
 import io
 import shutil
 import subprocess
@@ -48,8 +49,12 @@ def traced(endpoint: str, switch_on: Any) -> Any:
 
 def compiling(recording: Any, pairs: int) -> None:
     """With Numba's cache warm, which is when the rewrites' share is largest."""
-    print(f"compiling, recorded         {compare(lambda: training_step(8), recording, pairs, 2)}")
-    print(f"compiling and a first call  {compare(lambda: training_step(8)(), recording, pairs, 2)}")
+    gc.collect()
+    gc.freeze()  # or a search of all that was imported lands in some blocks, and outweighs a compilation
+    for label, work in (("compiling", lambda: training_step(8)), ("with its first call", lambda: training_step(8)())):
+        print(f"{label:20} plain {compare(work, contextlib.nullcontext, pairs, 2)}", end="")
+        print(f", recorded {compare(work, recording, pairs, 2)}", flush=True)
+    gc.unfreeze()
 
 
 def calling(endpoint: str, recording: Any, size: int, pairs: int) -> None:
@@ -64,7 +69,7 @@ def calling(endpoint: str, recording: Any, size: int, pairs: int) -> None:
         "checked": partial(traced, endpoint, lambda: tracer.set_checked_mode(True)),
     }
     for label, mode in modes.items():
-        print(f"  {label:14} {compare(step, mode, pairs, steps if size > 8 or label in UNTRACED else steps // 10)}")
+        print(f"  {label:14} {compare(step, mode, pairs, steps if size > 8 or label in UNTRACED else steps // 30)}")
 
     def abs_sums(graph: Any, at: int, node: Any, thunk: Any) -> None:
         [np.abs(cell[0]).sum() for cell in thunk.outputs]
@@ -99,6 +104,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--pairs", type=int, default=15)
     parser.add_argument("--runs", type=int, default=1000)
+    parser.add_argument("--sizes", type=int, nargs="*", default=[128, 8])
     args = parser.parse_args()
     with scratch() as folder, contextlib.chdir(folder), contextlib.ExitStack() as stack:
         daemon, endpoint = start_daemon(folder / "traces")
@@ -106,7 +112,7 @@ def main() -> None:
         recording = partial(traced, endpoint, lambda: tracer.set_graph_recording(True))
         training_step(8)()
         compiling(recording, args.pairs)
-        for size in (128, 8):
+        for size in args.sizes:
             calling(endpoint, recording, size, args.pairs)
         auditing(args.runs)
 

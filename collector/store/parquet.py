@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -27,6 +28,8 @@ def write(path: Path, draft: Path, parts: Sequence[pa.Table], marks: StreamMarks
                 # A row group for each batch of tensors, so that reading one tensor reads little else.
                 for part in parts if has_blobs else [pa.concat_tables(parts)]:
                     writer.write_table(part, row_group_size=_ROW_GROUP_ROWS)
+                    if has_blobs and sys.platform == "linux":  # sets the disk to work while the next part is encoded
+                        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
             os.fsync(file.fileno())
         _make_directory(path.parent)
         draft.rename(path)

@@ -293,7 +293,16 @@ static void gather(const Tensor *x, int64_t *index, int n, char *out) {
         for (int axis = 0; axis <= last; axis++) from += index[axis] * x->stride_bytes[axis];
         int count = x->size[last] - index[last] < n ? (int)(x->size[last] - index[last]) : n;
 #define COPY(bytes) for (int i = 0; i < count; i++) memcpy(out + i * bytes, from + i * stride, bytes)
-        if (stride == item) memcpy(out, from, (size_t)count * item);
+        /* Of a transposed matrix, four rows at a time, which share their cache lines. */
+#define COPY_ROWS(bytes)                                                                                     \
+    for (int i = 0; i < count; i++)                                                                          \
+        for (int row = 0; row < 4; row++) memcpy(out + (row * count + i) * bytes, from + i * stride + row * bytes, bytes)
+        if (last && item >= 4 && x->stride_bytes[last - 1] == item && !index[last] && 4 * x->size[last] <= n &&
+            index[last - 1] + 4 <= x->size[last - 1]) {
+            if (item == 4) COPY_ROWS(4);
+            else COPY_ROWS(8);
+            out += 3 * count * item, n -= 3 * count, index[last - 1] += 3;
+        } else if (stride == item) memcpy(out, from, (size_t)count * item);
         else if (item == 4) COPY(4);
         else if (item == 2) COPY(2);
         else if (item == 8) COPY(8);

@@ -90,9 +90,7 @@ def measure_array(array: NDArray[Any], divisor: float = 1.0) -> bytes:
         is_regular = all(stride >= 0 and stride % array.itemsize == 0 for stride in array.strides)
         code, strides = code if is_regular else None, tuple(stride // array.itemsize for stride in array.strides)
     return (
-        twin.measure(array, divisor)
-        if code is None
-        else measure(_address(array), code, array.shape, strides, divisor)
+        twin.measure(array, divisor) if code is None else measure(_address(array), code, array.shape, strides, divisor)
     )
 
 
