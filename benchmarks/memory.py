@@ -14,6 +14,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--checked", action="store_true", help="in checked mode too")
     parser.add_argument("--nan", action="store_true", help="with a weight that is NaN from the start")
+    parser.add_argument("--layers", type=int, default=100, help="keep only so many, for a quicker run")
     args = parser.parse_args()
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as folder:
@@ -22,6 +23,7 @@ if __name__ == "__main__":
         tracer.set_node_timing(True)
         tracer.set_checked_mode(args.checked)
         model, step = tiny()
+        del model[args.layers :]
         if args.nan:
             next(model.parameters()).detach().zero_().div_(0)
         for number in range(1, 10_001):

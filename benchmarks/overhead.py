@@ -16,6 +16,7 @@ from workloads import WORKLOADS
 
 import tracer
 
+AGAINST_THE_HOOK = "1000 / hook"
 BLOCK_S = 0.6
 """Of a timed block; long enough to hold the sender's work, which comes every 0.25 s."""
 
@@ -100,6 +101,11 @@ def main() -> None:
                 if not args.modes or label in args.modes:
                     ratio = compare(step, mode, args.pairs, max(round(BLOCK_S / plain_s), 2))
                     print(f"  {label:16} {ratio}", flush=True)
+            if not args.modes or AGAINST_THE_HOOK in args.modes:
+                ours, hook = (modes(model, endpoint)[label] for label in ("level 1000", "hook by hand"))
+                print(
+                    f"  {AGAINST_THE_HOOK:16} {compare(step, ours, args.pairs, max(round(BLOCK_S / plain_s), 2), hook)}"
+                )
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Reads advisories: TOML, which is data and never code."""
 
+import fnmatch
 import json
 import re
 import tomllib
@@ -7,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
 from analysis.errors import near
@@ -14,6 +16,7 @@ from tracer.protocol.tables import RECORDED_PACKAGES
 
 SHIPPED = Path(__file__).with_name("advisories.toml")
 _MAX_BYTES = 4 << 20
+_DTYPES = sorted({np.dtype(code).name for code in np.typecodes["AllInteger"] + np.typecodes["AllFloat"] + "?"})
 _TEXT, _SWITCH, _GLOBS = (str, "a string"), (bool, "true or false"), (str | list, "a glob or a list of globs")
 _KEYS: dict[str, tuple[Any, str]] = dict.fromkeys(
     ["id", "package", "versions", "rewrite", "op", "summary", "link"], _TEXT
@@ -93,6 +96,10 @@ def _check_condition(condition: Any) -> None:
     for key in ("op", "dtype"):
         if isinstance(globs := condition.get(key), list) and not (globs and all(isinstance(g, str) for g in globs)):
             raise ValueError(f"{key} must be a glob or a list of globs, not {globs!r}")
+    dtypes = condition.get("dtype", [])
+    for glob in [dtypes] if isinstance(dtypes, str) else dtypes:
+        if not fnmatch.filter(_DTYPES, glob.lower()):
+            raise ValueError(f"no dtype is like {glob!r}. {near(glob, _DTYPES)}")
     if not all(size == "*" or (type(size) is int and size >= 0) for size in condition.get("shape", ())):
         raise ValueError(f'shape must list sizes, or "*" for any, not {condition["shape"]!r}')
 

@@ -55,7 +55,7 @@ def _print(result: "Audit") -> None:
 
     say(f"{result.verdict}: run {result.id}{f' ({result.name})' if result.name else ''} in {result.dir}")
     for hit in result.hits[:_MAX_HITS]:
-        say(f"  {hit.advisory}: {hit.summary}{' (possibly)' * (hit.verdict != 'affected')}")
+        say(f"  {hit.advisory}{(': ' + hit.summary) * bool(hit.summary)}{' (possibly)' * (hit.verdict != 'affected')}")
         say(f"    function {hit.function}{'' if hit.event is None else f', event {hit.event}'}: {hit.what}")
         if hit.file:
             say(f"    {hit.file}:{hit.line}  {code_at(hit.file, hit.line)}".rstrip())

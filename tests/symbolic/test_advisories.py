@@ -21,6 +21,7 @@ GOOD = '[[advisory]]\npackage = "pytensor"\nversions = ">=3"\nlink = "bug.md"\nr
         (GOOD + 'when = [{ at = "x.y", ndim = 1 }]', "condition 1: at must be"),
         (GOOD + 'when = [{ at = "0" }]', "tests nothing"),
         (GOOD + "when = [{ dtype = [1] }]", "dtype must be a glob"),
+        (GOOD + 'when = [{ dtype = "flaot32" }]', "no dtype is like 'flaot32'.*float32"),
         (GOOD + "when = [{ shape = [-1] }]", "shape must list sizes"),
         (GOOD + 'when = ["int"]', "it must be a table"),
     ],

@@ -68,12 +68,13 @@ def test_the_real_bugs(name, build, variable, expected, capsys):
 
 
 @real_bugs
-def test_the_advice_works_and_eval_s_cache_does_not_fool_it(capsys):
+def test_the_advice_works_and_eval_s_cache_does_not_fool_it(capsys, caplog):
     k = pt.lvector()
     output = log_sqrt(k)
     assert not output.eval({k: K}).any()
     assert tracer.bisect_rewrites(lambda: np.testing.assert_allclose(output.eval({k: K}), np.log([2, 3])) or True)
     advice, scope = next(line for line in capsys.readouterr().err.split("\n") if "mode = " in line), dict(globals())
+    assert not caplog.records
     exec(advice.strip(), scope)
     assert judge(log_sqrt, pt.lvector, np.log([2, 3]), scope["mode"])()
 

@@ -66,6 +66,20 @@ def test_results_are_those_of_the_untraced_function(finished, build, mode):
     assert run.timings().duplicated(["step", "node"]).sum() == 0 and len(run.timing_summary()) > 1
 
 
+def test_a_scan_leaves_its_first_state_and_its_generator_alone(finished):
+    x, rng = pt.vector(), pytensor.shared(np.random.default_rng(0))
+
+    def step(state, rng):
+        advanced, draw = pt.random.normal(rng=rng, return_next_rng=True)
+        return state * 2 + draw, advanced
+
+    states, _ = pytensor.scan(step, outputs_info=[x, rng], n_steps=3, return_updates=False)
+    function, given = pytensor.function([x], states[-1] + x), X.copy()
+    expected = function(given)
+    tracer.set_trace_level(1)
+    np.testing.assert_equal([function(given), function(given), given], [expected, expected, X])
+
+
 def test_phases_parameters_lines_and_the_loss(finished):
     tracer.set_trace_level(1000)
     tracer.set_node_timing(True)
@@ -197,6 +211,7 @@ class TestCheckedMode:
     def test_raise_comes_before_the_update(self):
         tracer.set_checked_mode(True, on_alarm="raise")
         w = pytensor.shared(np.array([-1.0]), "w")
-        with pytest.raises(tracer.AlarmError):
-            pytensor.function([], [], updates={w: pt.sqrt(w)})()
+        for update in (pt.sqrt(w), w - 1 / (w + 1)):
+            with pytest.raises(tracer.AlarmError):
+                pytensor.function([], [], updates={w: update})()
         assert w.get_value() == -1

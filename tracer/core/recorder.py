@@ -16,7 +16,7 @@ from tracer.core.nodes import Names, Node, Site
 from tracer.core.notes import Notes
 from tracer.core.observers import Observers
 from tracer.core.rows import Row, RowBuffer
-from tracer.core.settings import Settings
+from tracer.core.settings import STATISTICS, TENSORS, Settings
 from tracer.core.steps import Step, Steps
 from tracer.protocol.tables import PHASES, TIMING, VALUE_KEY
 
@@ -139,6 +139,7 @@ class Recorder:
             sampled = step.number % self.settings.every == 0
             step.level, step.timing = (self._level, self._timing) if sampled else (0, False)
             step.is_observed, step.reads = self.observing, self.observing or bool(step.level)
+            step.is_usual = STATISTICS <= step.level < TENSORS and not self.observing
             step.is_followed = step.reads or step.timing or self.checking
 
     def _begin_step(self, step: Step) -> None:

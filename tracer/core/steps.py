@@ -27,6 +27,8 @@ class Step:
         self.level = 0
         self.timing = False
         self.is_observed = False
+        self.is_usual = False
+        """Whether statistics are all that is wanted of a tensor."""
         self.reads = False
         """Whether the level or an observer wants the nodes' tensors."""
         self.is_followed = False

@@ -18,6 +18,8 @@ from tracer.core import statistics, twin
 from tracer.core.calls import Call
 
 _MAX_DESCRIBED = 6
+_LOG_ZERO_OPS = ("log", "log1p", "log1mexp", "switch", None)
+"""A -inf from these, or from an input, may be stored: a sampler keeps its log-probability."""
 _births = itertools.count()
 
 
@@ -71,7 +73,7 @@ class Origins:
         found = [(at, origin) for at, origin in enumerate(known) if origin]
         is_outside = any(origin.is_log_zero and not np.ndim(outputs[at]) for at, origin in found)
         for at, origin in found:
-            if at in updates and not origin.is_log_zero:
+            if at in updates and not (origin.is_log_zero and origin.alarm.place.op in _LOG_ZERO_OPS):
                 self._alarms.report(origin.alarm, f"the update of {updates[at]}")
             elif not (is_outside or origin.is_log_zero):
                 self._alarms.report(origin.alarm, f"output {at} of {name}")

@@ -76,9 +76,13 @@ def scan_around(node: Apply, graph: Graph, iterate: Callable[[list[Any]], list[A
     maker = SimpleNamespace(fgraph=graph)
     op._fn = SimpleNamespace(input_storage=inputs, output_storage=outputs, vm=vm, maker=maker)
 
+    # Numba's inner graph overwrites a state that has no buffer, and counts on the loop to have copied it.
+    destroyed = {at for places in op.destroy_map.values() for at in places}
+    copied = set(op.outer_untraced_sit_sot(list(range(len(node.inputs))))) - destroyed
+
     def run(*values: Any) -> list[Any]:
         results: list[list[Any]] = [[None] for _ in node.outputs]
-        op.perform(node, list(values), results)
+        op.perform(node, [copy.deepcopy(v) if at in copied else v for at, v in enumerate(values)], results)
         return [cell[0] for cell in results]
 
     return run

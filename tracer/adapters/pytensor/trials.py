@@ -61,6 +61,10 @@ class Trial:
                 if method in vars(cls) and cls not in self._gated:
                     self._gated.add(cls)
                     self._patches.enter_context(Patch(cls, method, self._gate))
+                    if "merge_profile" in vars(cls):  # a rewrite that is held back has no profile
+                        self._patches.enter_context(
+                            Patch(cls, "merge_profile", lambda _: lambda *_: None, staticmethod)
+                        )
 
     def _gate(self, run: Any) -> Any:
         def gated(rewriter: Any, *args: Any, **kwargs: Any) -> Any:

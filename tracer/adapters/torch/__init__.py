@@ -68,9 +68,10 @@ class TorchAdapter(Adapter):
         recorder, step = self._recorder, call.step
         if recorder.gaps.marks:
             reading = tensors.read_output(tensor, step.level, 1.0, recorder)
-        else:
+            recorder.value(step, call.node, position, FORWARD, index, reading)
+        elif not tensors.record_usual(recorder, step, call.node, position, FORWARD, index, tensor, 1.0):
             reading = tensors.read(tensor, step.level, 1.0, recorder.skip)
-        recorder.value(step, call.node, position, FORWARD, index, reading)
+            recorder.value(step, call.node, position, FORWARD, index, reading)
         if tensor.requires_grad and torch.is_grad_enabled() and call.node.site.kind != "op":
             self._gradients.watch(call, index, tensor)
 

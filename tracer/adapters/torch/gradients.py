@@ -86,6 +86,19 @@ class Gradients:
             return
         began_ns = step.timing and perf_counter_ns()
         try:
+            is_special = began_ns or prepare or self.provisional or self._held or recorder.gaps.marks
+            if step.is_usual and len(targets) == 1 and not is_special:
+                node, index, call = targets[0]
+                if call is None or (call.step is step and call.backward_position < 0):
+                    position = next(step.positions)
+                    if call:
+                        call.backward_position = position
+                    if not tensors.record_usual(
+                        recorder, step, node, position, BACKWARD, index, gradient, self.divisor
+                    ):
+                        reading = tensors.read(gradient, step.level, self.divisor, recorder.skip)
+                        recorder.value(step, node, position, BACKWARD, index, reading)
+                    return
             if prepare and not internals.is_wrapped(gradient) and not internals.is_legacy_batched(gradient):
                 gradient = prepare(gradient)
             assert gradient is not None

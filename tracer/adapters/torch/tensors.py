@@ -12,11 +12,13 @@ from tracer.adapters.torch import internals
 from tracer.core import statistics, twin
 from tracer.core.adapter import Reading
 from tracer.core.gaps import measure_outside
-from tracer.core.nodes import Form
+from tracer.core.nodes import Form, Node
 from tracer.core.recorder import Recorder
 from tracer.core.settings import STATISTICS, TENSORS
 from tracer.core.statistics import Shape
+from tracer.core.steps import Step
 from tracer.protocol.dtypes import numpy_dtype
+from tracer.protocol.tables import VALUE_KEY
 
 MAX_DENSE_ELEMENTS = 1 << 28
 """A sparse tensor is stored whole only up to this size."""
@@ -24,6 +26,7 @@ MAX_DENSE_ELEMENTS = 1 << 28
 PLAIN = (torch.Tensor, torch.nn.Parameter)
 _KERNEL_DTYPES = {getattr(torch, name): (code, name) for name, code in statistics.DTYPE_CODES.items()}
 _FLOAT_CODES = {dtype: code for dtype, (code, _) in _KERNEL_DTYPES.items() if dtype.is_floating_point}
+_pack_value_key = VALUE_KEY.pack
 _measure, _classify = statistics.measure, statistics.classify
 
 
@@ -50,6 +53,23 @@ def read(tensor: torch.Tensor, level: int, divisor: float, skip: Callable[[str],
     except Unreadable as kind:
         skip(str(kind))
         return form, None, None
+
+
+def record_usual(
+    recorder: Recorder, step: Step, node: Node, position: int, phase: int, index: int, tensor: Any, divisor: float
+) -> bool:
+    """The short way for nearly every tensor at level 1000: plain, contiguous, and of the same form as last time."""
+    known = _KERNEL_DTYPES.get(tensor.dtype) if type(tensor) in PLAIN and step.is_usual else None
+    try:
+        if known and (shape := tensor.shape, known[1], "cpu") == node.forms[phase].get(index) and tensor.is_cpu:
+            address = tensor.data_ptr()
+            if address and tensor.is_contiguous() and not (tensor.is_neg() or tensor.storage_offset()):
+                packed = _measure(address, known[0], shape, None, divisor)
+                recorder.rows.add_value(_pack_value_key(step.number, position, node.index, phase, index) + packed)
+                return True
+    except RuntimeError:  # sparse, nested, or wrapped by torch.func
+        pass
+    return False
 
 
 def read_output(tensor: torch.Tensor, level: int, divisor: float, recorder: Recorder) -> Reading:
