@@ -49,12 +49,19 @@ def traced(endpoint: str, switch_on: Any) -> Any:
 
 def compiling(recording: Any, pairs: int) -> None:
     """With Numba's cache warm, which is when the rewrites' share is largest."""
-    gc.collect()
-    gc.freeze()  # or a search of all that was imported lands in some blocks, and outweighs a compilation
+
+    @contextlib.contextmanager
+    def steady(mode: Any = contextlib.nullcontext) -> Any:
+        """A full collection of garbage takes as long as a compilation, so all of them come between the blocks."""
+        gc.collect()
+        gc.disable()
+        with mode():
+            yield
+        gc.enable()
+
     for label, work in (("compiling", lambda: training_step(8)), ("with its first call", lambda: training_step(8)())):
-        print(f"{label:20} plain {compare(work, contextlib.nullcontext, pairs, 2)}", end="")
-        print(f", recorded {compare(work, recording, pairs, 2)}", flush=True)
-    gc.unfreeze()
+        print(f"{label:20} plain {compare(work, steady, pairs, 2, steady)}", end="")
+        print(f", recorded {compare(work, partial(steady, recording), pairs, 2, steady)}", flush=True)
 
 
 def calling(endpoint: str, recording: Any, size: int, pairs: int) -> None:
