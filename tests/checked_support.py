@@ -1,6 +1,7 @@
 """Small models for the tests of checked mode."""
 
 from torch import nn
+from torch_support import Apply
 
 
 class Around(nn.Module):
@@ -9,20 +10,11 @@ class Around(nn.Module):
     def __init__(self, function, width=4):
         super().__init__()
         self.first = nn.Linear(4, width)
-        self.middle = Middle(function)
+        self.middle = Apply(function)
         self.last = nn.Linear(width, 1)
 
     def forward(self, x):
         return self.last(self.middle(self.first(x)))
-
-
-class Middle(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, x):
-        return self.function(x)
 
 
 def from_step(step, faulty, healthy=lambda x: x):

@@ -126,7 +126,7 @@ class Session:
 
     def _expect_workers(self) -> None:
         """PyMC runs each chain's functions in a process of its own. Such a process joins this run as a rank."""
-        if self._exits:
+        if self._exits and not self.heir:
             _process_config()[_WORKERS_KEY] = self.heir = _Heir(self)
 
     def _renew(self, settings: Settings) -> Recorder:

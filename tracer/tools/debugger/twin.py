@@ -25,7 +25,9 @@ def twin_of(model: Any, around: Around) -> Any:
         return debugged(model)
     from torch.nn import Module
 
-    model = getattr(type(model), "stands_for", model)
+    from tracer.adapters.torch.owners import real
+
+    model = real(model)
     cls = type(model)
     # Methods such as `generate` and `training_step` call the model's parts without calling the model.
     own = [name for name in dir(cls) if not name.startswith("_") and not hasattr(Module, name)]
