@@ -92,6 +92,7 @@ def configure(
     include: str | Iterable[str] | None = _UNCHANGED,
     exclude: str | Iterable[str] | None = _UNCHANGED,
     every: int | None = _UNCHANGED,
+    budget: float | None = _UNCHANGED,
     when_full: Literal["drop", "block"] | None = _UNCHANGED,
     memory_limit: int | str | None = _UNCHANGED,
     spool_limit: int | str | None = _UNCHANGED,

@@ -28,6 +28,14 @@ def _switch(value: Any) -> bool:
     return bool(value)
 
 
+def _share(value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        raise TypeError(f"must be a number, not {value!r}")
+    if not 0 < value < 1:
+        raise ValueError(f"must be a share between 0 and 1, such as 0.01 for 1%, not {value}")
+    return float(value)
+
+
 def _text(value: Any) -> str:
     if not isinstance(value, str):
         raise TypeError(f"must be a string, not {value!r}")
@@ -111,6 +119,7 @@ class Settings:
     include: tuple[str, ...] = _option((), _patterns, "record only nodes that match these globs", _read_list)
     exclude: tuple[str, ...] = _option((), _patterns, "record no node that matches these globs", _read_list)
     every: int = _option(1, lambda value: whole_number(value, 1), "record each n-th step", _read_integer)
+    budget: float | None = _option(None, _share, "the share of step time that tracing may take, such as 0.01", float)
     when_full: str = _option("drop", _one_of("drop", "block"), "drop rows, or block, once memory and spool are full")
     memory_limit: int = _option(256 << 20, _size, "memory for rows that no collector has yet (default 256MB)")
     spool_limit: int = _option(8 << 30, _size, "disk for rows past the memory limit (default 8GB)")
