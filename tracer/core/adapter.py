@@ -10,10 +10,11 @@ from numpy.typing import NDArray
 
 from tracer.core.calls import Call
 from tracer.core.gaps import Mark
+from tracer.core.later import Later
 from tracer.core.nodes import Form, Node
 from tracer.core.steps import Step
 
-Reading = tuple[Form, bytes | None, NDArray[Any] | None]
+Reading = tuple[Form, bytes | Later[bytes] | None, NDArray[Any] | Later[NDArray[Any]] | None]
 """A tensor's form, packed statistics and elements, as far as the level asks and the tensor allows."""
 
 

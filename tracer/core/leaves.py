@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-_MAX_DEPTH = 8  # also ends a structure that contains itself
+MAX_DEPTH = 8  # also ends a structure that contains itself
 _SCALARS = frozenset({type(None), bool, int, float, str})
 
 
@@ -23,7 +23,7 @@ def leaves(value: Any, tensors: tuple[type, ...], records: tuple[type, ...] = ()
         items = [item for name, item in vars(value).items() if not name.startswith("_")]
     else:
         return
-    if depth < _MAX_DEPTH:
+    if depth < MAX_DEPTH:
         for item in items:
             if type(item) not in _SCALARS:
                 yield from leaves(item, tensors, records, depth + 1)

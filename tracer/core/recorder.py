@@ -1,16 +1,20 @@
 """Turns the node events of any adapter into rows."""
 
 import contextlib
+import functools
 import traceback
 from collections.abc import Callable, Iterable, Iterator
 from time import perf_counter_ns
 from types import FrameType
 from typing import Any, TypeVar
 
+from numpy.typing import NDArray
+
 from tracer.core import source
 from tracer.core.adapter import Adapter, Reading, StepListener
 from tracer.core.calls import Call, Lane, Lanes
 from tracer.core.gaps import Gaps
+from tracer.core.later import Later
 from tracer.core.leaves import leaves
 from tracer.core.nodes import Names, Node, Site
 from tracer.core.notes import Notes
@@ -217,7 +221,11 @@ class Recorder:
             return
         form, statistics, array = reading
         if statistics:
-            self.rows.add_value(_pack_value_key(step.number, position, node.index, phase, index) + statistics)
+            key = _pack_value_key(step.number, position, node.index, phase, index)
+            if isinstance(statistics, Later):
+                statistics.then(lambda packed: self.rows.add_value(key + packed))
+            else:
+                self.rows.add_value(key + statistics)
         forms = node.forms[phase]
         changed = forms.get(index) != form
         if changed or array is not None:
@@ -225,8 +233,13 @@ class Recorder:
             if changed:
                 forms[index] = form
                 self.rows.add("shapes", dict(row, shape=form[0], dtype=form[1], device=form[2]))
-            if array is not None:
-                self.rows.add_tensor("tensors", dict(row, shape=array.shape, dtype=array.dtype.name), array)
+            if isinstance(array, Later):
+                array.then(functools.partial(self._add_tensor, row))
+            elif array is not None:
+                self._add_tensor(row, array)
+
+    def _add_tensor(self, row: Row, array: NDArray[Any]) -> None:
+        self.rows.add_tensor("tensors", dict(row, shape=array.shape, dtype=array.dtype.name), array)
 
     def time(
         self, step: Step, node: Node, position: int, phase: int, start_ns: int, total_ns: int, self_ns: int

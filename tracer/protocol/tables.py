@@ -87,7 +87,7 @@ TABLES = {
             _STEP
             | dict(position="int32", node="string", kind="string", parent="string", inputs="list<string>")
             | _SOURCE
-            | dict(trainable="bool"),
+            | dict(trainable="bool", contains="list<string>"),
             Priority.FACTS,
         ),
         Table("notes", _STEP | dict(time_ns="int64", topic="string", message="string"), Priority.FACTS),

@@ -1,0 +1,175 @@
+"""Checked mode on a device. Each op leaves a flag there; all are read at once where a value could do harm."""
+
+import math
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tracer.adapters.torch import internals, tensors
+from tracer.adapters.torch.checks import evidence
+from tracer.adapters.torch.checks.evidence import tensors_of
+from tracer.adapters.torch.checks.origins import Origins, conduct_of, fills
+from tracer.adapters.torch.ops.catalog import Operator
+from tracer.adapters.torch.ops.events import Event
+from tracer.checks import describing, origins
+from tracer.checks.alarms import Alarm, Place
+from tracer.checks.origins import FOREIGN, KINDS, ON_PURPOSE, WORDS, Status, Tag
+from tracer.core.twin import FINITE, INF, NAN
+
+MAX_WAITING = 100_000
+_NO_EVIDENCE = "evidence", "not kept on a GPU; on_alarm='debug' reads each op at once, and keeps it"
+
+
+class Memory:
+    """What was in a storage, as far as the flags have been read. It outlives the storage, to hand its tag on."""
+
+    __slots__ = ("storage", "tag", "worst")
+
+    def __init__(self, storage: Any, tag: Tag) -> None:
+        self.storage = weakref.ref(storage)
+        self.worst = FINITE
+        self.tag = tag
+
+
+class Flags:
+    def __init__(self, tags: Origins, may_defer: Callable[[], bool], on_bad: Callable[[], None]) -> None:
+        self._origins = tags
+        self._may_defer = may_defer
+        self._on_bad = on_bad
+        self._memories: weakref.WeakKeyDictionary[Any, Memory] = weakref.WeakKeyDictionary()
+        self._waiting: list[tuple[list[Tensor], Callable[[list[int]], None]]] = []
+        self._is_reading = False
+
+    def defers(self, tensor: Tensor) -> bool:
+        return tensors.on_device(tensor) is not None and not self._is_reading and self._may_defer()
+
+    def later(self, found: Sequence[Tensor], take: Callable[[list[int]], None]) -> None:
+        """Calls `take` with the worst in each tensor as it is now: at once, or in its turn when the flags are read."""
+        if not (self._waiting or any(map(self.defers, found))):
+            take([tensors.worst_in(tensor) for tensor in found])
+            return
+        with internals.unseen():
+            self._waiting.append(([_flag(tensor) for tensor in found], take))
+        if len(self._waiting) >= MAX_WAITING:
+            self.read()
+
+    def worst_of(self, found: Sequence[Tensor]) -> list[int]:
+        """The one place where the host waits."""
+        answer: list[int] = []
+        self.later(found, answer.extend)
+        self.read()
+        return answer
+
+    def read(self) -> None:
+        waiting, self._waiting = self._waiting, []
+        worsts = _fetch([flag for flags, _ in waiting for flag in flags])
+        if any(worsts):
+            self._on_bad()
+        was_reading, self._is_reading, start = self._is_reading, True, 0
+        try:
+            for flags, take in waiting:
+                take(worsts[start : (start := start + len(flags))])
+        finally:
+            self._is_reading = was_reading
+
+    def memory_of(self, tensor: Tensor, is_written: bool = False) -> Memory:
+        """Memory that no op has written is looked at once."""
+        storage = tensors.storage_of(tensor)
+        if storage is None:
+            storage = tensor
+        elif memory := self._memories.get(storage):
+            return memory
+        memory = Memory(storage, self._origins.tag_of(tensor))
+        if storage is not tensor and self.defers(tensor):
+            self._memories[storage] = memory
+        if not is_written:
+            self.later([tensor], lambda worsts: setattr(memory, "worst", worsts[0]))
+        return memory
+
+    def write(self, memory: Memory, worst: int, tag: Tag, is_whole: bool) -> None:
+        """A write to a part of a buffer does not clear the fault in the rest."""
+        if is_whole or (worst and (tag.origin or not memory.worst)):
+            memory.tag = tag
+            if isinstance(storage := memory.storage(), torch.UntypedStorage):
+                self._origins.retag(storage, tag if worst else None)
+        memory.worst = worst if is_whole else max(worst, memory.worst)
+
+    def before_write(self, operator: Operator, written: list[Tensor]) -> None:
+        for tensor in written if not operator.overwrites else ():
+            if tensor.is_floating_point():
+                self.memory_of(tensor)
+
+    def after_op(self, event: Event, operator: Operator, args: Any, kwargs: Any, outputs: list[Tensor]) -> None:
+        kept = [value for name, value in kwargs.items() if name != "out"]
+        entries = []
+        for at, output in enumerate(outputs):
+            own_args = evidence.one_of_list(args, output, at) if operator.is_list_op else args
+            sources = tensors_of((own_args[1:] if operator.overwrites else own_args, kept))
+            inputs = [self.memory_of(tensor) for tensor in sources if tensor.is_floating_point()]
+            forms = [(tensor.dtype, tensor.shape) for tensor in (output, *sources[:6]) if not tensor.is_nested]
+            conduct = conduct_of(event, operator, own_args, kwargs, output)
+            entries.append((self.memory_of(output, True), fills(output), inputs, forms, conduct))
+
+        def take(worsts: list[int]) -> None:
+            tags = []
+            for worst, (_, _, inputs, forms, conduct) in zip(worsts, entries, strict=True):
+
+                def accuse(phase: str | None, worst: int = worst, forms: Any = forms) -> Tag:
+                    if self._origins.ruined_loss and event.phase != "forward":
+                        return self._origins.ruined_loss
+                    return origins.fault(_alarm(event.place(phase), worst, forms))
+
+                bad = [(memory.worst, memory.tag) for memory in inputs if memory.worst]
+                tags.append(origins.judge(worst, bad, conduct, accuse) if worst else FOREIGN)
+            for worst, tag, (memory, is_whole, *_) in zip(worsts, tags, entries, strict=True):
+                if worst or memory.worst:
+                    self.write(memory, worst, tag, is_whole)
+
+        self.later(outputs, take)
+
+    def enter_model(self, tensor: Tensor, place: Place) -> None:
+        memory, forms = self.memory_of(tensor), [(tensor.dtype, tensor.shape)]
+
+        def take(worsts: list[int]) -> None:
+            worst, is_no_mask = worsts
+            if worst and memory.tag.status is Status.FOREIGN:
+                self.write(memory, worst, origins.fault(_alarm(place, worst, forms)) if is_no_mask else ON_PURPOSE, True)
+
+        with internals.unseen():
+            local = tensors.on_device(tensor)
+            assert local is not None
+            is_mask = ((local == 0) | (local == -math.inf)).all()
+            self.later([tensor, torch.where(is_mask, 0.0, math.inf)], take)
+
+
+def _alarm(place: Place, worst: int, forms: list[tuple[torch.dtype, torch.Size]]) -> Alarm:
+    labels = ["values", *(f"input {index}" for index in range(len(forms) - 1))]
+    words = [describing.form(str(dtype).removeprefix("torch."), shape) for dtype, shape in forms]
+    what = f"{WORDS[worst]} {'found' if place.phase == 'input' else 'born'} in"
+    return Alarm(str(KINDS[worst]), place, what, [*zip(labels, words, strict=False), _NO_EVIDENCE])
+
+
+def _flag(tensor: Tensor) -> Tensor:
+    """A number that is as bad as the tensor's worst."""
+    local = tensors.on_device(tensor)
+    if local is not None and local.is_floating_point() and local.numel():
+        return torch.linalg.vector_norm(local, math.inf)
+    return torch.tensor((0.0, math.inf, math.nan)[tensors.worst_in(tensor)], device="cpu")
+
+
+def _fetch(flags: list[Tensor]) -> list[int]:
+    groups: dict[torch.device, dict[torch.dtype, list[int]]] = {}
+    for at, flag in enumerate(flags):
+        groups.setdefault(flag.device, {}).setdefault(flag.dtype, []).append(at)
+    worsts = [FINITE] * len(flags)
+    with internals.unseen():
+        for place, by_dtype in groups.items():
+            if place.type != "cpu":
+                torch.get_device_module(place).synchronize(place)  # the flags may be on several streams
+            numbers = torch.cat([torch.stack([flags[at] for at in places]).double() for places in by_dtype.values()])
+            for at, number in zip((at for places in by_dtype.values() for at in places), numbers.tolist(), strict=True):
+                worsts[at] = NAN if number != number else INF if number == math.inf else FINITE
+    return worsts

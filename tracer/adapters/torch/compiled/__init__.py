@@ -1,0 +1,1 @@
+"""torch.compile: the modules inside a compiled region are nodes, as in eager mode. docs/compile.md has the method."""

@@ -1,0 +1,179 @@
+"""All of Dynamo's private API that tracing uses. Import it only once the program has imported Dynamo."""
+
+import copy
+import dataclasses
+import weakref
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import fx
+from torch._dynamo import convert_frame, eval_frame, guards
+from torch._higher_order_ops.utils import _in_hop_compile
+from torch._subclasses.fake_tensor import FakeTensor
+
+from tracer.adapters.torch import internals
+from tracer.adapters.torch.compiled import markers
+from tracer.adapters.torch.compiled.plan import Mark, Output, is_checkpoint
+from tracer.core import leaves, source
+
+Backend = Callable[..., Any]
+
+CALLBACK_IN_FORCE = eval_frame, "_callback_from_stance"
+"""Each call of a compiled function asks this for the callback that compiles its frames and keys their cache."""
+SOURCE_HELPERS: dict[str, Any] = dict(guards._get_closure_vars())
+"""What the text of a source may use beside L and G, the frame's locals and globals."""
+getattr(*CALLBACK_IN_FORCE)
+
+
+class _Callback(convert_frame.CatchErrorsWrapper):
+    def __init__(self, original: Any, backend: Backend, on_fault: Callable[[Exception], None]) -> None:
+        converter = original._torchdynamo_orig_backend._clone_with_backend(eval_frame.get_compiler_fn(backend))
+        super().__init__(converter, original.hooks)
+        self._on_fault = on_fault
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        outer, markers.compilation.mark = markers.compilation.mark, self._mark
+        try:
+            return super().__call__(*args, **kwargs)
+        finally:
+            markers.compilation.mark = outer
+
+    def _mark(self, context: Any) -> None:
+        try:
+            _add_marker(context._i_will_not_complain_if_bc_breaks_InstructionTranslator())
+        except torch._dynamo.exc.RestartAnalysis:
+            raise
+        except Exception as error:
+            self._on_fault(error)
+
+
+_callbacks: weakref.WeakKeyDictionary[Any, dict[Hashable, _Callback]] = weakref.WeakKeyDictionary()
+_allowances: dict[Hashable, int] = {}
+
+
+def is_the_programs(callback: Any) -> bool:
+    """Whether it compiles for the program, and not for `torch.export` or for an op such as `cond`."""
+    return (
+        type(callback) is convert_frame.CatchErrorsWrapper
+        and not getattr(callback._torchdynamo_orig_backend, "_export", False)
+        and not (_in_hop_compile() or torch.compiler.is_exporting())
+    )
+
+
+def traced_callback(
+    callback: Any, variant: Hashable, wrap: Callable[[Backend], Backend], on_fault: Callable[[Exception], None]
+) -> _Callback:
+    """Dynamo keeps a frame's code apart for each backend, so the program's own stays as it is."""
+    known = _callbacks.setdefault(callback, {})
+    if variant not in known:
+        known[variant] = _Callback(callback, wrap(eval_frame.innermost_backend(callback)), on_fault)
+    # Each variant may recompile as often as the program may. PyTorch restores this when the call ends.
+    if isolate := getattr(eval_frame, "set_eval_frame_isolate_recompiles_id", None):
+        key = isolate(-1), variant
+        if key not in _allowances:
+            _allowances[key] = next(eval_frame._next_isolate_recompiles_id)
+        isolate(_allowances[key])
+    return known[variant]
+
+
+def compiling_code() -> tuple[str, str]:
+    """The file and the name of the function that is being compiled."""
+    code = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().f_code
+    return code.co_filename, code.co_name
+
+
+def is_faking() -> bool:
+    """DDP calls each piece of a graph once on fake tensors."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
+def add_input(module: fx.GraphModule, inputs: list[Any], example: torch.Tensor) -> fx.Node:
+    graph, placeholders = module.graph, module.graph.find_nodes(op="placeholder")
+    with graph.inserting_after(placeholders[-1]) if placeholders else graph.inserting_before(next(iter(graph.nodes))):
+        node = graph.placeholder("nodetrace_sink")
+    fake = torch._guards.detect_fake_mode(inputs).from_tensor(example, static_shapes=True)  # type: ignore[union-attr]
+    node._dynamo_source, node.meta["example_value"] = None, fake  # type: ignore[attr-defined]
+    inputs.append(example)
+    return node
+
+
+def clone(module: fx.GraphModule) -> fx.GraphModule:
+    """A copy whose graphs can be changed. It shares tensors, and keeps what Dynamo has attached."""
+    graph, nodes = fx.Graph(), dict[fx.Node, fx.Node]()
+    graph.output(graph.graph_copy(module.graph, nodes))
+    for old, new in nodes.items():
+        if hasattr(old, "_dynamo_source"):
+            new._dynamo_source = old._dynamo_source  # type: ignore[attr-defined]
+    twin = fx.GraphModule(module, graph)
+    twin.meta = copy.copy(module.meta)
+    for name, child in module.named_children():
+        setattr(twin, name, clone(child) if isinstance(child, fx.GraphModule) else child)
+    for name in {"_param_name_to_source", "_source_to_user_stacks", "compile_subgraph_reason"} & set(vars(module)):
+        setattr(twin, name, getattr(module, name))
+    return twin
+
+
+def _add_marker(tx: Any) -> None:
+    """`tx` is tracing `markers.entry` or `markers.exit`."""
+    variable, result = tx.symbolic_locals["module"].realize(), tx.symbolic_locals.get("result")
+    mark = Mark(
+        is_entry=result is None,
+        source=variable.source and variable.source.name,
+        module=weakref.ref(variable.value) if variable.source else None,
+        class_name=variable.python_type().__name__,
+        has_grad=torch.is_grad_enabled(),
+        line=_user_line(tx),
+    )
+    tracer = tx.output.current_tracer
+    while tracer.parent and is_checkpoint(tracer.source_target):
+        tracer = tracer.parent
+    if tracer.parent:  # no value can leave the subgraph of `cond` or of a custom function
+        name = str(getattr(tracer.source_target, "__name__", tracer.source_target))
+        tx.output.root_tracer.create_node("call_function", markers.marker, (), {}).meta[markers.KEY] = name
+        return
+    proxies = [] if result is None else [tensor.as_proxy() for tensor in _tensors_in(tx, result, 0)]
+    mark.outputs = [_output(proxy.node.meta["example_value"]) for proxy in proxies]
+    tx.output.create_proxy("call_function", markers.marker, tuple(proxies), {}).node.meta[markers.KEY] = mark
+
+
+def _output(example: torch.Tensor) -> Output:
+    unreadable = None
+    if internals.is_wrapped(example):
+        unreadable = "compiled torch.func"
+    elif example.is_nested or example.layout != torch.strided:
+        unreadable = "compiled nested and sparse"
+    elif type(example) is not FakeTensor or example.is_meta:
+        unreadable = "meta" if example.is_meta else f"compiled {type(example).__name__}"
+    shape = tuple(size.node.expr if isinstance(size, torch.SymInt) else size for size in example.shape)
+    return Output(shape, example.dtype, example.device, example.requires_grad, example._version, unreadable)
+
+
+def _user_line(tx: Any) -> tuple[str, int] | None:
+    while tx and source.is_library(tx.f_code.co_filename):
+        tx = getattr(tx, "parent", None)
+    return tx and (tx.f_code.co_filename, tx.lineno)  # type: ignore[no-any-return]
+
+
+def _tensors_in(tx: Any, variable: Any, depth: int) -> Iterator[Any]:
+    """As `leaves` would find them."""
+    try:
+        kind = variable.peek_type() if not variable.is_realized() else variable.python_type()
+    except NotImplementedError:
+        return
+    if issubclass(kind, torch.Tensor):
+        yield variable.realize()
+        return
+    if issubclass(kind, tuple | list):
+        items = variable.unpack_var_sequence(tx)
+    elif issubclass(kind, Mapping):
+        items = variable.call_method(tx, "values", [], {}).unpack_var_sequence(tx)
+    elif dataclasses.is_dataclass(kind):
+        items = [variable.var_getattr(tx, field.name) for field in dataclasses.fields(kind)]
+    elif issubclass(kind, torch.distributions.Distribution):
+        attributes = tx.output.side_effects.store_attr_mutations.get(variable.realize(), {})
+        items = [item for name, item in attributes.items() if not name.startswith("_")]
+    else:
+        return
+    for item in items if depth < leaves.MAX_DEPTH else ():
+        yield from _tensors_in(tx, item, depth + 1)

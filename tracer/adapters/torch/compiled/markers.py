@@ -1,0 +1,43 @@
+"""What the module hooks do while Dynamo traces them: they mark each call's two ends in the graph, if it is ours."""
+
+import threading
+from typing import Any
+
+import torch
+from torch.compiler import is_dynamo_compiling
+from torch.fx.node import has_side_effect
+
+KEY = "nodetrace"
+"""In a marker's `meta`, its `Mark`; or the name of an op inside which calls cannot be marked."""
+
+
+class _Compilation(threading.local):
+    mark: Any = None
+    """Set while Dynamo compiles a traced variant on this thread."""
+
+
+compilation = _Compilation()
+
+
+@has_side_effect
+def marker(*outputs: torch.Tensor) -> None:
+    """Stands in the graph, and is taken out before any backend sees it."""
+
+
+def entry(module: Any) -> None:
+    if is_dynamo_compiling():
+        from torch._dynamo.comptime import comptime
+
+        comptime(_at_compile_time)
+
+
+def exit(module: Any, result: Any) -> None:
+    if is_dynamo_compiling():
+        from torch._dynamo.comptime import comptime
+
+        comptime(_at_compile_time)
+
+
+def _at_compile_time(context: Any) -> None:
+    if compilation.mark:
+        compilation.mark(context)

@@ -1,0 +1,263 @@
+"""Checked mode inside a compiled region. The region runs as it is; its graph runs again op by op, under the usual
+checks, the first time for its shapes, and later only if something that is not finite has come out of it."""
+
+import contextlib
+import functools
+import re
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from tracer.adapters.torch import internals, tensors
+from tracer.adapters.torch.checks import TorchChecks
+from tracer.adapters.torch.checks.origins import fills
+from tracer.adapters.torch.compiled import markers
+from tracer.adapters.torch.compiled.calls import RegionCalls
+from tracer.adapters.torch.compiled.plan import body_of, graphs_in, is_checkpoint
+from tracer.adapters.torch.compiled.region import Region
+from tracer.adapters.torch.ops.follower import OpFollower
+from tracer.checks import origins
+from tracer.checks.alarms import Alarm, Place
+from tracer.checks.origins import KINDS, ON_PURPOSE, WORDS, Tag
+from tracer.core import source, twin
+from tracer.core.recorder import Recorder
+
+MAX_SAVED_BYTES = 1 << 30
+"""Of the inputs that a region overwrites, which must be copied before each run."""
+_FRAME = re.compile(r'File "(.*)", line (\d+)')
+_NOT_AGAIN = "its ops give finite values when run one by one: suspect the compiler, or a random draw"
+
+
+class Facts:
+    """What checked mode knows of one region."""
+
+    def __init__(self, region: Region) -> None:
+        inputs = region.marked.graph.find_nodes(op="placeholder")
+        self.written = [number for number, node in enumerate(inputs) if _may_be_written(node)]
+        targets = [str(node.target) for part in graphs_in(region.marked) for node in part.graph.nodes]
+        self.obstacle = "it talks to other ranks" if any("c10d" in target for target in targets) else None
+        self.has_shapes_checked = False
+        self.on_purpose: list[int] | None = None
+        """The worst in each result, when all of that last proved to be meant, as a mask of -inf is."""
+
+
+class Replays:
+    def __init__(self, recorder: Recorder, checks: TorchChecks, follower: OpFollower) -> None:
+        self.recorder = recorder
+        self.checks = checks
+        self.follower = follower
+        self._facts: weakref.WeakKeyDictionary[Region, Facts] = weakref.WeakKeyDictionary()
+
+    def prepare(self, region: Region, calls: RegionCalls, args: Any) -> "Replay":
+        if self.checks.padding.trails:
+            message = "padding leaks are not checked inside a compiled region."
+            self.recorder.notes.once("compiled leaks", message)
+        facts = self._facts.get(region) or self._facts.setdefault(region, Facts(region))
+        return Replay(self, region, facts, calls, args)
+
+
+class Replay:
+    def __init__(self, replays: Replays, region: Region, facts: Facts, calls: RegionCalls, args: Any) -> None:
+        self._recorder, self._checks, self._follower = replays.recorder, replays.checks, replays.follower
+        self._region, self._facts, self._calls, self._args = region, facts, calls, args
+        self._step = self._recorder.steps.current
+        self._line = source.user_line()
+        self._has_grad = torch.is_grad_enabled()
+        self._autocast = [
+            (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)) for kind in ("cpu", "cuda")
+        ]
+        self._obstacle, self._before = facts.obstacle, {}
+        if any(isinstance(arg, Tensor) and type(arg) not in tensors.PLAIN for arg in args):
+            self._obstacle = "it takes a tensor subclass"
+        elif sum(args[number].nbytes for number in facts.written) > MAX_SAVED_BYTES:
+            self._obstacle = f"it overwrites more than {MAX_SAVED_BYTES >> 30} GB of its inputs"
+        else:
+            with internals.unseen():
+                self._before = {number: args[number].clone() for number in facts.written}
+            for number, copy in self._before.items():
+                self._checks.copy_tag(args[number], copy)
+
+    def run_for_real(self) -> Any:
+        """In place of a backend that would run the same ops one by one."""
+        return _Interpreter(self._region.marked, self._at_marks()).run(*self._args)
+
+    def after_forward(self, results: Any) -> None:
+        facts = self._facts
+        found = [*results, *(self._args[number] for number in self._before)]
+        if not facts.has_shapes_checked:
+            facts.has_shapes_checked = True
+            self._again(self._forward, None)
+        self._when_bad(found, list(self._before.values()), "forward", self._forward)
+
+    def after_backward(self, gradients: Any, tangents: Any, inputs: list[int | None]) -> None:
+        """`inputs` has the number of the input that each gradient is for."""
+        self._when_bad(gradients, [], "backward", functools.partial(self._backward, tangents, inputs))
+
+    def _when_bad(self, found: Any, before: list[Tensor], phase: str, compute: Callable[[], list[Any]]) -> None:
+        flags, facts = self._checks.flags, self._facts
+        places = [at for at, value in enumerate(found) if isinstance(value, Tensor) and value.is_floating_point()]
+        memories = [(flags.memory_of(found[at], True), fills(found[at])) for at in places]
+        first_written = len(found) - len(before)
+
+        def take(worsts: list[int]) -> None:
+            now, earlier = worsts[: len(places)], dict(enumerate(worsts[len(places) :], first_written))
+            bad = {at: worst for at, worst in zip(places, now, strict=True) if worst > earlier.get(at, twin.FINITE)}
+            tags: dict[int, Tag] = {}
+            if bad and phase == "backward" and self._checks.origins.ruined_loss:
+                tags = dict.fromkeys(bad, self._checks.origins.ruined_loss)
+            elif bad and phase == "forward" and now == facts.on_purpose:
+                tags = dict.fromkeys(bad, ON_PURPOSE)
+            elif bad:
+                tags = self._origins_of(bad, phase, compute)
+                if phase == "forward" and twin.NAN not in now and set(tags.values()) == {ON_PURPOSE}:
+                    facts.on_purpose = now
+            for at, worst, (memory, is_whole) in zip(places, now, memories, strict=True):
+                if at in tags or (not worst and memory.worst):
+                    flags.write(memory, worst, tags.get(at, origins.FOREIGN), is_whole)
+
+        flags.later([*(found[at] for at in places), *before], take)
+
+    def _origins_of(self, bad: dict[int, int], phase: str, compute: Callable[[], list[Any]]) -> dict[int, Tag]:
+        tags: dict[int, Tag] = {}
+
+        def judge(again: list[Any]) -> None:
+            known = (at for at in bad if isinstance(again[at], Tensor) and tensors.worst_in(again[at]))
+            tags.update((at, self._checks.origins.tag_of(again[at])) for at in known)
+
+        self._again(compute, judge)
+        if tags.keys() != bad.keys():
+            worst = max(worst for at, worst in bad.items() if at not in tags)
+            outer = self._calls.outer
+            node, module = (outer.node.name, outer.node.site.module) if outer else ("", None)
+            place = Place(f"{node}/compiled", module, "compiled region", *self._line, phase, 0)
+            why = f"it could not be run again op by op, as {self._obstacle}" if self._obstacle else _NOT_AGAIN
+            details = [("origin", why), ("modules", ", ".join(self._calls.names()[:8]))]
+            tags = dict.fromkeys(bad, origins.fault(Alarm(str(KINDS[worst]), place, f"{WORDS[worst]} born in", details))) | tags
+        return tags
+
+    def _again(self, compute: Callable[[], list[Any]], judge: Callable[[list[Any]], None] | None) -> None:
+        if self._obstacle:
+            return
+        with self._as_it_was():
+            try:
+                again = compute()
+            except (RuntimeError, MemoryError) as error:  # such as running out of memory
+                self._obstacle = f"that raised {type(error).__name__}: {str(error)[:200]}"
+                return
+        if judge:
+            judge(again)
+
+    def _forward(self) -> list[Any]:
+        args = self._inputs(detached=False)
+        with torch.autograd.graph.saved_tensors_hooks(lambda tensor: None, lambda nothing: nothing):
+            results = _Interpreter(self._region.marked, self._at_marks()).run(*args)
+        return [*results, *(args[number] for number in self._before)]
+
+    def _backward(self, tangents: Any, inputs: list[int | None]) -> list[Any]:
+        args = self._inputs(detached=True)
+        leaves = {number: arg for number, arg in enumerate(args) if number in inputs and arg.requires_grad}
+        with internals.unseen(), torch.enable_grad():  # an in-place op is not allowed on a leaf
+            args = [arg.clone() if number in leaves and number in self._before else arg for number, arg in enumerate(args)]
+        results = _Interpreter(self._region.marked, self._at_marks(checks_calls=False)).run(*args)
+        pairs = _with_tangents(results, tangents)
+        with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+            found = internals.plain_grad(*zip(*pairs, strict=True), leaves.values()) if pairs and leaves else ()
+        gradients = dict(zip(leaves, found, strict=False))
+        return [gradients.get(number) for number in inputs]  # type: ignore[arg-type]
+
+    def _inputs(self, detached: bool) -> list[Any]:
+        args = list(self._args)
+        with internals.unseen():
+            for number, arg in enumerate(self._args):
+                if number in self._before:
+                    args[number] = self._before[number].clone()
+                    self._checks.copy_tag(self._before[number], args[number])
+                if detached and isinstance(arg, Tensor):  # or the program's hooks would see these gradients too
+                    args[number] = args[number].detach().requires_grad_(arg.requires_grad)
+        return args
+
+    def _at_marks(self, checks_calls: bool = True) -> Callable[[Any], None]:
+        lane, marks = self._recorder.lanes.lane, zip(self._region.plan.marks, self._calls.at_marks, self._calls.modules)  # noqa: B905
+        lane.top = self._calls.outer
+
+        def at_mark(outputs: Any) -> None:
+            mark, call, module = next(marks)
+            if call and not mark.is_entry and checks_calls:
+                is_training = mark.has_grad and getattr(module, "training", True)
+                _at_line(*mark.line or call.node.source)(self._checks.after_call, (call, outputs, is_training), {})
+            if call:
+                lane.top = call if mark.is_entry else call.parent
+
+        return at_mark
+
+    @contextlib.contextmanager
+    def _as_it_was(self) -> Iterator[None]:
+        """The modes of the region's first run. What the program draws, and how its ops are counted, stays."""
+        lane, step = self._recorder.lanes.lane, self._recorder.steps.current
+        gpus = {arg.device.index for arg in self._args if isinstance(arg, Tensor) and arg.is_cuda}
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(torch.random.fork_rng(gpus))
+            stack.enter_context(torch.set_grad_enabled(self._has_grad))
+            for kind, dtype, is_on in self._autocast:
+                if is_on or torch.is_autocast_enabled(kind):
+                    stack.enter_context(torch.autocast(kind, dtype, is_on, cache_enabled=False))
+            stack.enter_context(self._follower.replaying())
+            stack.callback(setattr, lane, "top", lane.top)
+            if step:
+                stack.callback(setattr, step, "repeats", dict(step.repeats))
+            yield
+
+
+class _Interpreter(fx.Interpreter):
+    def __init__(self, module: fx.GraphModule, at_mark: Callable[[Any], None]) -> None:
+        super().__init__(module)
+        self.extra_traceback = False
+        self._at_mark = at_mark
+
+    def run_node(self, node: fx.Node) -> Any:
+        if not node.op.startswith("call_"):
+            return super().run_node(node)
+        args, kwargs = self.fetch_args_kwargs_from_env(node)
+        if node.target is markers.marker:
+            return None if isinstance(node.meta[markers.KEY], str) else self._at_mark(args)
+        if is_checkpoint(node.target):
+            return _Interpreter(body_of(node), self._at_mark).run(*args[1:])
+        lines = [(file, int(line)) for file, line in _FRAME.findall(node.meta.get("stack_trace") or "")]
+        line = next((line for line in reversed(lines) if not source.is_library(line[0])), (None, None))
+        return _at_line(*line)(getattr(self, node.op), (node.target, args, kwargs), {})
+
+
+@functools.lru_cache(4096)
+def _at_line(file: str | None, line: int | None) -> Callable[..., Any]:
+    """Makes a call from a frame that stands at this line, which is how the checks learn an op's line."""
+    call = lambda function, args, kwargs: function(*args, **kwargs)  # noqa: E731
+    if file and line:
+        call.__code__ = call.__code__.replace(co_filename=file, co_firstlineno=line)
+    return call
+
+
+def _may_be_written(placeholder: fx.Node) -> bool:
+    """Batch norm writes its running statistics without counting the write."""
+    example = placeholder.meta.get("example_value")
+    if not isinstance(example, Tensor):
+        return False
+    name = getattr(getattr(placeholder, "_dynamo_source", None), "name", "")
+    users = (str(user.target) for user in placeholder.users)
+    is_state = "_buffers" in name or any("batch_norm" in user or "instance_norm" in user for user in users)
+    return example._version > 0 or (is_state and example.dim() <= 1 and not example.requires_grad)
+
+
+def _with_tangents(results: Any, tangents: Any) -> list[tuple[Tensor, Tensor]]:
+    """A compiled function returns the base of a view in its place, so each tangent goes to the next result it fits."""
+    pairs, left = [], [result for result in results if isinstance(result, Tensor) and result.requires_grad]
+    for tangent in (tangent for tangent in tangents if tangent is not None):
+        for at, result in enumerate(left):
+            fitting = [t for t in (result, result._base) if t is not None and t.shape == tangent.shape]
+            if fitting and fitting[0].dtype == tangent.dtype:
+                pairs.append((fitting[0], tangent))
+                del left[at]
+                break
+    return pairs
