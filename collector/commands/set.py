@@ -44,6 +44,7 @@ def set(
     include: Annotated[_Globs, typer.Option(metavar="GLOBS", help="Record only these nodes; '' for all.")] = None,
     exclude: Annotated[_Globs, typer.Option(metavar="GLOBS", help="Record none of these nodes.")] = None,
     every: Annotated[int | None, typer.Option(help="Record each n-th step.")] = None,
+    budget: Annotated[float | None, typer.Option(help="The share of step time for tracing; 0 for no limit.")] = None,
     tensor_limit: Annotated[str | None, typer.Option(metavar="SIZE", help="The cap on the run's tensors.")] = None,
     steps: Annotated[int | None, typer.Option(min=1, max=1 << 60, help="Undo it after this many steps.")] = None,
     reset: Annotated[bool, typer.Option("--reset", help="First go back to the program's own settings.")] = False,
@@ -61,6 +62,8 @@ def set(
         for name, value in flags.items()
         if value is not None
     }
+    if budget is not None:
+        changes["budget"] = budget and settings.checked("budget", str(budget), "--budget")
     if not changes and (steps or not reset):
         raise ValueError("say what to change, such as --level 1000 or --timing")
     board, ranks = _find(_boards(collector, dir), run)

@@ -26,6 +26,7 @@ class NumpyAdapter(Adapter):
         self._recorder = recorder
         self._checks = checks
         self._origins: list[tuple[Call, Alarm]] = []
+        recorder.meter.include(self, "_enter")
 
     def output(self, call: Call, position: int, index: int, tensor: Any) -> None:
         array, level = np.asarray(tensor), call.step.level
@@ -51,7 +52,8 @@ class NumpyAdapter(Adapter):
 
     def call(self, name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         recorder, lane = self._recorder, self._recorder.lanes.lane
-        call = None if lane.is_aside else recorder.guarded("tracing", self._enter, name, function, (args, kwargs))
+        is_idle = lane.is_aside or (lane.top and not lane.top.step.is_followed)
+        call = None if is_idle else recorder.guarded("tracing", self._enter, name, function, (args, kwargs))
         if call is None:
             return function(*args, **kwargs)
         result = error = None

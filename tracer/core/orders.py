@@ -12,7 +12,7 @@ from tracer.core.steps import Step
 from tracer.protocol import globs
 from tracer.protocol.messages import Order
 
-CHANGEABLE = ("level", "timing", "checked", "include", "exclude", "every", "tensor_limit")
+CHANGEABLE = ("level", "timing", "checked", "include", "exclude", "every", "budget", "tensor_limit")
 
 
 @dataclass
@@ -33,6 +33,9 @@ class Orders:
         self._waiting: deque[Order] = deque()
         self._lasting: dict[str, Any] = {}
         self._passing: list[_Passing] = []
+        self._last: Step | None = None
+        self._counting: list[_Passing] = []
+        """Those in force when the last step began. Whether it is recorded is decided only after that."""
 
     def over(self, settings: options.Settings) -> options.Settings:
         changes = dict(self._lasting)
@@ -55,14 +58,15 @@ class Orders:
         if not (self._waiting or self._passing):
             return
         with self._lock:
+            if self._last and self._last.is_sampled:
+                for passing in self._counting:
+                    passing.steps_left -= 1
             if any(not passing.steps_left for passing in self._passing):
                 self._passing = [passing for passing in self._passing if passing.steps_left]
                 self._apply()
             if not step.began_unseen:
                 self._take(step.number)
-            if step.number % self._recorder.settings.every == 0:
-                for passing in self._passing:
-                    passing.steps_left -= 1
+            self._last, self._counting = (step, list(self._passing)) if self._passing else (None, [])
 
     def after_training(self, step: Step) -> None:
         """A step whose forward pass nobody saw begins late, so its boundary is here, at its end."""
@@ -99,7 +103,10 @@ class Orders:
     def _obey(self, order: Order) -> str:
         if unknown := set(order["changes"]) - set(CHANGEABLE):
             raise ValueError(f"{min(unknown)!r} cannot be changed from outside")
-        changes = {name: options.checked(name, value) for name, value in order["changes"].items()}
+        changes = {
+            name: None if (name, value) == ("budget", 0) else options.checked(name, value)
+            for name, value in order["changes"].items()
+        }
         words = [f"{name}={value!r}" for name, value in order["changes"].items()]
         if order["reset"]:
             self._lasting, self._passing = {}, []

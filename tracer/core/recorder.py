@@ -9,9 +9,11 @@ from typing import Any, TypeVar
 
 from tracer.core import source
 from tracer.core.adapter import Adapter, Reading, StepListener
+from tracer.core.budget import Budget
 from tracer.core.calls import Call, Lane, Lanes
 from tracer.core.gaps import Gaps
 from tracer.core.leaves import leaves
+from tracer.core.meter import Meter
 from tracer.core.nodes import Names, Node, Site
 from tracer.core.notes import Notes
 from tracer.core.observers import Observers
@@ -33,7 +35,11 @@ class Recorder:
         self.rows = RowBuffer()
         self.notes = Notes(self.rows, lambda: self.steps.current.number if self.steps.current else 0)
         self.names = Names(self.rows.names, settings.selects)
-        self.steps: Steps = Steps(self.rows, self.notes, self._begin_step, self._end_step)
+        self.meter = Meter()
+        self.budget = Budget(self.meter, self.notes)
+        self.steps: Steps = Steps(
+            self.rows, self.notes, self.meter, self._begin_step, self._end_step, self.budget.account
+        )
         self.lanes = Lanes()
         self.adapters: dict[str, Adapter] = {}
         self.identity: Callable[[], tuple[str, int]] = lambda: ("", 0)
@@ -46,6 +52,10 @@ class Recorder:
         self.has_model = False
         self.tracing = False
         """Whether any node is to be recorded, checked or observed."""
+        self.is_resting = False
+        """Whether the current step is passed over, and nothing else wants its nodes."""
+        self.ticks: list[Callable[[], None]] = []
+        """The sender's thread calls these a few times a second."""
         self.must_see_steps = False
         """Keeps the hooks while nothing is recorded."""
         self.checking = self.observing = self.recording = False
@@ -115,6 +125,13 @@ class Recorder:
             "Training goes on; TRACER_STRICT=1 shows the traceback.",
         )
 
+    def tick(self, sender_ns: int) -> None:
+        """On the sender's thread, with its CPU time so far."""
+        self.meter.sender_ns = sender_ns
+        self.steps.quiet_steps = 0  # so that orders are taken, and the budget reviewed
+        for callback in self.ticks:
+            callback()
+
     def guarded(self, probe: str, handler: Callable[..., _T], *args: Any) -> _T | None:
         try:
             return handler(*args) if self.works(probe) else None
@@ -135,18 +152,44 @@ class Recorder:
         self.observing = (bool(self.observers.all) or may_debug) and self.works("observers")
         self.tracing = bool(self._level or self._timing or self.checking or self.observing)
         self.tracing |= self.must_see_steps and self.works("tracing")
+        self.budget.share, self.steps.quiet_steps = self.settings.budget, 0
         if step := self.steps.current:
-            sampled = step.number % self.settings.every == 0
-            step.level, step.timing = (self._level, self._timing) if sampled else (0, False)
-            step.is_observed, step.reads = self.observing, self.observing or bool(step.level)
-            step.is_usual = STATISTICS <= step.level < TENSORS and not self.observing
-            step.is_followed = step.reads or step.timing or self.checking
+            self._equip(step)
+
+    def _equip(self, step: Step) -> None:
+        step.level, step.timing = (self._level, self._timing) if step.is_sampled else (0, False)
+        step.is_observed, step.reads = self.observing, self.observing or bool(step.level)
+        step.is_usual = STATISTICS <= step.level < TENSORS and not self.observing
+        step.is_followed = step.reads or step.timing or self.checking
+        self.is_resting = self.tracing and not (step.is_sampled or step.is_followed)
+
+    def _sample(self, step: Step) -> None:
+        settings, steps = self.settings, self.steps
+        # Validation shifts the numbers of the steps, in one run or on one rank, but not the count of those that train.
+        count = steps.train_steps if step.began_training or step.follows_training else step.number
+        is_due = step.number % settings.every == 0
+        count = count // settings.every if self._level or self._timing else 0  # any budget chooses 0
+        kind = self._level, self._timing, self.checking, settings.nodes, step.began_training
+        # With several optimizers, as in a GAN, a model's gradients may come in the step after its call.
+        step.is_sampled = self.budget.choose(kind, count, is_due, in_pairs=steps.has_many_optimizers)
+        self._equip(step)
+        if self.is_resting and settings.every > 1:
+            steps.quiet_steps = (-step.number - 1) % settings.every
+        else:
+            steps.quiet_steps = self.budget.count_passed_after(count) if self.is_resting else 0
+        self.meter.begin(self.lanes.lane, step.is_followed and self.budget.wants_clocks())
+        if self.checking and settings.budget:
+            self.notes.once(
+                "checks and budget",
+                f"checked mode looks at every step, whatever that costs: budget={settings.budget:g} spaces only "
+                "the recording.",
+            )
 
     def _begin_step(self, step: Step) -> None:
         self._on_step(step)
         if self.observers.are_stale:
             self.apply(self.settings)
-        self._refresh()
+        self._sample(step)
         self.gaps.begin_step()
         for listener in self.listeners:
             listener.begin_step()

@@ -92,6 +92,13 @@ def _read_integer(text: str) -> int:
         raise ValueError(f"must be an integer, not {text!r}") from None
 
 
+def _read_number(text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        raise ValueError(f"must be a number, such as 0.01 for 1%, not {text!r}") from None
+
+
 def _read_switch(text: str) -> bool:
     return _one_of("1", "true", "0", "false")(text.strip().lower()) in ("1", "true")
 
@@ -119,7 +126,7 @@ class Settings:
     include: tuple[str, ...] = _option((), _patterns, "record only nodes that match these globs", _read_list)
     exclude: tuple[str, ...] = _option((), _patterns, "record no node that matches these globs", _read_list)
     every: int = _option(1, lambda value: whole_number(value, 1), "record each n-th step", _read_integer)
-    budget: float | None = _option(None, _share, "the share of step time that tracing may take, such as 0.01", float)
+    budget: float | None = _option(None, _share, "the share of step time for tracing, such as 0.01", _read_number)
     when_full: str = _option("drop", _one_of("drop", "block"), "drop rows, or block, once memory and spool are full")
     memory_limit: int = _option(256 << 20, _size, "memory for rows that no collector has yet (default 256MB)")
     spool_limit: int = _option(8 << 30, _size, "disk for rows past the memory limit (default 8GB)")

@@ -4,6 +4,7 @@ import itertools
 import threading
 import time
 from collections.abc import Callable, Hashable
+from time import perf_counter_ns
 from typing import TYPE_CHECKING, Any
 
 from tracer.core.nodes import Site
@@ -12,6 +13,7 @@ from tracer.core.rows import RowBuffer
 
 if TYPE_CHECKING:
     from tracer.core.calls import Call
+    from tracer.core.meter import Meter
 
 MAX_STEP_NODES = 100_000
 
@@ -22,8 +24,11 @@ class Step:
         self.start_ns = start_ns
         self.began_unseen = False
         """Whether we learned of it only at its backward pass or its update."""
+        self.began_training = self.follows_training = False
         self.clock_offset_ns = time.time_ns() - time.perf_counter_ns()
-        # What to record now: the settings, or nothing in a step that `every` passes over.
+        self.is_sampled = False
+        """False in a step that `every` or the budget passes over."""
+        # What to record now: the settings, or nothing in a step that is not sampled.
         self.level = 0
         self.timing = False
         self.is_observed = False
@@ -64,18 +69,33 @@ class Steps:
     """Turns a program's events into steps, by the rules in docs/steps.md, and writes the `steps` table."""
 
     def __init__(
-        self, rows: RowBuffer, notes: Notes, on_begin: Callable[[Step], None], on_end: Callable[[Step], None]
+        self,
+        rows: RowBuffer,
+        notes: Notes,
+        meter: "Meter",
+        on_begin: Callable[[Step], None],
+        on_end: Callable[[Step], None],
+        account: Callable[[Step, int], tuple[int, int]],
     ) -> None:
+        """`account` is given a step and its length, and returns its `overhead_ns` and `sender_ns`."""
         self.current: Step | None = None
         self.after_training: Callable[[Step], None] = lambda step: None
         """Called after each backward pass and each update."""
+        self.train_steps = 0
+        """How many of the steps that have ended trained."""
+        self.has_many_optimizers = False
+        self.quiet_steps = 0
+        """So many more steps are sure to be passed over if they are like this one. No callback hears of them, since
+        code that runs once a step finds the caches cold, and every line of it shows in a small model's time."""
         self._rows = rows
+        self._meter = meter
+        self._account = account
+        self._optimizer: int | None = None
         self._notes = notes
         self._on_begin = on_begin
         self._on_end = on_end
         self._lock = threading.RLock()
         self._by_hand = False
-        self._train_steps = 0
         self._updates = 0
         self._reported_drops = 0
         self._last_event_ns = time.time_ns()
@@ -84,7 +104,14 @@ class Steps:
     def is_unseen(self) -> bool:
         """Whether only the calls of nodes have begun steps so far, so that none begins while nothing is traced."""
         step = self.current
-        return not (self._by_hand or self._train_steps or (step and (step.trained or step.has_training_call)))
+        return not (self._by_hand or self.train_steps or (step and (step.trained or step.has_training_call)))
+
+    @property
+    def awaits_call(self) -> bool:
+        """Whether a model's call, were it to come now, could begin a step or be its first."""
+        if (step := self.current) is None:
+            return True
+        return not step.entries if self._by_hand else step.trained or not step.has_training_call
 
     def at_node(self) -> Step:
         """The step for an outermost call that cannot begin one, such as a loss."""
@@ -105,9 +132,7 @@ class Steps:
         A part that `can_repeat` (a shared activation) begins a step by its return only if it led the last one.
         """
         with self._lock:
-            if self.would_begin(entry):
-                self._begin()
-            step = self.at_node()
+            step = self._begin(training=training) if self.would_begin(entry) else self.at_node()
             if step.idle_since_ns and step.wait_ns is None:
                 step.wait_ns = time.time_ns() - step.idle_since_ns
             if not (can_repeat and step.entries):
@@ -115,6 +140,12 @@ class Steps:
             step.has_training_call |= training
             step.has_graph |= graph
             return step
+
+    def begin_if_due(self, entry: Hashable, training: bool) -> None:
+        """For a caller that must know what kind of step it has before it reports the call."""
+        with self._lock:
+            if self.would_begin(entry):
+                self._begin(training=training)
 
     def at_call(self) -> Step:
         """Where one call is all of a step, as that of a compiled function is."""
@@ -162,6 +193,8 @@ class Steps:
             if step is None or (optimizer in step.optimizers and not step.has_graph and not self._by_hand):
                 step = self._begin(start_ns=self._last_event_ns)
             step.optimizers.add(optimizer)
+            self.has_many_optimizers |= self._optimizer not in (None, optimizer)
+            self._optimizer = optimizer
             self._updates += 1
             self._last_event_ns = time.time_ns()
             self.after_training(step)
@@ -190,39 +223,57 @@ class Steps:
             ):
                 self._end(step, time.time_ns())
 
-    def _begin(self, number: int | None = None, start_ns: int | None = None) -> Step:
+    def _begin(self, number: int | None = None, start_ns: int | None = None, training: bool = False) -> Step:
+        began_ns = perf_counter_ns() - self._meter.ns
         previous, began_unseen = self.current, start_ns is not None
         start_ns = max(start_ns or time.time_ns(), previous.start_ns if previous else 0)
+        following, follows_training, is_quiet = 0, False, False
         if previous:
-            self._end(previous, start_ns)
+            following, follows_training = previous.number + 1, previous.trained
+            is_quiet = (
+                self.quiet_steps > 0
+                and (training, follows_training) == (previous.began_training, previous.follows_training)
+                and (number is None or number == following)
+                and not (began_unseen or previous.written)
+            )
+            if is_quiet:
+                self._write(previous, start_ns, min(self._meter.take(), start_ns - previous.start_ns), 0)
+            else:
+                self._end(previous, start_ns)
             previous.calls, previous.producers = [], None
-        if number is None:
-            number = previous.number + 1 if previous else 0
-        self.current = step = Step(number, start_ns)
-        step.began_unseen = began_unseen
-        step.idle_since_ns = self._last_event_ns if previous and previous.trained and not began_unseen else None
-        self._on_begin(step)
+        self.current = step = Step(following if number is None else number, start_ns)
+        step.began_unseen, step.began_training, step.follows_training = began_unseen, training, follows_training
+        step.idle_since_ns = self._last_event_ns if follows_training and not began_unseen else None
+        if is_quiet:
+            self.quiet_steps -= 1
+        else:
+            self._on_begin(step)
+        self._meter.ns = perf_counter_ns() - began_ns
         return step
 
     def _end(self, step: Step, end_ns: int) -> None:
         self._on_end(step)
-        if step.written:
-            return
+        if not step.written:
+            self._write(step, end_ns, *self._account(step, end_ns - step.start_ns))
+
+    def _write(self, step: Step, end_ns: int, overhead_ns: int, sender_ns: int) -> None:
         step.written = True
-        dropped = self._rows.dropped
-        row = dict(
-            step=step.number,
-            start_ns=step.start_ns,
-            duration_ns=end_ns - step.start_ns,
-            train_step=self._train_steps if step.trained else None,
-            updates=self._updates,
-            loss=step.loss,
-            loss_scale=step.loss_scale,
-            level=step.recorded_level,
-            dropped_rows=dropped - self._reported_drops,
-            skipped_tensors=step.skipped_tensors,
-            wait_ns=step.wait_ns,
-        )
+        dropped, trained = self._rows.dropped, step.trained
+        row = {
+            "step": step.number,
+            "start_ns": step.start_ns,
+            "duration_ns": end_ns - step.start_ns,
+            "train_step": self.train_steps if trained else None,
+            "updates": self._updates,
+            "loss": step.loss,
+            "loss_scale": step.loss_scale,
+            "level": step.recorded_level,
+            "dropped_rows": dropped - self._reported_drops,
+            "skipped_tensors": step.skipped_tensors,
+            "wait_ns": step.wait_ns,
+            "overhead_ns": overhead_ns,
+            "sender_ns": sender_ns,
+        }
         self._rows.add("steps", row)
-        self._train_steps += step.trained
+        self.train_steps += trained
         self._reported_drops = dropped

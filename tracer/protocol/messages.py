@@ -41,7 +41,7 @@ def is_order(value: Any) -> bool:
 def is_changes(value: Any) -> bool:
     """Numbers, switches and lists of globs. Which settings they may be is for the job to say."""
     return isinstance(value, dict) and all(
-        isinstance(item, int) or (isinstance(item, list) and all(isinstance(glob, str) for glob in item))
+        isinstance(item, int | float) or (isinstance(item, list) and all(isinstance(glob, str) for glob in item))
         for item in value.values()
     )
 

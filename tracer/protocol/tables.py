@@ -139,6 +139,8 @@ TABLES = {
                 dropped_rows="int64",
                 skipped_tensors="int64",
                 wait_ns="int64",
+                overhead_ns="int64",
+                sender_ns="int64",
             ),
             Priority.FACTS,
         ),

@@ -199,6 +199,7 @@ class Sender:
         try:
             while not self._stopping:
                 self._turn(_DRAIN_EVERY_S)
+                self._recorder.tick(time.thread_time_ns())
         except Exception as error:
             self._recorder.fault("tracing", error)
 

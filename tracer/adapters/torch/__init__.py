@@ -25,6 +25,7 @@ from tracer.core.steps import Step
 from tracer.protocol.tables import FORWARD
 
 _MAX_SEARCHED_OPS = 200
+_LONG_REST_STEPS = 8
 
 source.add_library(torch.__file__)
 
@@ -45,9 +46,15 @@ class TorchAdapter(Adapter):
         self._graphs_before = internals.count_compiled_graphs()
         self._was_traced = False
         self._installed: dict[Any, list[Any]] = {}
+        self._was_resting = False
+        recorder.meter.include(self.modules, "enter")
+        recorder.meter.include(recorder, "exit", when=_has_no_clock)
+        recorder.meter.include(self.modules.boundaries, "after_call", when=lambda call, *_: not call.began_ns)
+        recorder.meter.include(self._gradients, "record")
 
     def apply(self) -> None:
         recorder = self._recorder
+        self.modules.sentry.stand_down()
         counts_steps = recorder.tracing or (recorder.is_armed and not recorder.closed)
         for probe, wanted in ((self._loop, counts_steps), (self.modules, recorder.tracing)):
             if wanted and probe not in self._installed:
@@ -55,6 +62,7 @@ class TorchAdapter(Adapter):
             elif not wanted:
                 for handle in self._installed.pop(probe, ()):
                     handle.remove()
+        self.modules.sentry.follow()
         self._ops.apply()
         if not (recorder.observing or (recorder.tracing and recorder.settings.level)):
             self._parameters.forget_all()
@@ -130,8 +138,27 @@ class TorchAdapter(Adapter):
             self.modules.note_compiled()
 
     def begin_step(self) -> None:
-        self._was_traced = self._recorder.tracing
+        recorder = self._recorder
+        self._was_traced = recorder.tracing and not recorder.is_resting
+        self.modules.sentry.follow()
+        if recorder.is_resting != self._was_resting:
+            self._was_resting = recorder.is_resting
+            self._ops.apply()
+            if recorder.is_resting and _is_long_rest(recorder):
+                self._parameters.forget_all()
         self._gradients.remove_leaf_hooks()
         self._parameters.begin_step()
         self._checks.begin_step()
         self.modules.recomputation.begin_step()
+
+
+def _has_no_clock(lane: Any, call: Call, *_: Any) -> bool:
+    """Ops, functions and timed calls count the tracer's time themselves."""
+    return call.node.site.kind == "module" and not call.began_ns
+
+
+def _is_long_rest(recorder: Recorder) -> bool:
+    """Whether hooking the parameters anew costs less than their idle hooks, and loses no gradient."""
+    if recorder.steps.has_many_optimizers and not recorder.settings.budget:
+        return False  # a GAN's generator gets its gradients in a step that does not call it
+    return recorder.settings.every / recorder.budget.rate >= _LONG_REST_STEPS

@@ -34,6 +34,10 @@ try:
     FAILED_CALL_CODE = torch.nn.Module._call_impl.__code__
     """This calls a forward hook itself only after the module has raised."""
     HAS_GLOBAL_HOOK = torch.nn.modules.module, "_has_any_global_hook"
+    GLOBAL_HOOKS: tuple[dict[int, Any], ...] = (
+        torch.nn.modules.module._global_forward_pre_hooks,
+        torch.nn.modules.module._global_forward_hooks,
+    )
     getattr(*ENGINE), getattr(*HAS_GLOBAL_HOOK)
     _frames = _c._dynamo.eval_frame
     _SKIP = _frames._FrameExecStrategy(_frames._FrameAction.SKIP, _frames._FrameAction.SKIP)
@@ -54,6 +58,11 @@ def never_compiled(function: _Function) -> _Function:
     """Keeps Dynamo from compiling a hook, or what it calls, when it runs between compiled regions."""
     _frames.set_code_exec_strategy(function.__code__, _SKIP)
     return function
+
+
+def is_watched(tensor: torch.Tensor) -> bool:
+    """Whether a mode of the program's, or a transform, would see an op on `tensor`."""
+    return bool(_c._len_torch_dispatch_stack() or _c._len_torch_function_stack() or is_wrapped(tensor))
 
 
 def count_global_hooks() -> int:

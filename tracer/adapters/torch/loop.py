@@ -22,12 +22,14 @@ from tracer.core.steps import Step
 
 if TYPE_CHECKING:
     from tracer.adapters.torch.ops.boundaries import Boundaries
+    from tracer.adapters.torch.sentry import Sentry
 
 PROBE = "step counting"
 
 
 class Loop:
     boundaries: "Boundaries"
+    sentry: "Sentry"
 
     def __init__(self, recorder: Recorder, gradients: Gradients, parameters: Parameters) -> None:
         self._recorder = recorder
@@ -59,9 +61,16 @@ class Loop:
 
     def _wrap_engine(self, run_backward: Any) -> Any:
         def traced_backward(roots: Any, *args: Any, **kwargs: Any) -> Any:
-            if is_compiling() or not self._recorder.works(PROBE):
+            if is_compiling():
                 return run_backward(roots, *args, **kwargs)
             nested, final = internals.running_graph_node() is not None, kwargs.get("accumulate_grad", False)
+            if self.sentry.is_on_duty and final and not (nested or self._scale) and self.sentry.before_backward(roots):
+                try:
+                    return run_backward(roots, *args, **kwargs)
+                finally:
+                    self.sentry.after_training()
+            if not self._recorder.works(PROBE):
+                return run_backward(roots, *args, **kwargs)
             self._guarded(self._before_backward, roots, args, nested, final)
             self.passes += 1
             try:
@@ -122,6 +131,7 @@ class Loop:
             self._parameters.after_backward()
             self.release(step)
             self._recorder.steps.after_backward()
+            self.sentry.wake()
 
     def _wrap_scale(self, scale: Any) -> Any:
         def traced_scale(scaler: Any, outputs: Any) -> Any:
@@ -148,7 +158,7 @@ class Loop:
 
     @internals.never_compiled
     def _before_update(self, optimizer: Any, args: Any, kwargs: Any) -> Any:
-        if is_compiling():
+        if is_compiling() or (self.sentry.is_on_duty and len(args) == 1 and not kwargs):
             return None
         if step := self._recorder.steps.current:
             self._guarded(self._parameters.before_update, step, optimizer)
@@ -158,14 +168,22 @@ class Loop:
 
     @internals.never_compiled
     def _after_update(self, optimizer: Any, args: Any, kwargs: Any) -> None:
-        if not is_compiling() and not _is_inner_update(sys._getframe(1)):
+        if is_compiling() or _is_inner_update(sys._getframe(1)):
+            return
+        if self.sentry.is_on_duty and self._recorder.tracing:
+            self.sentry.after_training(id(optimizer))
+            if len(args) > 1 or kwargs:
+                self.boundaries.after_update(optimizer)
+        else:
             self._guarded(self._recorder.steps.after_update, id(optimizer))
             self._guarded(self.boundaries.after_update, optimizer)
             self.boundaries.alarms.raise_pending()
 
     def _guarded(self, handler: Callable[..., None], *args: Any) -> None:
         recorder, began_ns = self._recorder, perf_counter_ns()
+        spent_ns = recorder.meter.ns
         recorder.guarded(PROBE, handler, *args)
+        recorder.meter.ns = spent_ns + perf_counter_ns() - began_ns
         if (lane := recorder.lanes.lane).top and not self.stopwatches:
             lane.own_ns += perf_counter_ns() - began_ns
 

@@ -60,7 +60,7 @@ class Models:
     def find(self, module: Module, running: Model | None, frame: FrameType) -> Member | None:
         """Where a called module belongs; None for one without parameters of its own that `running` makes on the fly."""
         with self._lock:
-            if member := self._known(module, running):
+            if member := self.known(module, running):
                 return member
             inner = owners.unwrapped(module)
             if inner is not module:
@@ -87,10 +87,10 @@ class Models:
     def forget(self, module: Any) -> None:
         """Its name has changed."""
         with self._lock:
-            if member := self._known(owners.unwrapped(module), None):
+            if member := self.known(owners.unwrapped(module), None):
                 self._retire(member.model)
 
-    def _known(self, module: Module, running: Model | None) -> Member | None:
+    def known(self, module: Module, running: Model | None) -> Member | None:
         for model in (running, *self._models.values()):
             if (
                 model

@@ -21,6 +21,7 @@ from tracer.adapters.torch.ops.boundaries import Boundaries
 from tracer.adapters.torch.parameters import Parameters
 from tracer.adapters.torch.patch import Patch
 from tracer.adapters.torch.recomputation import Recomputation
+from tracer.adapters.torch.sentry import Sentry
 from tracer.core.calls import Call, Lane
 from tracer.core.notebook import current_cell
 from tracer.core.recorder import Recorder
@@ -44,6 +45,7 @@ class ModuleHooks:
         self._loop = loop
         self.models = Models(recorder.names, watched, parameters.forget)
         self.recomputation = Recomputation(recorder, gradients)
+        self.sentry = loop.sentry = Sentry(recorder, self)
         self._trained_in_cell: dict[str, int] = {}
 
     def install(self) -> list[Any]:
@@ -90,6 +92,8 @@ class ModuleHooks:
                 return
             self.boundaries.before_outermost(member, args, frame)
             step = self._step_for(lane, member, module)
+            if self.sentry.takes(module, frame):
+                return
         else:
             step = parent.step
             if member and member.site is parent.node.site and parent.owner != id(module):

@@ -77,7 +77,8 @@ class Boundaries:
 
     def before_update(self, optimizer: Any, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
         """With a closure, the gradients come only inside the update. Returns arguments that wrap it."""
-        if not self._follower.mode.handler:
+        # The closure may begin a step whose ops are wanted, though this one's are not.
+        if not (self._follower.mode.handler or (self._recorder.is_resting and self._recorder.settings.nodes == "op")):
             return None
         if callable(closure := kwargs.get("closure")):
             return args, kwargs | {"closure": self._wrap_closure(optimizer, closure)}

@@ -44,7 +44,7 @@ class OpFollower:
         recorder = self._recorder
         self._wants_nodes = recorder.settings.nodes == "op"
         is_wanted = recorder.tracing and (recorder.checking or self._wants_nodes) and recorder.works(PROBE)
-        self.mode.handler = self._run if is_wanted else None
+        self.mode.handler = self._run if is_wanted and not (recorder.is_resting and recorder.has_model) else None
         self.mode.enter_thread()
         self.mode.after_outermost()
 

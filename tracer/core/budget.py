@@ -1,0 +1,138 @@
+"""Keeps account of what each step costs, and chooses the steps that a budget can pay for."""
+
+import math
+from collections import defaultdict, deque
+from collections.abc import Hashable
+from statistics import median_low
+
+from tracer.core.meter import Meter
+from tracer.core.notes import Notes
+from tracer.core.steps import Step
+
+FIRST_STEPS = 3
+"""Of each kind, so many are recorded at any cost: the first names nodes or compiles, and the others give the price."""
+_GOLDEN = 0x9E3779B97F4A7C15
+"""2**64 over the golden ratio. Its multiples fall evenly on each phase of a loop, whatever the loop's period."""
+_CLOCK_EVERY = 17
+_REVIEW_EVERY = 8
+_LOOK_AHEAD = 100
+_MEMORY = 9
+_MIN_PAIRS, _ENOUGH_PAIRS = 3, 8
+_SENDER_WINDOW_NS = 2e9
+_LEAST_PART = 0.25
+"""Of the budget, what recording gets even if the rest has taken all."""
+
+
+class _Costs:
+    """Of the steps of one kind that were recorded, or of those that were not."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self.recent_ns: deque[int] = deque(maxlen=_MEMORY)
+        self.call_ns: deque[float] = deque(maxlen=3)
+
+    def usual_ns(self) -> int:
+        return median_low(self.recent_ns) if self.recent_ns else 0
+
+
+class _Kind:
+    """Steps that cost alike: those that train, or those that do not, under the same settings."""
+
+    def __init__(self) -> None:
+        self.passed, self.recorded = _Costs(), _Costs()
+        self.rate = 0.5
+        """The share of these steps to record."""
+        self.plain_ns: deque[int] = deque(maxlen=_MEMORY)
+        self.last_passed_ns: dict[bool, int] = {}
+        """The length of the latest step that was passed over, with an update and without."""
+        self.excess_ns: deque[int] = deque(maxlen=31)
+        """How much longer recorded steps took than those. Unlike the clocks it misses nothing, but it is noisy."""
+        self.sure_excess_ns = 0
+
+    def add_pair(self, excess_ns: int) -> None:
+        self.excess_ns.append(excess_ns)
+        if (pairs := len(self.excess_ns)) >= _MIN_PAIRS:  # the median, less its standard error
+            self.sure_excess_ns = sorted(self.excess_ns)[int((pairs - math.sqrt(pairs)) / 2)]
+
+
+class Budget:
+    def __init__(self, meter: Meter, notes: Notes) -> None:
+        self.share: float | None = None
+        self._meter = meter
+        self._notes = notes
+        self._kinds: dict[Hashable, _Kind] = defaultdict(_Kind)
+        self._kind, self._costs = _Kind(), _Costs()
+        self._bar = 2**64
+        self._needs_next = False
+        self._sender_ns = 0
+        self._sender_share = 0.0
+        self._window: tuple[int, int] | None = None
+
+    @property
+    def rate(self) -> float:
+        """About what share of the steps like the current one it records."""
+        return self._kind.rate if self.share else 1.0
+
+    def choose(self, kind: Hashable, count: int, is_due: bool, in_pairs: bool) -> bool:
+        """Whether to record the step that begins, the `count`-th, if `every` says that it `is_due`.
+
+        The steps of a lower rate are among those of any higher one, so ranks and runs agree without talking.
+        """
+        own = self._kind = self._kinds[kind]
+        if is_due and self.share and own.recorded.count >= FIRST_STEPS:
+            self._bar = int(own.rate / (1 + in_pairs) * 2**64)
+            is_chosen = count * _GOLDEN % 2**64 < self._bar
+            is_due, self._needs_next = is_chosen or self._needs_next, is_chosen and in_pairs
+        self._costs = own.recorded if is_due else own.passed
+        return is_due
+
+    def count_passed_after(self, count: int) -> int:
+        """How many steps like the current one, which was passed over, will be passed over next."""
+        ahead = range(_LOOK_AHEAD)
+        return next((gap for gap in ahead if (count + gap + 1) * _GOLDEN % 2**64 < self._bar), _LOOK_AHEAD)
+
+    def wants_clocks(self) -> bool:
+        count = self._costs.count
+        return count < FIRST_STEPS or count % _CLOCK_EVERY == 0 or self.rate < 1 / _CLOCK_EVERY
+
+    def account(self, step: Step, duration_ns: int) -> tuple[int, int]:
+        """What the step cost its own thread, and the sender's."""
+        meter, kind, costs = self._meter, self._kind, self._costs
+        cost_ns = meter.take()
+        if step.calls and meter.is_on:
+            costs.call_ns.extend([cost_ns / len(step.calls)] * bool(costs.count))
+        elif step.calls and costs.call_ns:
+            cost_ns = max(cost_ns, int(median_low(costs.call_ns) * len(step.calls)))
+        if costs.count:
+            costs.recent_ns.append(cost_ns)
+        costs.count += 1
+        if costs is kind.passed:
+            kind.last_passed_ns[bool(step.optimizers)] = duration_ns
+        else:
+            if passed_ns := kind.last_passed_ns.pop(bool(step.optimizers), None):
+                kind.add_pair(duration_ns - passed_ns)
+            cost_ns = max(cost_ns, kind.sure_excess_ns + kind.passed.usual_ns())
+        cost_ns = min(cost_ns, duration_ns)
+        kind.plain_ns.append(duration_ns - cost_ns)
+        if self.share and (costs is kind.recorded or costs.count % _REVIEW_EVERY == 0):
+            self._review(kind, self.share, step.start_ns + duration_ns)
+        before_ns, self._sender_ns = self._sender_ns, meter.sender_ns
+        return cost_ns, self._sender_ns - before_ns
+
+    def _review(self, kind: _Kind, share: float, now_ns: int) -> None:
+        since_ns, sender_ns = self._window = self._window or (now_ns, self._meter.sender_ns)
+        if now_ns - since_ns > _SENDER_WINDOW_NS:
+            self._sender_share = (self._meter.sender_ns - sender_ns) / (now_ns - since_ns)
+            self._window = None
+        plain_ns, passed_ns = max(median_low(kind.plain_ns), 1), kind.passed.usual_ns()
+        price_ns = max(kind.recorded.usual_ns() - passed_ns, kind.sure_excess_ns, 1)
+        fixed = passed_ns / plain_ns + self._sender_share
+        # Some steps are always passed over, since only they show a cost that the clocks cannot see.
+        most = 0.5 if len(kind.excess_ns) < _ENOUGH_PAIRS else 0.95
+        kind.rate = min(max(share - fixed, _LEAST_PART * share) * plain_ns / price_ns, most)
+        if fixed > 2 * share and kind.passed.count > 4 * _REVIEW_EVERY:
+            self._notes.once(
+                "over budget",
+                f"budget={share:g} cannot be kept: the steps that are not recorded already cost {fixed:.1%}. "
+                "Recording goes on, within a quarter of the budget.",
+            )
