@@ -26,6 +26,14 @@ def median_with_interval(ratios: list[float]) -> Ratio:
     return Ratio(float(np.median(ratios)), *np.quantile(medians, [0.025, 0.975]))
 
 
+def weighted_medians(groups: list[list[float]]) -> Ratio:
+    """The mean of the groups' medians, by their sizes: a median of all would leave out a cost that comes rarely."""
+    random, count = np.random.default_rng(0), sum(map(len, groups))
+    draws = sum(len(group) / count * np.median(random.choice(group, (2000, len(group))), axis=1) for group in groups)
+    middle = sum(len(group) / count * float(np.median(group)) for group in groups)
+    return Ratio(middle, *np.quantile(draws, [0.025, 0.975]))
+
+
 def time_block(step: Callable[[], object], mode: Mode, steps: int) -> float:
     """Seconds a step. The first step after a switch is not timed: it installs hooks and names nodes."""
     with mode():

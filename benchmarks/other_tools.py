@@ -1,0 +1,112 @@
+"""The other tools that benchmarks/overhead.py times. Each is a context that gives the step to run inside it."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import torch
+from torch import nn
+
+Step = Callable[..., None]
+
+
+@contextlib.contextmanager
+def by_hand(model: nn.Module, step: Step) -> Iterator[Step]:
+    """The abs-sums of the tensors of level 1000, as people write it."""
+    sums: list[float] = []
+
+    def note(tensor: torch.Tensor) -> None:
+        sums.append(tensor.detach().abs().sum().item())
+
+    def on_output(module: nn.Module, args: object, output: torch.Tensor) -> None:
+        note(output)
+        output.register_hook(note)
+
+    def on_model(module: nn.Module, args: object) -> None:
+        for parameter in parameters:
+            note(parameter)
+
+    parameters = list(model.parameters())
+    handles = [module.register_forward_hook(on_output) for module in model.modules()]
+    handles += [parameter.register_hook(note) for parameter in parameters]
+    handles.append(model.register_forward_pre_hook(on_model))
+    yield step
+    for handle in handles:
+        handle.remove()
+
+
+@contextlib.contextmanager
+def profiler_capturing(model: nn.Module, step: Step) -> Iterator[Step]:
+    """Leaves out its start and its stop, where it does most of its work."""
+    with torch.profiler.profile():
+        yield step
+
+
+@contextlib.contextmanager
+def profiler_read(model: nn.Module, step: Step) -> Iterator[Step]:
+    def profiled() -> None:
+        with torch.profiler.profile() as profile:
+            step()
+        assert profile.key_averages()
+
+    yield profiled
+
+
+@contextlib.contextmanager
+def detect_anomaly(model: nn.Module, step: Step) -> Iterator[Step]:
+    with torch.autograd.set_detect_anomaly(True):
+        yield step
+
+
+@contextlib.contextmanager
+def debug_mode(model: nn.Module, step: Step) -> Iterator[Step]:
+    from torch.utils._debug_mode import DebugMode
+
+    def both_passes(model: nn.Module, x: torch.Tensor, loss: Callable[..., torch.Tensor]) -> None:
+        with DebugMode() as mode, DebugMode.log_tensor_hashes():
+            loss(model(x)).backward()
+        assert mode.operators
+
+    yield partial(step, both_passes)
+
+
+@contextlib.contextmanager
+def underflow_overflow(model: nn.Module, step: Step) -> Iterator[Step]:
+    from transformers.debug_utils import DebugUnderflowOverflow
+
+    DebugUnderflowOverflow(model)
+    yield step
+    for module in model.modules():  # it keeps no handles
+        module._forward_hooks.clear()
+
+
+@contextlib.contextmanager
+def torchlens(model: nn.Module, step: Step) -> Iterator[Step]:
+    """`record`, its cheapest capture, of the modules' outputs and gradients."""
+    import torchlens as tl
+    from torchlens.backends.torch.wrappers import unwrap_torch, wrap_torch
+    from torchlens.fastlog import CaptureSpec
+
+    kept = CaptureSpec(keep_grad=True)
+
+    def both_passes(model: nn.Module, x: torch.Tensor, loss: Callable[..., torch.Tensor]) -> None:
+        output, recording = tl.record(
+            model, x, default_module=kept, save_grads=True, backward_ready=True, return_output=True
+        )
+        recording.log_backward(loss(output))
+        assert recording.records and recording.grad_records
+
+    wrap_torch()
+    yield partial(step, both_passes)
+    unwrap_torch()
+
+
+CLOSE = {"hook by hand": by_hand, "torch.profiler, capture": profiler_capturing}
+"""Those that cost about what nodetrace does, and so need as many pairs."""
+SLOW = {
+    "torch.profiler, read": profiler_read,
+    "detect_anomaly": detect_anomaly,
+    "DebugMode, hashes": debug_mode,
+    "DebugUnderflowOverflow": underflow_overflow,
+    "TorchLens": torchlens,
+}
