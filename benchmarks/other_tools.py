@@ -33,6 +33,8 @@ def by_hand(model: nn.Module, step: Step) -> Iterator[Step]:
     yield step
     for handle in handles:
         handle.remove()
+    for parameter in parameters:
+        parameter._backward_hooks = None  # or the empty table would slow the plain blocks
 
 
 @contextlib.contextmanager

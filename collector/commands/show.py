@@ -15,9 +15,22 @@ if TYPE_CHECKING:
 _STEPS = """
     SELECT count(DISTINCT step) AS count, median(duration_ns) AS median_ns,
         arg_min(loss, step) AS first_loss, arg_max(loss, step) AS last_loss,
+        count(DISTINCT step) FILTER (level > 0) AS recorded,
         coalesce(sum(dropped_rows), 0)::BIGINT AS dropped_rows,
         coalesce(sum(skipped_tensors), 0)::BIGINT AS skipped_tensors
     FROM steps
+"""
+# Apart from the steps that open the run, name the nodes and compile: each rank's first, and its first that trains.
+_OVERHEAD = """
+    SELECT sum(overhead_ns) FILTER (NOT is_first) / sum(duration_ns) FILTER (NOT is_first) AS thread_share,
+        sum(sender_ns) FILTER (NOT is_first) / sum(duration_ns) FILTER (NOT is_first) AS sender_share,
+        thread_share + sender_share AS share,
+        sum(overhead_ns) FILTER (is_first) / count(DISTINCT rank) AS start_ns
+    FROM (
+        SELECT rank, duration_ns, overhead_ns::BIGINT AS overhead_ns, sender_ns::BIGINT AS sender_ns,
+            step = min(step) OVER (PARTITION BY rank) OR coalesce(train_step = 0, false) AS is_first
+        FROM steps
+    )
 """
 _TIMES = {
     "self ms": "self_ns",
@@ -39,13 +52,15 @@ def show(
     steps, timing, notes = opened.sql(_STEPS), opened.timing_summary(), opened.notes().drop_duplicates("topic")
     counted = opened.alarms().sort_values("count", kind="stable").groupby(["rank", "alarm_id"], sort=False)
     alarms = counted.head(1).assign(count=counted["count"].transform("max"))
-    findings = opened.findings()
+    findings, overhead = opened.findings(), opened.sql(_OVERHEAD)
     if json:
         facts = dict(id=opened.id, dir=opened.dir, **dataclasses.asdict(opened.info))
         tables = dict(timing=timing, alarms=alarms, findings=findings, notes=notes)
-        print_json(dict(facts, steps=records(steps)[0], **{name: records(rows) for name, rows in tables.items()}))
+        facts |= dict(steps=records(steps)[0], overhead=records(overhead)[0])
+        print_json(dict(facts, **{name: records(rows) for name, rows in tables.items()}))
         return
     _print_heading(opened, steps.to_dict("records")[0])
+    _print_overhead(overhead.astype(float).to_dict("records")[0])
     say()
     for alarm in alarms.to_dict("records"):
         repeats = f", in {alarm['count']:,} steps or more" * (alarm["count"] > 1)
@@ -69,6 +84,8 @@ def _print_heading(run: "Run", steps: dict[Any, Any]) -> None:
     say(f"run {run.id}{f' ({run.name})' if run.name else ''}: {info.state}{f' ({info.reason})' if info.reason else ''}")
     say(f"  {shlex.join(info.command)}")
     facts = [f"{steps['count']:,} steps"]
+    if 0 < steps["recorded"] < steps["count"]:
+        facts.append(f"{steps['recorded']:,} of them recorded")
     if len(info.ranks) > 1:
         facts.append(f"{len(info.ranks)} ranks")
     if steps["count"]:
@@ -79,6 +96,14 @@ def _print_heading(run: "Run", steps: dict[Any, Any]) -> None:
         f"{steps[name]:,} {name.replace('_', ' ')}" for name in ("dropped_rows", "skipped_tensors") if steps[name]
     ]
     say(f"  {', '.join(facts)}")
+
+
+def _print_overhead(overhead: dict[Any, float]) -> None:
+    if not math.isnan(overhead["share"]):
+        say(
+            f"  overhead {overhead['share']:.2%} of step time ({overhead['thread_share']:.2%} in the program's thread, "
+            f"{overhead['sender_share']:.2%} in the sender's), and {overhead['start_ns'] / 1e9:.2f} s to start"
+        )
 
 
 def _print_timing(timing: "pd.DataFrame", top: int) -> None:

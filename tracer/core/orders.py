@@ -49,6 +49,7 @@ class Orders:
             if order["number"] > self.received:
                 self.received = order["number"]
                 self._waiting.append(order)
+                self._recorder.steps.quiet_steps = 0
         # A program that never trains shows no boundary while nothing is traced, and is in none of our hooks.
         recorder = self._recorder
         if self._waiting and not recorder.tracing and recorder.steps.is_unseen and (step := recorder.steps.current):

@@ -25,6 +25,7 @@ from tracer.protocol.tables import PHASES, TIMING, VALUE_KEY
 _T = TypeVar("_T")
 _pack_value_key = VALUE_KEY.pack
 _pack_timing = TIMING.pack
+_TICK_EVERY_NS = 400_000_000
 
 
 class Recorder:
@@ -55,7 +56,7 @@ class Recorder:
         self.is_resting = False
         """Whether the current step is passed over, and nothing else wants its nodes."""
         self.ticks: list[Callable[[], None]] = []
-        """The sender's thread calls these a few times a second."""
+        """The sender's thread calls these twice a second."""
         self.must_see_steps = False
         """Keeps the hooks while nothing is recorded."""
         self.checking = self.observing = self.recording = False
@@ -63,7 +64,7 @@ class Recorder:
         self.listeners: list[StepListener] = []
         self.is_closing = self.closed = self.is_paused = False
         self._on_step = on_step
-        self._unsampled_training = 0
+        self._unsampled_training = self._tick_at_ns = 0
         self._broken: set[str] = set()
         self._adapter_of: dict[type, Adapter | None] = {}
         self._tensors: tuple[type, ...] = ()
@@ -128,9 +129,11 @@ class Recorder:
     def tick(self, sender_ns: int) -> None:
         """On the sender's thread, with its CPU time so far."""
         self.meter.sender_ns = sender_ns
-        self.steps.quiet_steps = 0  # so that orders are taken, and the budget reviewed
-        for callback in self.ticks:
-            callback()
+        if (now_ns := perf_counter_ns()) > self._tick_at_ns:
+            self._tick_at_ns = now_ns + _TICK_EVERY_NS
+            self.steps.quiet_steps = 0  # so that listeners, the sender and the budget hear of a step now and then
+            for callback in self.ticks:
+                callback()
 
     def guarded(self, probe: str, handler: Callable[..., _T], *args: Any) -> _T | None:
         try:

@@ -98,7 +98,7 @@ class Steps:
         self._by_hand = False
         self._updates = 0
         self._reported_drops = 0
-        self._last_event_ns = time.time_ns()
+        self.last_event_ns = time.time_ns()
 
     @property
     def is_unseen(self) -> bool:
@@ -147,6 +147,22 @@ class Steps:
             if self.would_begin(entry):
                 self._begin(training=training)
 
+    def pass_on(self, step: Step) -> bool:
+        """`at_model_call` for the commonest of the quiet steps: `step` had one training call and one backward pass,
+        and the same call has come again. Its object serves for the next step too. Returns whether it could."""
+        with self._lock:
+            if step is not self.current or step.written or step.calls or self._by_hand or self.quiet_steps <= 0:
+                return False
+            now_ns = max(time.time_ns(), step.start_ns)
+            self._write(step, now_ns, self._meter.take(), 0)
+            self.quiet_steps -= 1
+            step.number += 1
+            step.start_ns, step.wait_ns = now_ns, now_ns - self.last_event_ns
+            step.written = step.has_backward = False
+            step.optimizers.clear()
+            step.loss = step.loss_scale = None
+            return True
+
     def at_call(self) -> Step:
         """Where one call is all of a step, as that of a compiled function is."""
         with self._lock:
@@ -178,12 +194,12 @@ class Steps:
             step = self.current
             # With no model in sight (nothing is traced, or it is compiled), each backward pass is a minibatch.
             if step is None or (step.trained and not step.has_graph and not self._by_hand):
-                step = self._begin(start_ns=self._last_event_ns)
+                step = self._begin(start_ns=self.last_event_ns)
             step.has_backward = True
             return step
 
     def after_backward(self) -> None:
-        self._last_event_ns = time.time_ns()
+        self.last_event_ns = time.time_ns()
         if self.current:
             self.after_training(self.current)
 
@@ -191,13 +207,16 @@ class Steps:
         with self._lock:
             step = self.current
             if step is None or (optimizer in step.optimizers and not step.has_graph and not self._by_hand):
-                step = self._begin(start_ns=self._last_event_ns)
-            step.optimizers.add(optimizer)
-            self.has_many_optimizers |= self._optimizer not in (None, optimizer)
-            self._optimizer = optimizer
-            self._updates += 1
-            self._last_event_ns = time.time_ns()
+                step = self._begin(start_ns=self.last_event_ns)
+            self.count_update(step, optimizer)
             self.after_training(step)
+
+    def count_update(self, step: Step, optimizer: int) -> None:
+        step.optimizers.add(optimizer)
+        if optimizer != self._optimizer:
+            self.has_many_optimizers, self._optimizer = self._optimizer is not None, optimizer
+        self._updates += 1
+        self.last_event_ns = time.time_ns()
 
     def begin_by_hand(self, number: int | None) -> None:
         with self._lock:
@@ -237,13 +256,13 @@ class Steps:
                 and not (began_unseen or previous.written)
             )
             if is_quiet:
-                self._write(previous, start_ns, min(self._meter.take(), start_ns - previous.start_ns), 0)
+                self._write(previous, start_ns, self._meter.take(), 0)
             else:
                 self._end(previous, start_ns)
             previous.calls, previous.producers = [], None
         self.current = step = Step(following if number is None else number, start_ns)
         step.began_unseen, step.began_training, step.follows_training = began_unseen, training, follows_training
-        step.idle_since_ns = self._last_event_ns if follows_training and not began_unseen else None
+        step.idle_since_ns = self.last_event_ns if follows_training and not began_unseen else None
         if is_quiet:
             self.quiet_steps -= 1
         else:
@@ -258,7 +277,7 @@ class Steps:
 
     def _write(self, step: Step, end_ns: int, overhead_ns: int, sender_ns: int) -> None:
         step.written = True
-        dropped, trained = self._rows.dropped, step.trained
+        dropped, trained = self._rows.dropped, step.has_backward or step.trained
         row = {
             "step": step.number,
             "start_ns": step.start_ns,
@@ -271,7 +290,7 @@ class Steps:
             "dropped_rows": dropped - self._reported_drops,
             "skipped_tensors": step.skipped_tensors,
             "wait_ns": step.wait_ns,
-            "overhead_ns": overhead_ns,
+            "overhead_ns": min(overhead_ns, end_ns - step.start_ns),
             "sender_ns": sender_ns,
         }
         self._rows.add("steps", row)

@@ -60,11 +60,6 @@ def never_compiled(function: _Function) -> _Function:
     return function
 
 
-def is_watched(tensor: torch.Tensor) -> bool:
-    """Whether a mode of the program's, or a transform, would see an op on `tensor`."""
-    return bool(_c._len_torch_dispatch_stack() or _c._len_torch_function_stack() or is_wrapped(tensor))
-
-
 def count_global_hooks() -> int:
     tables = ("forward_pre_hooks", "forward_hooks", "backward_pre_hooks", "backward_hooks")
     return sum(len(getattr(torch.nn.modules.module, f"_global_{table}")) for table in tables)

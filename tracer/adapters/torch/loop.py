@@ -68,7 +68,7 @@ class Loop:
                 try:
                     return run_backward(roots, *args, **kwargs)
                 finally:
-                    self.sentry.after_training()
+                    self.sentry.after_backward()
             if not self._recorder.works(PROBE):
                 return run_backward(roots, *args, **kwargs)
             self._guarded(self._before_backward, roots, args, nested, final)
@@ -170,12 +170,9 @@ class Loop:
     def _after_update(self, optimizer: Any, args: Any, kwargs: Any) -> None:
         if is_compiling() or _is_inner_update(sys._getframe(1)):
             return
-        if self.sentry.is_on_duty and self._recorder.tracing:
-            self.sentry.after_training(id(optimizer))
-            if len(args) > 1 or kwargs:
-                self.boundaries.after_update(optimizer)
-        else:
+        if len(args) > 1 or kwargs or not self.sentry.after_update(id(optimizer)):
             self._guarded(self._recorder.steps.after_update, id(optimizer))
+            self.sentry.wake()
             self._guarded(self.boundaries.after_update, optimizer)
             self.boundaries.alarms.raise_pending()
 

@@ -39,6 +39,8 @@ class Slot:
     def unhook(self) -> None:
         if self.handle:
             self.handle.remove()
+            if (tensor := self.tensor()) is not None and tensor._backward_hooks is self.hooks and not self.hooks:
+                tensor._backward_hooks = None  # even an empty table makes the engine call into Python
         self.handle, self.hooks = None, ()
 
 

@@ -7,7 +7,7 @@ back after the backward pass, or in inference when that call returns.
 import sys
 import threading
 from collections.abc import Callable
-from time import perf_counter_ns
+from time import perf_counter_ns, time_ns
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
@@ -17,8 +17,8 @@ from torch.nn import Module
 from torch.utils.hooks import RemovableHandle
 
 from tracer.adapters.torch import internals
-from tracer.adapters.torch.models import Member
 from tracer.core.recorder import Recorder
+from tracer.core.steps import Step
 
 if TYPE_CHECKING:
     from tracer.adapters.torch.modules import ModuleHooks
@@ -45,15 +45,17 @@ class Sentry:
         self._relieved: list[tuple[dict[int, Any], int, Any]] = []
         self._key = RemovableHandle(_PRE_HOOKS).id
         self._thread: threading.Thread | None = None
-        self._thread_id = 0
         self._has_many_threads = False
-        self._member: Member | None = None
+        self._leader: Callable[[], Module | None] = lambda: None
+        """The module of the latest outermost call."""
+        self._usual_step: Step | None = None
+        """The current step, from its backward pass on, if nothing in it was out of the ordinary."""
         # A traceback that the program keeps also keeps the frames of the failed call, so its end is never seen.
         recorder.ticks.append(self.wake)
 
     def follow(self) -> None:
         """Takes over from the hooks, or hands back to them, as the current step needs."""
-        recorder = self._recorder
+        recorder, self._usual_step = self._recorder, None
         if not (recorder.is_resting and recorder.has_model) or self._has_many_threads:
             self.stand_down()
         elif not self.is_on_duty and recorder.lanes.lane.top is None:
@@ -88,7 +90,7 @@ class Sentry:
         if (thread := threading.current_thread()) is not self._thread:
             # Hooks are global, so while they are off for one thread's call they would miss another's.
             self._has_many_threads |= bool(self._thread and self._thread.is_alive())
-            self._thread, self._thread_id = thread, threading.get_ident()
+            self._thread = thread
             self.follow()
 
     def _sleep_through(self, frame: FrameType) -> None:
@@ -104,6 +106,12 @@ class Sentry:
         began_ns = perf_counter_ns() - meter.ns
         try:
             if self.is_on_duty and recorder.tracing and internals.running_graph_node() is None:
+                step, self._usual_step = self._usual_step, None
+                is_alike = module is self._leader() and module.training and torch.is_grad_enabled()
+                if step and is_alike and recorder.steps.pass_on(step):
+                    _PRE_HOOKS.pop(self._key, None)
+                    meter.ns = perf_counter_ns() - began_ns
+                    return
                 self._at_call(module, args, sys._getframe(1))
         except Exception as error:
             recorder.fault("tracing", error)
@@ -119,16 +127,14 @@ class Sentry:
         if outer or recorder.lanes.lane.top:
             self._sleep_through(outer or frame)
             return
-        steps, member, graph = recorder.steps, self._member, torch.is_grad_enabled()
-        if member is None or member.ref() is not module or member.model.ref() is None:
-            member = self._member = modules.models.known(module, None)
-        if threading.get_ident() != self._thread_id:
-            self._note_thread()
+        self._note_thread()
+        steps, member, graph = recorder.steps, modules.models.known(module, None), torch.is_grad_enabled()
         training = module.training and graph
         if member and member.model.has_parameters and (member.model.has_trained or not training):
             steps.begin_if_due(member.site, training)
             if self.is_on_duty:
                 steps.at_model_call(member.site, training=training, graph=graph, can_repeat=not member.has_parameters)
+                self._leader = member.ref
                 if training or module._modules:
                     self._sleep_through(frame)
                 return
@@ -138,22 +144,29 @@ class Sentry:
         """Does the little that the usual backward pass of a step needs, if this is one, and returns whether it is."""
         recorder, step = self._recorder, self._recorder.steps.current
         began_ns = perf_counter_ns()
-        if not (step and step.has_training_call and not step.trained and len(roots) == 1 and recorder.tracing):
+        if not (step and step.has_training_call and len(roots) == 1 and recorder.tracing) or step.has_backward:
             return False
-        if type(loss := roots[0]) is not torch.Tensor or not loss.is_cpu or loss.dim() or internals.is_watched(loss):
+        if type(loss := roots[0]) is not torch.Tensor or not loss.is_cpu or loss.ndim:
+            return False
+        try:
+            step.loss = loss.tolist().real  # `item` would go through the dispatcher, and any mode of the program's
+        except RuntimeError:  # it has no plain memory
             return False
         step.has_backward = True
-        step.loss = loss.item().real
+        self._usual_step = step if step.began_training and step.follows_training else None
         recorder.meter.ns += perf_counter_ns() - began_ns
         return True
 
-    def after_training(self, optimizer: int | None = None) -> None:
-        """After that backward pass, or an update."""
-        recorder, began_ns = self._recorder, perf_counter_ns() - self._recorder.meter.ns
-        try:
-            recorder.steps.after_backward() if optimizer is None else recorder.steps.after_update(optimizer)
-            if self._key not in _PRE_HOOKS:
-                self.wake()
-        except Exception as error:
-            recorder.fault("step counting", error)
-        recorder.meter.ns = perf_counter_ns() - began_ns
+    def after_backward(self) -> None:
+        self._recorder.steps.last_event_ns = time_ns()
+        if self.is_on_duty:
+            _PRE_HOOKS[self._key] = self._before
+
+    def after_update(self, optimizer: int) -> bool:
+        """Counts the update of a usual step, if this is one, and returns whether it is."""
+        recorder, began_ns = self._recorder, perf_counter_ns()
+        if not ((step := self._usual_step) and step is recorder.steps.current and recorder.tracing):
+            return False
+        recorder.steps.count_update(step, optimizer)
+        recorder.meter.ns += perf_counter_ns() - began_ns
+        return True
