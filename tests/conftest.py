@@ -67,3 +67,8 @@ def start_daemon(isolated, tmp_path):
     for daemon in daemons:
         if daemon.process.returncode is None:
             daemon.kill()
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not pytest.importorskip("torch").cuda.is_available():
+        (pytest.fail if os.environ.get("NEEDS_GPU") else pytest.skip)("there is no GPU")

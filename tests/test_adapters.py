@@ -47,6 +47,21 @@ class TorchProgram:
         return self.model(self.from_numpy(x)).numpy()
 
 
+class CompiledTorchProgram(TorchProgram):
+    """Its region has no times inside, and an exception in compiled code has no node."""
+
+    is_fused = True
+
+    def __init__(self, pause_s=0.0):
+        import torch
+        from torch_support import Apply, double
+
+        super().__init__()
+        torch.compiler.reset()
+        self.model.twice = Apply(lambda x: double(x, pause_s))
+        self.model = torch.compile(self.model, backend="aot_eager", fullgraph=True)
+
+
 class PyTensorProgram:
     root, inner = "Net", "Net/double"
 
@@ -62,7 +77,7 @@ def notes(run):
     return run.notes().query("not topic.str.startswith('linker')")
 
 
-@pytest.fixture(params=[NumpyProgram, TorchProgram, PyTensorProgram])
+@pytest.fixture(params=[NumpyProgram, TorchProgram, CompiledTorchProgram, PyTensorProgram])
 def build(request):
     return request.param
 

@@ -1,6 +1,7 @@
 """Small models and loops for the PyTorch tests."""
 
 import runpy
+import time
 from pathlib import Path
 
 import torch
@@ -29,6 +30,15 @@ class Apply(nn.Module):
 
     def forward(self, *args):
         return self.function(*args)
+
+
+@torch.library.custom_op("tests::double", mutates_args=())
+def double(x: torch.Tensor, pause_s: float) -> torch.Tensor:
+    time.sleep(pause_s)
+    return 2 * x
+
+
+double.register_fake(lambda x, pause_s: torch.empty_like(x))
 
 
 def batch(size=5):

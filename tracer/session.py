@@ -78,7 +78,7 @@ class Session:
     def flush(self, timeout_s: float | None) -> bool:
         if self.sender:
             self.sender.drain()  # first, so that the step's row counts what is dropped
-        self.recorder.steps.settle(final=False)
+        self.recorder.settle(final=False)
         return self.sender.flush(timeout_s) if self.sender else self._has_nothing_to_store()
 
     def end_run(self, timeout_s: float | None, state: str = "finished", reason: str | None = None) -> bool:
@@ -168,7 +168,7 @@ class Session:
 
     def _after_cell(self, result: object) -> None:
         self.checks.blame(getattr(result, "error_in_exec", None))
-        self.recorder.steps.settle(final=False)
+        self.recorder.settle(final=False)
 
 
 def apply(settings: Settings, arm: bool, debug: Debug) -> Session:

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrizations, rnn
 from torch.utils.flop_counter import FlopCounterMode
-from torch_support import CASES, Apply, Net, batch, run_case, sgd, steps_of, train
+from torch_support import CASES, Apply, Net, batch, run_case, sgd, train
 
 import tracer
 
@@ -205,49 +205,6 @@ def test_their_relatives(finished, switch_on, program):
     assert result() == expected
     values = finished().values(phase="forward")
     assert not values.empty and not values.duplicated(["step", "node", "output"]).any()
-
-
-def compile_module(model, **options):
-    return torch.compile(model, **options)
-
-
-def compile_in_place(model, **options):
-    model.compile(**options)
-    return model
-
-
-def compile_function(model, **options):
-    return torch.compile(lambda x: model(x), **options)
-
-
-@pytest.mark.parametrize("how", [compile_module, compile_in_place, compile_function])
-def test_a_compiled_region_stays_compiled(finished, switch_on, how, capsys):
-    graphs, calls = [], []
-
-    def backend(graph, inputs):
-        graphs.append(graph)
-        return lambda *args: calls.append(graph) or graph(*args)
-
-    torch.compiler.reset()
-    switch_on()
-    model = Net()
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", message=".*global hooks")
-        train(how(model, backend=backend, fullgraph=True), 3, sgd(model))
-    run = finished()
-    assert len(graphs) == 1 and len(calls) == 3
-    assert list(run.steps().train_step) == [0, 1, 2]
-    assert list(run.notes().topic) == ["compiled"]
-    assert capsys.readouterr().err.count("cannot see inside torch.compile") == 1
-
-
-def test_a_compiled_model_with_a_graph_break(finished, switch_on):
-    torch.compiler.reset()
-    switch_on()
-    model = nn.Sequential(Net(), Apply(lambda x: torch._dynamo.graph_break() or x), nn.Linear(2, 2))
-    train(torch.compile(model, backend="aot_eager"), 3)
-    run = finished()
-    assert steps_of(run, "Sequential") == steps_of(run, "Sequential.0.fc.weight", "backward") == [0, 1, 2]
 
 
 def test_finish_leaves_torch_as_it_was(finished, switch_on):

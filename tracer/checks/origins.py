@@ -46,6 +46,8 @@ class Conduct(NamedTuple):
     in_model: bool
     builds_graph: bool
     in_backward: bool
+    narrows: bool = False
+    """It moves values to another type, where finite ones may overflow."""
 
 
 def judge(worst: int, inputs: list[tuple[int, Tag]], op: Conduct, accuse: Callable[[str | None], Tag]) -> Tag:
@@ -56,15 +58,15 @@ def judge(worst: int, inputs: list[tuple[int, Tag]], op: Conduct, accuse: Callab
     """
     if worst == NAN:  # where a NaN came in, the Infs beside it are not to blame
         inputs = [entry for entry in inputs if entry[0] == NAN] or inputs
-    tags = [tag for _, tag in inputs]
+    tags, moves = [tag for _, tag in inputs], op.moves and (bool(inputs) or not op.narrows)
     if faults := [tag for tag in tags if tag.status is Status.FAULT]:
         return min(faults, key=lambda tag: tag.birth)
     if not tags and not op.has_literal:
-        return FOREIGN if op.moves else accuse(None)
+        return FOREIGN if moves else accuse(None)
     if FOREIGN in tags and not op.in_model:  # data on its way to a model or a loss
         return accuse("input") if op.builds_graph else FOREIGN
     suspect = next((tag for tag in tags if tag.origin), None)
-    if op.moves:
+    if moves:
         return suspect or (tags[0] if tags and not op.has_literal else ON_PURPOSE)
     if worst == NAN:
         return suspect._replace(status=Status.FAULT) if suspect and not op.in_backward else accuse(None)

@@ -48,6 +48,9 @@ class Adapter(StepListener, abc.ABC):
         reference, node = producers.get(id(tensor), (None, None))
         return [node] if reference and reference() is self.anchor(tensor) else []
 
+    def fetch(self) -> None:
+        """Waits for the rows that are still on a device."""
+
     def apply(self) -> None:
         """Installs the hooks that the recorder's settings need, and removes the others."""
 

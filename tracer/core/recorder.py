@@ -65,6 +65,8 @@ class Recorder:
         """Keeps the hooks while nothing is recorded."""
         self.checking = self.observing = self.recording = False
         self.gaps = Gaps()
+        self.timeline: Any = None
+        """If a device keeps this step's time, what takes the end of each stretch and the call that it belongs to."""
         self.listeners: list[StepListener] = []
         self.is_closing = self.closed = self.is_paused = False
         self._on_step = on_step
@@ -97,11 +99,19 @@ class Recorder:
         for adapter in self.adapters.values():
             adapter.apply()
 
+    def settle(self, final: bool) -> None:
+        """Brings all that is known into the row buffer."""
+        self.steps.settle(final)
+        for adapter in self.adapters.values():
+            self.guarded("values", adapter.fetch)
+
     def close(self) -> None:
         self.is_closing = True
-        self.steps.settle(final=True)
-        self.closed = True
-        self.apply(self.settings)
+        try:
+            self.settle(final=True)
+        finally:
+            self.closed = True
+            self.apply(self.settings)
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
@@ -235,6 +245,8 @@ class Recorder:
 
     def start_clock(self, lane: Lane, call: Call, hook_began_ns: int) -> None:
         """The last thing that a hook does before the node runs."""
+        if self.timeline:
+            self.timeline.mark(call.parent)
         call.began_ns = hook_began_ns - lane.own_ns
         now_ns = call.start_ns = perf_counter_ns()
         lane.own_ns += now_ns - hook_began_ns
@@ -245,7 +257,9 @@ class Recorder:
         position = call.position = next(step.positions)
         if not node.announced and hasattr(call, "facts"):
             self.announce(node, step, position, call.facts)
-        if call.began_ns:
+        if call.began_ns and self.timeline:
+            self.timeline.mark(call)
+        elif call.began_ns:
             total_ns = hook_began_ns - lane.own_ns - call.began_ns
             if parent:
                 parent.children_ns += total_ns

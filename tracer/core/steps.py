@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable
 from time import perf_counter_ns
 from typing import TYPE_CHECKING, Any
 
+from tracer.core.later import Later
 from tracer.core.nodes import Site
 from tracer.core.notes import Notes
 from tracer.core.rows import RowBuffer
@@ -54,6 +55,8 @@ class Step:
         self.optimizers: set[int] = set()
         self.loss: float | None = None
         self.loss_scale: float | None = None
+        self.arrival: Later[None] | None = None
+        """Set while the loss is on its way from a device."""
         self.skipped_tensors = 0
         self.idle_since_ns: int | None = None
         """When the step before ended its training, if it trained."""
@@ -293,6 +296,9 @@ class Steps:
             "overhead_ns": min(overhead_ns, end_ns - step.start_ns),
             "sender_ns": sender_ns,
         }
-        self._rows.add("steps", row)
+        if step.arrival:
+            step.arrival.then(lambda _: self._rows.add("steps", row | dict(loss=step.loss, loss_scale=step.loss_scale)))
+        else:
+            self._rows.add("steps", row)
         self.train_steps += trained
         self._reported_drops = dropped

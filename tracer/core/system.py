@@ -1,5 +1,6 @@
 """Rows for `system`: what the process and its machine are using."""
 
+import contextlib
 import sys
 import time
 
@@ -25,7 +26,7 @@ class SystemSampler:
             host_available_bytes=psutil.virtual_memory().available,
             read_bytes=io and io.read_bytes,
             write_bytes=io and io.write_bytes,
-            device_memory_bytes=_device_memory_bytes(),
+            **_device_use(),
         )
 
     def _host_cpu_percent(self) -> float | None:
@@ -36,6 +37,13 @@ class SystemSampler:
         return 100 * (1 - (now.idle - before.idle) / elapsed) if elapsed > 0 else None
 
 
-def _device_memory_bytes() -> int | None:
+def _device_use() -> Row:
+    """Of the GPU where PyTorch holds most memory. This thread has no current device, and must not start one."""
     cuda = sys.modules.get("torch.cuda")
-    return int(cuda.memory_allocated()) if getattr(cuda, "_initialized", False) and cuda else None
+    if not (cuda and getattr(cuda, "_initialized", False)):
+        return {}
+    index = max(range(cuda.device_count()), key=cuda.memory_reserved)
+    row = dict(device_memory_bytes=cuda.memory_allocated(index), device_reserved_bytes=cuda.memory_reserved(index))
+    with contextlib.suppress(Exception):  # NVML raises its own errors, as for a part of a GPU (MIG)
+        row["device_percent"] = cuda.utilization(index)
+    return row

@@ -156,6 +156,8 @@ TABLES = {
                 read_bytes="int64",
                 write_bytes="int64",
                 device_memory_bytes="int64",
+                device_reserved_bytes="int64",
+                device_percent="float64",
             ),
             Priority.MEASUREMENTS,
         ),

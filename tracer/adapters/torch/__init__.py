@@ -6,14 +6,19 @@ from typing import Any
 import torch
 from numpy.typing import NDArray
 
-from tracer.adapters.torch import internals, tensors
+from tracer.adapters.torch import tensors
 from tracer.adapters.torch.checks import TorchChecks
+from tracer.adapters.torch.clocks import Clocks
+from tracer.adapters.torch.compiled.probe import Compiled, Parts
+from tracer.adapters.torch.device.capture import Capture
+from tracer.adapters.torch.device.inbox import Inbox
 from tracer.adapters.torch.gradients import Gradients
 from tracer.adapters.torch.loop import Loop
 from tracer.adapters.torch.modules import ModuleHooks
 from tracer.adapters.torch.ops.boundaries import Boundaries
 from tracer.adapters.torch.ops.follower import OpFollower
 from tracer.adapters.torch.parameters import Parameters
+from tracer.adapters.torch.values import Values
 from tracer.checks import Checks
 from tracer.core import source
 from tracer.core.adapter import Adapter
@@ -22,7 +27,6 @@ from tracer.core.gaps import Mark
 from tracer.core.nodes import Form, Node
 from tracer.core.recorder import Recorder
 from tracer.core.steps import Step
-from tracer.protocol.tables import FORWARD
 
 _MAX_SEARCHED_OPS = 200
 _LONG_REST_STEPS = 8
@@ -36,15 +40,18 @@ class TorchAdapter(Adapter):
 
     def __init__(self, recorder: Recorder, checks: Checks, watched: Callable[[Any], str | None]) -> None:
         self._recorder = recorder
-        self._gradients = Gradients(recorder)
-        self._parameters = Parameters(recorder, self._gradients)
-        self._loop = Loop(recorder, self._gradients, self._parameters)
-        self.modules = ModuleHooks(recorder, self._gradients, self._parameters, self._loop, watched)
+        self._inbox = Inbox(lambda: recorder.settings.memory_limit)
+        self._values = Values(recorder, self._inbox)
+        self._clocks = Clocks(recorder, self._inbox)
+        self._gradients = Gradients(recorder, self._values)
+        self._parameters = Parameters(recorder, self._values, self._gradients)
+        self._loop = Loop(recorder, self._values, self._gradients, self._parameters)
+        self.modules = ModuleHooks(recorder, self._gradients, self._parameters, self._loop, self._clocks, watched)
         self._checks = TorchChecks(recorder, checks, self.modules.models.alive)
         self._ops = OpFollower(recorder, self._gradients, self._loop, self.modules.recomputation, self._checks)
         self._loop.boundaries = self.modules.boundaries = Boundaries(recorder, self._ops, self._checks)
-        self._graphs_before = internals.count_compiled_graphs()
-        self._was_traced = False
+        self._capture = Capture(recorder)
+        self._compiled = Compiled(Parts(recorder, self.modules, self._values, self._gradients, self._checks, self._ops))
         self._installed: dict[Any, list[Any]] = {}
         self._was_resting = False
         recorder.meter.include(self.modules, "enter")
@@ -56,7 +63,8 @@ class TorchAdapter(Adapter):
         recorder = self._recorder
         self.modules.sentry.stand_down()
         counts_steps = recorder.tracing or (recorder.is_armed and not recorder.closed)
-        for probe, wanted in ((self._loop, counts_steps), (self.modules, recorder.tracing)):
+        probes = dict.fromkeys([self._loop, self._capture], counts_steps)
+        for probe, wanted in (probes | dict.fromkeys([self.modules, self._compiled], recorder.tracing)).items():
             if wanted and probe not in self._installed:
                 self._installed[probe] = probe.install()
             elif not wanted:
@@ -73,13 +81,7 @@ class TorchAdapter(Adapter):
             self.modules.models.forget(model)
 
     def output(self, call: Call, position: int, index: int, tensor: torch.Tensor) -> None:
-        recorder, step = self._recorder, call.step
-        if recorder.gaps.marks:
-            reading = tensors.read_output(tensor, step.level, 1.0, recorder)
-            recorder.value(step, call.node, position, FORWARD, index, reading)
-        elif not tensors.record_usual(recorder, step, call.node, position, FORWARD, index, tensor, 1.0):
-            reading = tensors.read(tensor, step.level, 1.0, recorder.skip)
-            recorder.value(step, call.node, position, FORWARD, index, reading)
+        self._values.record_output(call, position, index, tensor)
         if tensor.requires_grad and torch.is_grad_enabled() and call.node.site.kind != "op":
             self._gradients.watch(call, index, tensor)
 
@@ -131,15 +133,14 @@ class TorchAdapter(Adapter):
         self._loop.release(step)
         if self._recorder.checking:
             self._recorder.guarded("checked mode", self._checks.end_step, step)
-        # No hook fires in a compiled region. Its signs are a new graph, or training with no model in sight.
-        graphs = internals.count_compiled_graphs()
-        is_blind = step.has_backward and not step.calls and self._was_traced
-        if self._recorder.tracing and (graphs > self._graphs_before or (graphs and is_blind)):
-            self.modules.note_compiled()
+        self._clocks.end_step(step)
+        self._recorder.guarded("values", self._inbox.exchange)
+
+    def fetch(self) -> None:
+        self._inbox.exchange(wait=True)
 
     def begin_step(self) -> None:
         recorder = self._recorder
-        self._was_traced = recorder.tracing and not recorder.is_resting
         self.modules.sentry.follow()
         if recorder.is_resting != self._was_resting:
             self._was_resting = recorder.is_resting

@@ -11,6 +11,7 @@ from time import perf_counter_ns
 from typing import Any, Generic, TypeVar
 
 from tracer.adapters.torch import internals
+from tracer.adapters.torch.device.timeline import Spent, Timeline
 from tracer.adapters.torch.internals import GraphNode
 from tracer.core.calls import Call, Lane
 from tracer.core.nodes import Node
@@ -61,7 +62,8 @@ def tape_of(lane: Lane) -> Tape[Call]:
 class Stopwatch:
     """Times one backward pass, with any that are nested in it."""
 
-    def __init__(self, lane: Lane, spent: dict[Call, list[int]], step: Step, builds_graph: bool) -> None:
+    def __init__(self, lane: Lane, spent: Spent, step: Step, builds_graph: bool, timeline: Timeline | None) -> None:
+        self._timeline = timeline
         self.tape = tape_of(lane)
         self._lane = lane
         self._spent = spent
@@ -88,7 +90,11 @@ class Stopwatch:
     def credit(self, call: Call | None, *_: Any) -> None:
         """The time since the last credit belongs to `call`."""
         now_ns, own_ns = perf_counter_ns(), self._lane.own_ns
-        if call is not None:
+        if self._timeline:
+            self._timeline.mark(call, BACKWARD)
+            if call and call.backward_position < 0:
+                self._place(call)
+        elif call is not None:
             elapsed_ns = max(now_ns - self._last_ns - (own_ns - self._last_own_ns), 0)
             if spent := self._spent.get(call):
                 spent[1] += elapsed_ns
@@ -144,17 +150,19 @@ def _first(pair: tuple[int, GraphNode]) -> int:
     return pair[0]
 
 
-def write_rows(recorder: Recorder, step: Step, spent: dict[Call, list[int]]) -> None:
+def write_rows(recorder: Recorder, step: Step, spent: Spent, phase: int) -> None:
     """Adds each call's own time to its ancestors' totals."""
     rows: dict[Node, list[int]] = {}
     for owner, (start_ns, self_ns) in spent.items():
         call: Call | None = owner
         while call:
-            row = rows.get(call.node) or rows.setdefault(call.node, [call.backward_position, start_ns, 0, 0])
+            if (row := rows.get(call.node)) is None:
+                position = call.backward_position if phase == BACKWARD else getattr(call, "position", -1)
+                row = rows[call.node] = [position, start_ns, 0, 0]
             row[2] += self_ns
             call = call.parent
         rows[owner.node][3] += self_ns
     for node, (position, start_ns, total_ns, self_ns) in rows.items():
-        if node.selected:
-            recorder.time(step, node, position, BACKWARD, start_ns, total_ns, self_ns)
+        if node.selected and position >= 0:
+            recorder.time(step, node, position, phase, start_ns, total_ns, self_ns)
     spent.clear()

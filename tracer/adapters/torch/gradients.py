@@ -5,9 +5,11 @@ from functools import partial
 from time import perf_counter_ns
 from typing import Any
 
+import numpy as np
 import torch
 
 from tracer.adapters.torch import internals, tensors
+from tracer.adapters.torch.values import Scale, Values
 from tracer.core.adapter import Reading
 from tracer.core.calls import Call
 from tracer.core.nodes import Node
@@ -26,9 +28,10 @@ def transient(hook: Callable[..., None]) -> Callable[..., None]:
 
 
 class Gradients:
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, recorder: Recorder, values: Values) -> None:
         self._recorder = recorder
-        self.divisor = 1.0
+        self._values = values
+        self.divisor: Scale = 1.0
         self.provisional = False
         """True inside `autograd.grad`, whose gradients count only if `backward` brings no others in the step."""
         self._held: dict[tuple[Node, int], tuple[int, Reading]] = {}
@@ -86,46 +89,39 @@ class Gradients:
             return
         began_ns = step.timing and perf_counter_ns()
         try:
-            is_special = began_ns or prepare or self.provisional or self._held or recorder.gaps.marks
-            if step.is_usual and len(targets) == 1 and not is_special:
-                node, index, call = targets[0]
-                if call is None or (call.step is step and call.backward_position < 0):
-                    position = next(step.positions)
-                    if call:
-                        call.backward_position = position
-                    if not tensors.record_usual(
-                        recorder, step, node, position, BACKWARD, index, gradient, self.divisor
-                    ):
-                        reading = tensors.read(gradient, step.level, self.divisor, recorder.skip)
-                        recorder.value(step, node, position, BACKWARD, index, reading)
-                    return
             if prepare and not internals.is_wrapped(gradient) and not internals.is_legacy_batched(gradient):
                 gradient = prepare(gradient)
             assert gradient is not None
-            if recorder.gaps.marks and targets[0][2]:
-                reading = tensors.read_output(gradient, step.level, self.divisor, recorder)
-            else:
-                reading = tensors.read(gradient, step.level, self.divisor, recorder.skip)
-            for node, index, call in targets:
-                # A call of an earlier step keeps its gradient there, if this step has a node of the same name.
-                own_step = call.step if call and call.step is not step and node.site in step.repeats else step
-                if call is None:
-                    position = next(step.positions)
-                elif (position := call.backward_position) < 0:
-                    position = call.backward_position = next(own_step.positions)
-                if step.is_observed:
-                    recorder.observers.tensor(own_step, node, call, BACKWARD, index, gradient)
-                if self.provisional:
-                    form, packed, array = reading
-                    self._held[node, index] = position, (form, packed, None if array is None else array.copy())
-                    continue
-                if self._held:
-                    self._held.pop((node, index), None)
-                recorder.value(own_step, node, position, BACKWARD, index, reading)
+            reading = self._values.read(gradient, step.level, self.divisor, targets[0][2] is not None)
+            self._write(step, targets, reading, gradient)
         except Exception as error:
             recorder.fault("values", error)
         if began_ns:
             recorder.lanes.lane.own_ns += perf_counter_ns() - began_ns
+
+    def record_reading(self, targets: list[Target], reading: Reading) -> None:
+        """For a gradient that never left a compiled graph."""
+        step = self._recorder.steps.current
+        if step and step.level and not (self.provisional and step.has_backward):
+            self._write(step, targets, reading, None)
+
+    def _write(self, step: Step, targets: list[Target], reading: Reading, gradient: torch.Tensor | None) -> None:
+        for node, index, call in targets:
+            # A call of an earlier step keeps its gradient there, if this step has a node of the same name.
+            own_step = call.step if call and call.step is not step and node.site in step.repeats else step
+            if call is None:
+                position = next(step.positions)
+            elif (position := call.backward_position) < 0:
+                position = call.backward_position = next(own_step.positions)
+            if step.is_observed and gradient is not None:
+                self._recorder.observers.tensor(own_step, node, call, BACKWARD, index, gradient)
+            if self.provisional:
+                form, packed, array = reading
+                self._held[node, index] = position, (form, packed, array.copy() if type(array) is np.ndarray else array)
+                continue
+            if self._held:
+                self._held.pop((node, index), None)
+            self._recorder.value(own_step, node, position, BACKWARD, index, reading)
 
     def after_forward(self) -> None:
         self._last = (None, 0, [])  # holding a graph node would keep the whole graph alive

@@ -1,9 +1,9 @@
 """All of PyTorch's private API that the adapter uses. A version that lacks any of it fails here, on import."""
 
 import contextlib
-import sys
+import itertools
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
@@ -65,13 +65,37 @@ def count_global_hooks() -> int:
     return sum(len(getattr(torch.nn.modules.module, f"_global_{table}")) for table in tables)
 
 
-def count_compiled_graphs() -> int:
-    counters = getattr(sys.modules.get("torch._dynamo.utils"), "counters", {})
-    return int(counters["stats"]["unique_graphs"]) if "stats" in counters else 0
+class GlobalHooks:
+    """Dynamo guards on the keys of the hooks that it has traced, so ours are the same each time they are installed."""
+
+    _taken: ClassVar[set[int]] = set()
+
+    def __init__(self, before: Callable[..., None], after: Callable[..., None]) -> None:
+        self._key = next(key for key in itertools.count(-1, -1) if key not in self._taken)
+        self._taken.add(self._key)
+        self._tables = *GLOBAL_HOOKS, torch.nn.modules.module._global_forward_hooks_always_called
+        for table, entry in zip(self._tables, (before, after, True), strict=True):
+            table[self._key] = entry
+
+    def remove(self) -> None:
+        self._taken.discard(self._key)
+        for table in self._tables:
+            table.pop(self._key, None)
 
 
-def is_compiled(module: Any) -> bool:
-    return type(module).__name__ == "OptimizedModule" or module._compiled_call_impl is not None
+@contextlib.contextmanager
+def without_our_hooks() -> Iterator[None]:
+    ours = [(table, key) for table in GLOBAL_HOOKS for key, hook in table.items() if _is_ours(hook)]
+    removed = [(table, key, table.pop(key)) for table, key in ours]
+    try:
+        yield
+    finally:
+        for table, key, hook in removed:
+            table[key] = hook
+
+
+def _is_ours(hook: Any) -> bool:
+    return str(getattr(hook, "__module__", "")).startswith(__name__.rpartition(".")[0])
 
 
 @contextlib.contextmanager

@@ -13,12 +13,15 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from tracer.adapters.torch import backward_timing, internals, tensors
 from tracer.adapters.torch.backward_timing import Stopwatch
+from tracer.adapters.torch.compiled import markers
 from tracer.adapters.torch.gradients import Gradients
 from tracer.adapters.torch.parameters import Parameters
 from tracer.adapters.torch.patch import Patch
+from tracer.adapters.torch.values import Scale, Values
 from tracer.core.calls import Call
 from tracer.core.recorder import Recorder
 from tracer.core.steps import Step
+from tracer.protocol.tables import BACKWARD
 
 if TYPE_CHECKING:
     from tracer.adapters.torch.ops.boundaries import Boundaries
@@ -31,15 +34,18 @@ class Loop:
     boundaries: "Boundaries"
     sentry: "Sentry"
 
-    def __init__(self, recorder: Recorder, gradients: Gradients, parameters: Parameters) -> None:
+    def __init__(self, recorder: Recorder, values: Values, gradients: Gradients, parameters: Parameters) -> None:
         self._recorder = recorder
+        self._values = values
         self._gradients = gradients
         self._parameters = parameters
         self.passes = 0
         """How many backward passes are running, on any thread."""
         self.stopwatches: dict[int, Stopwatch] = {}
         self._spent: dict[Call, list[int]] = {}
-        self._scale: float | None = None
+        self._scale: Scale | None = None
+        self.on_failure: list[Callable[[], None]] = []
+        """What undoes the work of hooks whose counterparts do not run if the backward pass raises."""
         self.backward_lane = recorder.lanes.lane
         """Of the thread that called the latest backward pass."""
 
@@ -53,18 +59,20 @@ class Loop:
         ]
 
     def stopwatch(self) -> Stopwatch | None:
-        return self.stopwatches.get(threading.get_ident())
+        """A device's backward pass runs on a thread of its own."""
+        return self.stopwatches.get(threading.get_ident()) or next(iter(self.stopwatches.values()), None)
 
     def release(self, step: Step) -> None:
         self._gradients.release(step)
-        backward_timing.write_rows(self._recorder, step, self._spent)
+        backward_timing.write_rows(self._recorder, step, self._spent, BACKWARD)
 
     def _wrap_engine(self, run_backward: Any) -> Any:
         def traced_backward(roots: Any, *args: Any, **kwargs: Any) -> Any:
             if is_compiling():
                 return run_backward(roots, *args, **kwargs)
             nested, final = internals.running_graph_node() is not None, kwargs.get("accumulate_grad", False)
-            if self.sentry.is_on_duty and final and not (nested or self._scale) and self.sentry.before_backward(roots):
+            is_usual = self.sentry.is_on_duty and final and not nested and self._scale is None
+            if is_usual and self.sentry.before_backward(roots):
                 try:
                     return run_backward(roots, *args, **kwargs)
                 finally:
@@ -77,6 +85,8 @@ class Loop:
                 self.boundaries.alarms.raise_pending()
                 result = run_backward(roots, *args, **kwargs)
             except Exception as error:
+                while self.on_failure:
+                    self.on_failure.pop()()
                 if not nested:
                     self.boundaries.backward_failed(error, _graph_nodes(roots))
                 raise
@@ -99,13 +109,12 @@ class Loop:
             self.backward_lane = self._recorder.lanes.lane
             self.boundaries.before_backward(roots, final)
             self._gradients.provisional = not final
-            self._gradients.divisor = self._scale or 1.0
+            self._gradients.divisor = 1.0 if self._scale is None else self._scale
         if final and not nested:
-            step.loss_scale, self._scale = self._scale, None
+            scale, self._scale = self._scale, None
             step.recorded_level = max(step.recorded_level, step.level)
-            for loss in map(tensors.scalar, roots):
-                if loss is not None:
-                    step.loss = (step.loss or 0.0) + loss / self._gradients.divisor
+            for root in roots:
+                self._values.add_loss(step, root, scale)
         if step.timing and step.has_graph | step.has_gradless_call and (final or not step.has_backward or nested):
             try:
                 self._start_stopwatch(step, roots, nested, builds_graph=args[2], is_partial=bool(args[3]))
@@ -114,7 +123,7 @@ class Loop:
 
     def _start_stopwatch(self, step: Step, roots: Any, nested: bool, builds_graph: bool, is_partial: bool) -> None:
         if not nested:
-            stopwatch = Stopwatch(self._recorder.lanes.lane, self._spent, step, builds_graph)
+            stopwatch = Stopwatch(self._recorder.lanes.lane, self._spent, step, builds_graph, self._recorder.timeline)
             self.stopwatches[threading.get_ident()] = stopwatch
         if running := self.stopwatch():
             running.credit_running_node()
@@ -143,7 +152,7 @@ class Loop:
         return traced_scale
 
     def _note_scale(self, scaler: Any, loss: Any) -> None:
-        self._scale = tensors.scalar(internals.loss_scale(scaler))
+        self._scale = self._values.scale_of(internals.loss_scale(scaler))
         self.boundaries.scaled(loss)
 
     def _wrap_scaler_step(self, step: Any) -> Any:
@@ -158,7 +167,10 @@ class Loop:
 
     @internals.never_compiled
     def _before_update(self, optimizer: Any, args: Any, kwargs: Any) -> Any:
-        if is_compiling() or (self.sentry.is_on_duty and len(args) == 1 and not kwargs):
+        if is_compiling():
+            markers.leave_graph()
+            return None
+        if self.sentry.is_on_duty and len(args) == 1 and not kwargs:
             return None
         if step := self._recorder.steps.current:
             self._guarded(self._parameters.before_update, step, optimizer)

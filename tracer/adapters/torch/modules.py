@@ -1,5 +1,6 @@
 """The global module hooks. Unlike hooks on each module, they stay out of pickles and leave fused kernels on."""
 
+import itertools
 import sys
 from collections.abc import Callable
 from time import perf_counter_ns
@@ -9,10 +10,11 @@ from typing import Any
 import torch
 from torch.compiler import is_compiling
 from torch.nn import Module
-from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
 from tracer.adapters.torch import internals, owners
 from tracer.adapters.torch.backward_timing import tape_of
+from tracer.adapters.torch.clocks import Clocks
+from tracer.adapters.torch.compiled import markers
 from tracer.adapters.torch.gradients import Gradients
 from tracer.adapters.torch.internals import is_jit_tracing, next_sequence
 from tracer.adapters.torch.loop import Loop
@@ -37,12 +39,14 @@ class ModuleHooks:
         gradients: Gradients,
         parameters: Parameters,
         loop: Loop,
+        clocks: Clocks,
         watched: Callable[[Any], str | None],
     ) -> None:
         self._recorder = recorder
         self._gradients = gradients
         self._parameters = parameters
-        self._loop = loop
+        self.loop = loop
+        self.clocks = clocks
         self.models = Models(recorder.names, watched, parameters.forget)
         self.recomputation = Recomputation(recorder, gradients)
         self.sentry = loop.sentry = Sentry(recorder, self)
@@ -50,8 +54,7 @@ class ModuleHooks:
 
     def install(self) -> list[Any]:
         return [
-            register_module_forward_pre_hook(self._before),
-            register_module_forward_hook(self._after, always_call=True),
+            internals.GlobalHooks(self._before, self._after),
             # torch.compile(module) warns of any global hook, which would be an error under `-W error`.
             Patch(*internals.HAS_GLOBAL_HOOK, lambda _: _has_hooks_of_others),
         ]
@@ -59,6 +62,7 @@ class ModuleHooks:
     @internals.never_compiled
     def _before(self, module: Module, args: Any) -> None:
         if is_compiling():
+            markers.entry(module)
             return
         try:
             self.enter(module, args, perf_counter_ns(), sys._getframe(1))
@@ -68,12 +72,13 @@ class ModuleHooks:
             self.boundaries.alarms.raise_pending()
 
     def enter(self, module: Module, args: Any, began_ns: int, frame: FrameType) -> None:
+        """`began_ns` is 0 for a call inside a compiled region, which has no time of its own."""
         recorder = self._recorder
         lane = recorder.lanes.lane
         if not recorder.tracing or lane.is_aside:
             return
-        if self._loop.passes and internals.running_graph_node() is not None:
-            self.recomputation.enter(module, self._loop.stopwatch())
+        if self.loop.passes and internals.running_graph_node() is not None:
+            self.recomputation.enter(module, self.loop.stopwatch())
             return
         parent = lane.innermost(frame)
         running: Model | None = parent.scope if parent else None
@@ -91,7 +96,7 @@ class ModuleHooks:
                 successor.modules.enter(module, args, perf_counter_ns(), frame)
                 return
             self.boundaries.before_outermost(member, args, frame)
-            step = self._step_for(lane, member, module)
+            step = self._step_for(lane, member, module, args)
             if self.sentry.takes(module, frame):
                 return
         else:
@@ -120,21 +125,22 @@ class ModuleHooks:
         if not torch.is_grad_enabled():
             step.has_gradless_call = True
             self.recomputation.gradless.add(call)
-        if step.timing:
+        if step.timing and began_ns:
             (lane.tape or tape_of(lane)).mark(call.sequence, call)
             recorder.start_clock(lane, call, began_ns)
 
     @internals.never_compiled
     def _after(self, module: Module, args: Any, result: Any) -> None:
         if is_compiling():
+            markers.exit(module, result)
             return
         began_ns, recorder = perf_counter_ns(), self._recorder
         lane = recorder.lanes.lane
         if lane.is_aside:
             return
         try:
-            if self._loop.passes and internals.running_graph_node() is not None:
-                self.recomputation.exit(module, result, self._loop.stopwatch())
+            if self.loop.passes and internals.running_graph_node() is not None:
+                self.recomputation.exit(module, result, self.loop.stopwatch())
                 return
             call = lane.top
             if call and call.owner != id(module):
@@ -148,9 +154,7 @@ class ModuleHooks:
             elif recorder.checking:
                 self.boundaries.after_call(call, module, result)
             if call.parent is None:
-                self._gradients.after_forward()
-                self._parameters.after_model(call.step)
-                self.boundaries.after_outermost()
+                self.after_outermost(call)
             if call.began_ns:
                 lane.tape.mark(call.end_sequence, call.parent)
                 lane.own_ns += perf_counter_ns() - began_ns
@@ -159,18 +163,22 @@ class ModuleHooks:
         if self.boundaries.alarms.pending and sys._getframe(1).f_code is not internals.FAILED_CALL_CODE:
             self.boundaries.alarms.raise_pending()
 
-    def note_compiled(self) -> None:
-        message = "cannot see inside torch.compile: a compiled region stays compiled, and its nodes are missing."
-        self._recorder.notes.once("compiled", message)
+    def after_outermost(self, call: Call) -> None:
+        self._gradients.after_forward()
+        self._parameters.after_model(call.step)
+        self.boundaries.after_outermost()
+
+    def renew_for(self, module: Module, frame: FrameType) -> None:
+        """Begins the new run that an outermost call of `module` would begin."""
+        if (member := self._find(module, None, frame)) and self._begins_new_run(member, module):
+            self._recorder.renew()
 
     def _find(self, module: Module, running: Model | None, frame: FrameType) -> Member | None:
         if isinstance(module, torch.jit.ScriptModule):
             self._recorder.notes.once("scripted", "cannot see inside a TorchScript module: it is traced as one node.")
-        if internals.is_compiled(module):
-            self.note_compiled()
         return self.models.find(module, running, frame)
 
-    def _step_for(self, lane: Lane, member: Member, module: Module) -> Step:
+    def _step_for(self, lane: Lane, member: Member, module: Module, args: Any) -> Step:
         recorder, graph = self._recorder, torch.is_grad_enabled()
         if member.model.has_parameters:
             recorder.has_model = True
@@ -181,7 +189,7 @@ class ModuleHooks:
             step = recorder.steps.at_node()
         step.recorded_level = max(step.recorded_level, step.level)
         if step.timing:
-            tape_of(lane).begin(step)
+            self.clocks.before_outermost(lane, step, itertools.chain(module.parameters(), args))
         return step
 
     def _begins_new_run(self, member: Member, module: Module) -> bool:

@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch.nn.parameter import is_lazy
 
-from tracer.adapters.torch import internals, tensors
+from tracer.adapters.torch import internals
 from tracer.adapters.torch.gradients import Gradients, Target, transient
 from tracer.adapters.torch.models import Member, Model, Models, child_ids
+from tracer.adapters.torch.values import Values
 from tracer.core.nodes import Node
 from tracer.core.recorder import Recorder
 from tracer.core.steps import Step
@@ -45,8 +46,9 @@ class Slot:
 
 
 class Parameters:
-    def __init__(self, recorder: Recorder, gradients: Gradients) -> None:
+    def __init__(self, recorder: Recorder, values: Values, gradients: Gradients) -> None:
         self._recorder = recorder
+        self._values = values
         self._gradients = gradients
         self._slots: dict[Model, dict[Member, dict[str, Slot]]] = {}
         self._read: set[Model] = set()
@@ -155,8 +157,7 @@ class Parameters:
             self._unread.append((slot, internals.is_wrapped(tensor)))
             if internals.is_wrapped(tensor):
                 return
-        if not tensors.record_usual(recorder, step, node, position, FORWARD, 0, tensor, 1.0):
-            self._record(step, node, position, tensor)
+        self._record(step, node, position, tensor)
         if tensor._backward_hooks is not slot.hooks or tensor._cdata != slot.body:
             slot.unhook()
             if not tensor._backward_hooks:
@@ -167,7 +168,7 @@ class Parameters:
 
     def _record(self, step: Step, node: Node, position: int, tensor: torch.Tensor) -> None:
         recorder = self._recorder
-        recorder.value(step, node, position, FORWARD, 0, tensors.read(tensor, step.level, 1.0, recorder.skip))
+        recorder.value(step, node, position, FORWARD, 0, self._values.read(tensor, step.level, 1.0, False))
         if step.is_observed:
             recorder.observers.tensor(step, node, None, FORWARD, 0, tensor)
 

@@ -8,17 +8,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from tracer.adapters.torch import internals
+from tracer.adapters.torch import device, internals
 from tracer.core import statistics, twin
-from tracer.core.adapter import Reading
-from tracer.core.gaps import measure_outside
-from tracer.core.nodes import Form, Node
-from tracer.core.recorder import Recorder
+from tracer.core.nodes import Form
 from tracer.core.settings import STATISTICS, TENSORS
 from tracer.core.statistics import Shape
-from tracer.core.steps import Step
 from tracer.protocol.dtypes import numpy_dtype
-from tracer.protocol.tables import VALUE_KEY
 
 MAX_DENSE_ELEMENTS = 1 << 28
 """A sparse tensor is stored whole only up to this size."""
@@ -26,16 +21,17 @@ MAX_DENSE_ELEMENTS = 1 << 28
 PLAIN = (torch.Tensor, torch.nn.Parameter)
 _KERNEL_DTYPES = {getattr(torch, name): (code, name) for name, code in statistics.DTYPE_CODES.items()}
 _FLOAT_CODES = {dtype: code for dtype, (code, _) in _KERNEL_DTYPES.items() if dtype.is_floating_point}
-_pack_value_key = VALUE_KEY.pack
 _measure, _classify = statistics.measure, statistics.classify
+
+Reading = tuple[Form, bytes | None, NDArray[Any] | None]
 
 
 class Unreadable(Exception):
     """The tensor has no values to read. The message names its kind."""
 
 
-def read(tensor: torch.Tensor, level: int, divisor: float, skip: Callable[[str], None]) -> Reading:
-    """The reading's array is valid only until the program goes on."""
+def read_plain(tensor: torch.Tensor, level: int, divisor: float) -> Reading | None:
+    """For nearly every tensor on the CPU; None for any other."""
     known = _KERNEL_DTYPES.get(tensor.dtype) if type(tensor) in PLAIN else None
     if known and tensor.is_cpu and (layout := _layout(tensor)):
         address, shape, strides = layout
@@ -44,6 +40,23 @@ def read(tensor: torch.Tensor, level: int, divisor: float, skip: Callable[[str],
             _measure(address, known[0], shape, strides, divisor) if level >= STATISTICS else None,
             statistics.array_at(address, known[1], shape, strides) if level >= TENSORS else None,
         )
+    return None
+
+
+def on_device(tensor: torch.Tensor) -> torch.Tensor | None:
+    """The tensor, or its shard, if it lies plainly in the memory of a device whose host must not wait."""
+    if type(tensor) not in PLAIN:
+        tensor = getattr(tensor, "_local_tensor", tensor)
+    if type(tensor) not in PLAIN or not device.can_measure(tensor.device, tensor.dtype) or tensor.is_sparse:
+        return None
+    storage = storage_of(tensor)
+    return tensor if storage is not None and (storage.nbytes() or not tensor.numel()) else None
+
+
+def read(tensor: torch.Tensor, level: int, divisor: float, skip: Callable[[str], None]) -> Reading:
+    """At once, wherever the tensor is. The reading's array is valid only until the program goes on."""
+    if reading := read_plain(tensor, level, divisor):
+        return reading
     tensor = getattr(tensor, "_local_tensor", tensor)  # a DTensor's shard, with no collective call
     form = form_of(tensor)
     if level < STATISTICS:
@@ -53,31 +66,6 @@ def read(tensor: torch.Tensor, level: int, divisor: float, skip: Callable[[str],
     except Unreadable as kind:
         skip(str(kind))
         return form, None, None
-
-
-def record_usual(
-    recorder: Recorder, step: Step, node: Node, position: int, phase: int, index: int, tensor: Any, divisor: float
-) -> bool:
-    """The short way for nearly every tensor at level 1000: plain, contiguous, and of the same form as last time."""
-    known = _KERNEL_DTYPES.get(tensor.dtype) if type(tensor) in PLAIN and step.is_usual else None
-    try:
-        if known and (shape := tensor.shape, known[1], "cpu") == node.forms[phase].get(index) and tensor.is_cpu:
-            address = tensor.data_ptr()
-            if address and tensor.is_contiguous() and not (tensor.is_neg() or tensor.storage_offset()):
-                packed = _measure(address, known[0], shape, None, divisor)
-                recorder.rows.add_value(_pack_value_key(step.number, position, node.index, phase, index) + packed)
-                return True
-    except RuntimeError:  # sparse, nested, or wrapped by torch.func
-        pass
-    return False
-
-
-def read_output(tensor: torch.Tensor, level: int, divisor: float, recorder: Recorder) -> Reading:
-    """Like `read`, leaving marked padding out of the statistics."""
-    gaps = recorder.gaps.mask_for(tensor.shape) if level >= STATISTICS and not tensor.is_nested else None
-    if gaps is None or (array := array_of(tensor)) is None or array.shape != tensor.shape:
-        return read(tensor, level, divisor, recorder.skip)
-    return form_of(tensor), measure_outside(array, gaps, divisor), array if level >= TENSORS else None
 
 
 def array_of(tensor: torch.Tensor) -> NDArray[Any] | None:
@@ -94,14 +82,22 @@ def worst_in(tensor: torch.Tensor) -> int:
         return _classify(layout[0], code, layout[1], layout[2])
     if not (tensor.dtype.is_floating_point or tensor.dtype.is_complex):
         return twin.FINITE
-    if code is not None and tensor.is_cuda and storage_of(tensor) is not None:
+    if (local := on_device(tensor)) is not None:
         with internals.unseen():
-            if tensor.isfinite().all():
-                return twin.FINITE
+            return worst_of_number(flag_of(local).item())
     if not (packed := read(tensor, STATISTICS, 1.0, lambda kind: None)[1]):
         return twin.FINITE
     found = statistics.Statistics.unpack(packed)
     return twin.NAN if found.nan_count else twin.INF if found.inf_count else twin.FINITE
+
+
+def flag_of(tensor: torch.Tensor) -> torch.Tensor:
+    """A number on the tensor's device that is as bad as its worst element. Call it under `unseen`."""
+    return torch.linalg.vector_norm(tensor, math.inf) if tensor.numel() else tensor.new_zeros(())
+
+
+def worst_of_number(number: float) -> int:
+    return twin.FINITE if math.isfinite(number) else twin.NAN if math.isnan(number) else twin.INF
 
 
 def storage_of(tensor: torch.Tensor) -> Any:

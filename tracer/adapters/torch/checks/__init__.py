@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from tracer.adapters.torch import tensors
+from tracer.adapters.torch import internals, tensors
 from tracer.adapters.torch.checks import errors, evidence
 from tracer.adapters.torch.checks.evidence import Saved, tensors_of
-from tracer.adapters.torch.checks.origins import Bad, Origins, written_by
+from tracer.adapters.torch.checks.flags import Flags
+from tracer.adapters.torch.checks.origins import Origins, written_by
 from tracer.adapters.torch.checks.padding import Padding
 from tracer.adapters.torch.checks.shapes import OpShapes
 from tracer.adapters.torch.checks.sinks import Sinks
@@ -19,7 +20,7 @@ from tracer.adapters.torch.ops.events import Event
 from tracer.adapters.torch.tensors import worst_in
 from tracer.checks import Checks, describing, place_of
 from tracer.checks.alarms import MAX_EVIDENCE_BYTES, Alarm, Place
-from tracer.checks.origins import ON_PURPOSE
+from tracer.checks.origins import FOREIGN, ON_PURPOSE
 from tracer.core import source
 from tracer.core.calls import Call
 from tracer.core.gaps import Mark
@@ -35,17 +36,22 @@ class TorchChecks:
         self.common = checks
         self.alarms = checks.alarms
         self.origins = Origins(checks.alarms)
-        self.sinks = Sinks(recorder, checks.alarms, self.origins, models)
+        self.flags = Flags(self.origins, lambda: recorder.settings.on_alarm != "debug", self._fetch_batch)
+        self.sinks = Sinks(recorder, checks.alarms, self.origins, self.flags, models)
+        self._batch: list[torch.Tensor] = []
+        """Copies of the inputs that are on a device. They come to the host only for an alarm."""
         self.origins.state_named = self.sinks.state_named
         self.padding = Padding(checks)
         self._input_count = 0
         self._shapes = OpShapes(checks, self.sinks.is_state)
 
     def begin_step(self) -> None:
-        self.origins.ruined_loss = None
+        self.origins.ruined_loss, self._batch = None, []
         self.padding.keep_only(self._recorder.gaps.marks)
 
     def end_step(self, step: Step) -> None:
+        if self._recorder.is_closing:
+            self.flags.read()
         self.sinks.state()
         if self._recorder.is_closing:
             self.padding.keep_only([])
@@ -55,7 +61,11 @@ class TorchChecks:
     def before_write(self, operator: Operator, args: Any, kwargs: Any) -> Saved:
         """Copies what an in-place op is about to overwrite, where that is cheap or the op is risky."""
         saved, room_bytes = {}, MAX_EVIDENCE_BYTES
-        for tensor in written_by(operator, args, kwargs):
+        written = written_by(operator, args, kwargs)
+        if any(map(self.flags.defers, written)):
+            self.flags.before_write(operator, written)
+            return {}
+        for tensor in written:
             size_bytes = tensor.numel() * tensor.element_size()
             is_worth_it = operator.may_ruin_input or tensor.numel() <= _ALWAYS_SAVED_ELEMENTS
             if is_worth_it and size_bytes <= room_bytes and (array := tensors.array_of(tensor)) is not None:
@@ -63,19 +73,29 @@ class TorchChecks:
                 room_bytes -= size_bytes
         return saved
 
-    def bad_outputs(self, operator: Operator, args: Any, kwargs: Any, result: Any) -> Bad | None:
-        if operator.is_harmless and not self.origins.tags:
-            return None
-        if type(result) is torch.Tensor and not operator.written:
-            return [(0, result, worst)] if (worst := worst_in(result)) else None
-        outputs = tensors_of(result)
+    def after_op(
+        self, event: Callable[[], Event], operator: Operator, args: Any, kwargs: Any, result: Any, saved: Saved | None
+    ) -> None:
+        if type(result) is torch.Tensor and not operator.written and not self.flags.defers(result):
+            if (self.origins.tags or not operator.is_harmless) and (worst := worst_in(result)):
+                self.origins.trace(event(), operator, args, kwargs, [(0, result, worst)], saved)
+            return
         written = written_by(operator, args, kwargs) if operator.written else []
-        outputs += [tensor for tensor in written if tensor is not result]
-        bad = [(at, tensor, worst) for at, tensor in enumerate(outputs) if (worst := worst_in(tensor))]
-        if not bad and self.origins.tags:
+        outputs = tensors_of(result) + [tensor for tensor in written if tensor is not result]
+        if any(map(self.flags.defers, outputs)):
+            if floats := [tensor for tensor in outputs if tensor.is_floating_point()]:
+                self.flags.after_op(event(), operator, args, kwargs, floats)
+        elif operator.is_harmless and not self.origins.tags:
+            return
+        elif bad := [(at, tensor, worst) for at, tensor in enumerate(outputs) if (worst := worst_in(tensor))]:
+            self.origins.trace(event(), operator, args, kwargs, bad, saved)
+        elif self.origins.tags:
             for tensor in written:
                 self.origins.clear_tag(tensor)
-        return bad
+
+    def copy_tag(self, original: torch.Tensor, copy: torch.Tensor) -> None:
+        if self.origins.tags and (tag := self.origins.tag_of(original)) is not FOREIGN:
+            self.origins.set_tag(copy, tag)
 
     def after_forward_op(self, event: Event | None, operator: Operator, args: Any, kwargs: Any, result: Any) -> None:
         self._shapes.after_op(event, operator, args, kwargs, result)
@@ -85,10 +105,22 @@ class TorchChecks:
     # Calls
 
     def before_model(self, call: Call, inputs: list[torch.Tensor]) -> None:
-        self.common.keep_batch(inputs)
+        place = place_of(call, "input")._replace(op=None)
+        at_hand = [tensor for tensor in inputs if not self.flags.defers(tensor)]
+        self.common.keep_batch(at_hand)
+        self.origins.enter_model(at_hand, place)
+        for tensor in filter(self.flags.defers, inputs):
+            if sum(kept.nbytes for kept in [*self._batch, tensor]) <= MAX_EVIDENCE_BYTES:
+                with internals.unseen():
+                    self._batch.append(tensor.clone())
+            if tensor.is_floating_point():
+                self.flags.enter_model(tensor, place)
         self._input_count = len(inputs)  # given labels, a model may return its loss instead
-        self.origins.enter_model(inputs, place_of(call, "input")._replace(op=None))
         self._shapes.batch = next((tensor.shape[0] for tensor in inputs if tensor.dim()), None)
+
+    def _fetch_batch(self) -> None:
+        batch, self._batch = self._batch, []
+        self.common.keep_batch(batch)
 
     def after_call(self, call: Call, result: Any, is_training: bool) -> None:
         outputs = [result] if type(result) is torch.Tensor and not result.is_nested else self.tensors_in(result)

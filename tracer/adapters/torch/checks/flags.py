@@ -17,7 +17,7 @@ from tracer.adapters.torch.ops.events import Event
 from tracer.checks import describing, origins
 from tracer.checks.alarms import Alarm, Place
 from tracer.checks.origins import FOREIGN, KINDS, ON_PURPOSE, WORDS, Status, Tag
-from tracer.core.twin import FINITE, INF, NAN
+from tracer.core.twin import FINITE
 
 MAX_WAITING = 100_000
 _NO_EVIDENCE = "evidence", "not kept on a GPU; on_alarm='debug' reads each op at once, and keeps it"
@@ -134,15 +134,16 @@ class Flags:
         memory, forms = self.memory_of(tensor), [(tensor.dtype, tensor.shape)]
 
         def take(worsts: list[int]) -> None:
-            worst, is_no_mask = worsts
+            worst, is_mask = worsts
             if worst and memory.tag.status is Status.FOREIGN:
-                self.write(memory, worst, origins.fault(_alarm(place, worst, forms)) if is_no_mask else ON_PURPOSE, True)
+                tag = ON_PURPOSE if is_mask else origins.fault(_alarm(place, worst, forms))
+                self.write(memory, worst, tag, True)
 
         with internals.unseen():
             local = tensors.on_device(tensor)
             assert local is not None
             is_mask = ((local == 0) | (local == -math.inf)).all()
-            self.later([tensor, torch.where(is_mask, 0.0, math.inf)], take)
+            self.later([tensor, torch.where(is_mask, math.inf, 0.0)], take)
 
 
 def _alarm(place: Place, worst: int, forms: list[tuple[torch.dtype, torch.Size]]) -> Alarm:
@@ -155,8 +156,8 @@ def _alarm(place: Place, worst: int, forms: list[tuple[torch.dtype, torch.Size]]
 def _flag(tensor: Tensor) -> Tensor:
     """A number that is as bad as the tensor's worst."""
     local = tensors.on_device(tensor)
-    if local is not None and local.is_floating_point() and local.numel():
-        return torch.linalg.vector_norm(local, math.inf)
+    if local is not None and local.is_floating_point():
+        return tensors.flag_of(local)
     return torch.tensor((0.0, math.inf, math.nan)[tensors.worst_in(tensor)], device="cpu")
 
 
@@ -171,5 +172,5 @@ def _fetch(flags: list[Tensor]) -> list[int]:
                 torch.get_device_module(place).synchronize(place)  # the flags may be on several streams
             numbers = torch.cat([torch.stack([flags[at] for at in places]).double() for places in by_dtype.values()])
             for at, number in zip((at for places in by_dtype.values() for at in places), numbers.tolist(), strict=True):
-                worsts[at] = NAN if number != number else INF if number == math.inf else FINITE
+                worsts[at] = tensors.worst_of_number(number)
     return worsts

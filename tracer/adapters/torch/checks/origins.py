@@ -42,18 +42,22 @@ class Origins:
         return (mixture and mixture.fault_in(tensor)) or self.tags.get(storage, FOREIGN)
 
     def set_tag(self, tensor: torch.Tensor, tag: Tag) -> None:
-        if (storage := tensors.storage_of(tensor)) is None:
-            return
-        self._mixtures.pop(storage, None)
+        storage = tensors.storage_of(tensor)
         # A write to a part of a buffer does not clear the fault in the rest.
-        if tag.origin or _fills(tensor, storage) or storage not in self.tags:
-            self.tags[storage] = tag
-            self.is_dirty |= tag.origin is not None
+        if storage is not None and (tag.origin or fills(tensor) or storage not in self.tags):
+            self.retag(storage, tag)
 
     def clear_tag(self, tensor: torch.Tensor) -> None:
-        if (storage := tensors.storage_of(tensor)) is not None and _fills(tensor, storage):
+        if (storage := tensors.storage_of(tensor)) is not None and fills(tensor):
+            self.retag(storage, None)
+
+    def retag(self, storage: Any, tag: Tag | None) -> None:
+        self._mixtures.pop(storage, None)
+        if tag is None:
             self.tags.pop(storage, None)
-            self._mixtures.pop(storage, None)
+        else:
+            self.tags[storage] = tag
+            self.is_dirty |= tag.origin is not None
 
     def trace(self, event: Event, operator: Operator, args: Any, kwargs: Any, bad: Bad, saved: Saved | None) -> None:
         written = {id(tensor) for tensor in written_by(operator, args, kwargs)}
@@ -77,7 +81,7 @@ class Origins:
                 return accused[phase]
 
             inputs = self._bad_inputs(operator, own_args, kwargs, written, saved)
-            tags.append(origins.judge(worst, inputs, _conduct(event, operator, own_args, kwargs, output), accuse))
+            tags.append(origins.judge(worst, inputs, conduct_of(event, operator, own_args, kwargs, output), accuse))
         for (_, output, _), tag in zip(bad, tags, strict=True):
             self.set_tag(output, tag)
         if operator.name in Mixture.OPS and not written and (storage := tensors.storage_of(bad[0][1])) is not None:
@@ -132,7 +136,7 @@ def written_by(operator: Operator, args: Any, kwargs: Any) -> list[torch.Tensor]
     return tensors_of([args[at] if at < len(args) else kwargs.get(name) for at, name in operator.written])
 
 
-def _conduct(event: Event, operator: Operator, args: Any, kwargs: Any, output: torch.Tensor) -> Conduct:
+def conduct_of(event: Event, operator: Operator, args: Any, kwargs: Any, output: torch.Tensor) -> Conduct:
     numbers = [value for value in (*args, *kwargs.values()) if isinstance(value, float)]
     sources = tensors_of(args)
     narrows = operator.name in ("to", "copy", "type_as") and any(source.dtype != output.dtype for source in sources)
@@ -140,7 +144,8 @@ def _conduct(event: Event, operator: Operator, args: Any, kwargs: Any, output: t
     # torch.tensor(-inf), and the right side of x[i] = nan, arrive as a fresh tensor of one element.
     is_literal = operator.name == "tensor" and output.numel() == 1
     return Conduct(
-        moves=operator.moves and not (narrows and not any(map(tensors.worst_in, sources[operator.overwrites :]))),
+        moves=operator.moves,
+        narrows=narrows,
         keeps_masks=operator.keeps_masks or scales,
         has_literal=is_literal or (operator.name != "norm" and not all(map(math.isfinite, numbers))),
         in_model=is_literal
@@ -151,5 +156,7 @@ def _conduct(event: Event, operator: Operator, args: Any, kwargs: Any, output: t
     )
 
 
-def _fills(tensor: torch.Tensor, storage: Any) -> bool:
-    return bool(tensor.numel() * tensor.element_size() >= storage.nbytes())
+def fills(tensor: torch.Tensor) -> bool:
+    """Whether it covers all of its memory."""
+    storage = tensors.storage_of(tensor)
+    return storage is None or bool(tensor.numel() * tensor.element_size() >= storage.nbytes())

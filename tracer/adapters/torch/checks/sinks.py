@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from tracer.adapters.torch import tensors
+from tracer.adapters.torch.checks.flags import Flags
 from tracer.adapters.torch.checks.origins import Origins
 from tracer.adapters.torch.models import Model
 from tracer.checks import describing, origins
@@ -17,11 +18,14 @@ from tracer.core.calls import Call
 from tracer.core.recorder import Recorder
 
 MAX_SKIPPED_UPDATES = 25
-_UNSEEN = "no op that the tracer saw made it: compiled code, an extension, or another rank"
+_UNSEEN = "no op that the tracer saw made it: an extension, or another rank"
 
 
 class Sinks:
-    def __init__(self, recorder: Recorder, alarms: Alarms, tags: Origins, models: Callable[[], list[Model]]) -> None:
+    def __init__(
+        self, recorder: Recorder, alarms: Alarms, tags: Origins, flags: Flags, models: Callable[[], list[Model]]
+    ) -> None:
+        self._flags = flags
         self._recorder = recorder
         self._alarms = alarms
         self._origins = tags
@@ -29,17 +33,20 @@ class Sinks:
         self._skipped_updates: dict[int, int] = {}
 
     def loss(self, losses: Iterable[Any]) -> None:
-        for loss in losses:
-            if isinstance(loss, torch.Tensor) and (worst := tensors.worst_in(loss)):
+        losses = [loss for loss in losses if isinstance(loss, torch.Tensor)]
+        for loss, worst in zip(losses, self._flags.worst_of(losses), strict=True):
+            if worst:
                 tag = self._origins.ruined_loss = self._blamed(loss, worst, "forward", "backward")
                 self._report([(tag, "the loss")])
 
     def gradients(self, optimizer: Any, remark: str = "") -> None:
-        bad = [(p, worst) for p in _parameters(optimizer) if p.grad is not None and (worst := tensors.worst_in(p.grad))]
+        pairs = [(p, p.grad) for p in _parameters(optimizer) if p.grad is not None]
+        worsts = self._flags.worst_of([gradient for _, gradient in pairs])
+        bad = [(*pair, worst) for pair, worst in zip(pairs, worsts, strict=True) if worst]
         names = self._names() if bad else {}
         self._report(
-            (self._blamed(p.grad, worst, "backward", "step"), f"the gradient of {_name(p, names)}{remark}")  # type: ignore[arg-type]
-            for p, worst in bad
+            (self._blamed(gradient, worst, "backward", "step"), f"the gradient of {_name(p, names)}{remark}")
+            for p, gradient, worst in bad
         )
 
     def scaled_update(self, optimizer: Any, was_skipped: bool) -> None:
@@ -49,6 +56,8 @@ class Sinks:
             self.gradients(optimizer, f", and the GradScaler has skipped {count} updates in a row")
 
     def state(self, optimizer: Any = None) -> None:
+        if optimizer:
+            self._flags.read()
         if not self._origins.is_dirty:
             return
         self._origins.is_dirty = False
@@ -73,8 +82,8 @@ class Sinks:
 
     def prediction(self, call: Call, outputs: list[torch.Tensor]) -> None:
         """-inf is a usual logit, so only NaN counts."""
-        for output in outputs:
-            if tensors.worst_in(output) != twin.NAN or self._origins.tag_of(output).status is Status.ON_PURPOSE:
+        for output, worst in zip(outputs, self._flags.worst_of(outputs), strict=True):
+            if worst != twin.NAN or self._origins.tag_of(output).status is Status.ON_PURPOSE:
                 continue
             gaps = None if output.is_nested else self._recorder.gaps.mask_for(output.shape)
             if gaps is None or (array := tensors.array_of(output)) is None or (np.isnan(array) & ~gaps).any():
@@ -93,6 +102,7 @@ class Sinks:
 
     def exception(self, error: BaseException) -> None:
         """A check of arguments, or the program's own, often stops a NaN before it reaches a loss."""
+        self._flags.read()
         if self._origins.tags and (alarm := self._origins.behind(error)):
             pending = self._alarms.pending
             self._alarms.report(alarm, f"the code that raised {type(error).__name__}")

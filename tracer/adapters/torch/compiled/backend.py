@@ -1,36 +1,93 @@
 """Has Dynamo compile through our backend while anything is traced. That backend wraps the program's own."""
 
+import contextlib
 import sys
+import weakref
 from time import perf_counter_ns
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from torch import fx
 
+from tracer.adapters.torch import internals
 from tracer.adapters.torch.compiled import dynamo, taps
 from tracer.adapters.torch.compiled.calls import RegionCalls
-from tracer.adapters.torch.compiled.execution import PROBE, Execution, Parts
+from tracer.adapters.torch.compiled.execution import Execution
+from tracer.adapters.torch.compiled.probe import PROBE, Parts
 from tracer.adapters.torch.compiled.region import Region, Variant
+from tracer.adapters.torch.models import Model
 from tracer.adapters.torch.patch import Patch
+from tracer.core.nodes import Site
+from tracer.core.recorder import Recorder
 from tracer.core.settings import STATISTICS, TENSORS
 
-_installed: list[Parts] = []
+_installed: list["Installation"] = []
 """Dynamo keeps compiled code from run to run, so a region looks up who is listening."""
+
+
+class _Leader(NamedTuple):
+    """The model that a compiled function calls first. Its step must begin before the function's variant is chosen."""
+
+    site: Site
+    model: Model
+    is_inside: bool
+    """Whether its call is compiled too, so that no hook reports it in a step that is passed over."""
+
+    def begin_step(self, recorder: Recorder) -> None:
+        graph = torch.is_grad_enabled()
+        training = graph and getattr(self.model.ref(), "training", False)
+        recorder.steps.begin_if_due(self.site, training)
+        if self.is_inside and recorder.is_resting:
+            recorder.steps.at_model_call(self.site, training=training, graph=graph)
+
+
+def _leader_of(calls: RegionCalls) -> _Leader | None:
+    call = calls.outer or next((c for c in calls.at_marks if c and c.scope and c.scope.has_parameters), None)
+    while call and call.parent:
+        call = call.parent
+    return _Leader(call.node.site, call.scope, not calls.outer) if call and call.scope else None
 
 
 class Installation:
     def __init__(self, parts: Parts) -> None:
-        self._parts = parts
-        self._patch = Patch(*dynamo.CALLBACK_IN_FORCE, self._wrap)
-        _installed.append(parts)
+        self.parts = parts
+        self._patches = [Patch(*place, _unhooked_for_export) for place in dynamo.HOOK_READERS]
+        self._patches.append(Patch(*dynamo.CALLBACK_IN_FORCE, self._wrap))
+        self._leaders = weakref.WeakKeyDictionary[Any, _Leader]()
+        self._called: weakref.ref[Any] | None = None
+        """The callback of the compiled function that has just been called, if no module's call holds it."""
+        _installed.append(self)
 
     def remove(self) -> None:
-        self._patch.remove()
-        _installed.remove(self._parts)
+        for patch in self._patches:
+            patch.remove()
+        _installed.remove(self)
+
+    def prepare(self, region: Region, args: Any) -> Execution | None:
+        recorder, hooks, began_ns = self.parts.recorder, self.parts.hooks, perf_counter_ns()
+        lane, frame = recorder.lanes.lane, region.frame_above(sys._getframe())
+        if not recorder.tracing or lane.is_aside or dynamo.is_faking() or internals.running_graph_node() is not None:
+            return None
+        modules = region.modules(frame)
+        if lane.top is None and modules and modules[0] is not None:
+            hooks.renew_for(modules[0], frame)
+            if _installed[-1] is not self:
+                return _installed[-1].prepare(region, args)
+        for name in region.plan.unseen:
+            message = f"modules that are called inside {name} in a compiled region are not traced as nodes."
+            recorder.notes.once(f"compiled {name}", message)
+        if recorder.settings.nodes == "op":
+            recorder.notes.once("compiled ops", "a compiled region's ops are fused, so only its modules are nodes.")
+        calls = RegionCalls(recorder, hooks, region, modules, args, frame)
+        if self._called and (callback := self._called()) and (leader := _leader_of(calls)):
+            self._leaders[callback], self._called = leader, None
+        lane.own_ns += perf_counter_ns() - began_ns
+        return Execution(self.parts, region, args, calls)
 
     def _wrap(self, callback_in_force: Any) -> Any:
         def traced(callback: Any) -> Any:
             callback = callback_in_force(callback)
-            variant = callback and self._parts.recorder.guarded(PROBE, self._variant, callback)
+            variant = callback and self.parts.recorder.guarded(PROBE, self._variant, callback)
             if not variant:
                 return callback
             return dynamo.traced_callback(callback, variant, lambda own: _Backend(own, variant), _fault)
@@ -38,12 +95,15 @@ class Installation:
         return traced
 
     def _variant(self, callback: Any) -> Variant | None:
-        recorder = self._parts.recorder
+        recorder = self.parts.recorder
         lane, level = recorder.lanes.lane, recorder.settings.level
         if not recorder.tracing or lane.is_aside or not dynamo.is_the_programs(callback):
             return None
-        if lane.top and not lane.top.step.is_followed:
+        if lane.top is None and (leader := self._leaders.get(callback)):
+            leader.begin_step(recorder)
+        if recorder.is_resting:
             return None
+        self._called = None if lane.top else weakref.ref(callback)
         if recorder.observers.all or level >= TENSORS or (level >= STATISTICS and recorder.gaps.marks):
             return Variant.TENSORS
         return Variant.STATISTICS if level >= STATISTICS else Variant.NOTHING
@@ -61,47 +121,38 @@ class _Backend:
         return isinstance(other, _Backend) and (self._own, self._variant) == (other._own, other._variant)
 
     def __call__(self, module: fx.GraphModule, inputs: list[Any], **options: Any) -> Any:
-        spare = dynamo.clone(module)
         try:
             region = Region(module, self._variant)
-            region.compile(self._own, module, inputs, **options)
+            region.compile(self._own, inputs, **options)
         except dynamo.RESTARTS:
             raise
         except Exception as error:
-            compiled = self._own(taps.remove_markers(spare), inputs, **options)  # raises if the fault was not ours
+            # This raises too, unless the fault was ours.
+            compiled = self._own(taps.remove_markers(dynamo.clone(module)), inputs, **options)
             _fault(error)
             return compiled
         return lambda *args: _run(region, args)
 
 
 def _run(region: Region, args: Any) -> Any:
-    execution = _installed[-1].recorder.guarded(PROBE, _prepare, region, args) if _installed else None
-    if execution is None:
+    execution = _installed and _installed[-1].parts.recorder.guarded(PROBE, _installed[-1].prepare, region, args)
+    if not execution:
         return region.compiled(*args) if region.sink is None else region.compiled(*args, region.sink)[:-2]
     results = execution.run(args)
-    _installed[-1].hooks.boundaries.alarms.raise_pending()
+    _installed[-1].parts.checks.alarms.raise_pending()
     return results
 
 
-def _prepare(region: Region, args: Any) -> Execution | None:
-    if dynamo.is_faking():
-        return None
-    began_ns, frame = perf_counter_ns(), region.frame_above(sys._getframe())
-    _installed[-1].hooks.renew_for(region, frame)
-    parts = _installed[-1]
-    recorder, lane = parts.recorder, parts.recorder.lanes.lane
-    if not recorder.tracing or lane.is_aside or parts.hooks.is_recomputing():
-        return None
-    for name in region.plan.unseen:
-        message = f"modules that are called inside {name} in a compiled region are not traced as nodes."
-        recorder.notes.once(f"compiled {name}", message)
-    if recorder.settings.nodes == "op":
-        recorder.notes.once("compiled ops", "ops inside a compiled region are fused, and are no nodes; its modules are.")
-    execution = Execution(parts, region, args, RegionCalls(recorder, parts.hooks, region, args, frame))
-    lane.own_ns += perf_counter_ns() - began_ns
-    return execution
+def _unhooked_for_export(read: Any) -> Any:
+    """A strict export fails under any global hook."""
+
+    def trace(*args: Any, **kwargs: Any) -> Any:
+        with internals.without_our_hooks() if torch.compiler.is_exporting() else contextlib.nullcontext():
+            return read(*args, **kwargs)
+
+    return trace
 
 
 def _fault(error: Exception) -> None:
     if _installed:
-        _installed[-1].recorder.fault(PROBE, error)
+        _installed[-1].parts.recorder.fault(PROBE, error)

@@ -19,12 +19,14 @@ _MADE_INSIDE = -1
 class RegionCalls:
     """Enters and ends all calls before the region runs, so that each tensor finds its step, node and position."""
 
-    def __init__(self, recorder: Recorder, hooks: ModuleHooks, region: Region, args: Any, frame: FrameType) -> None:
+    def __init__(
+        self, recorder: Recorder, hooks: ModuleHooks, region: Region, modules: Any, args: Any, frame: FrameType
+    ) -> None:
         self._recorder = recorder
         self._hooks = hooks
         self._frame = frame
         self._args = args
-        self.modules = region.modules(frame)
+        self.modules = modules
         self.at_marks: list[Call | None] = []
         self._lane = recorder.lanes.lane
         self.outer = self._lane.innermost(frame)

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._dynamo import convert_frame, eval_frame, guards
+from torch._dynamo import convert_frame, eval_frame, exc, functional_export, guards
 from torch._higher_order_ops.utils import _in_hop_compile
 from torch._subclasses.fake_tensor import FakeTensor
 
@@ -23,7 +23,11 @@ CALLBACK_IN_FORCE = eval_frame, "_callback_from_stance"
 """Each call of a compiled function asks this for the callback that compiles its frames and keys their cache."""
 SOURCE_HELPERS: dict[str, Any] = dict(guards._get_closure_vars())
 """What the text of a source may use beside L and G, the frame's locals and globals."""
-getattr(*CALLBACK_IN_FORCE)
+RESTARTS = exc.RestartAnalysis, exc.SkipFrame
+"""With these a backend asks Dynamo to start again, or to give up."""
+HOOK_READERS = (functional_export, "get_traced_fn"), (convert_frame, "get_traced_fn"), (convert_frame, "trace_frame")
+"""Where a strict export looks at the global hooks."""
+[getattr(*place) for place in (CALLBACK_IN_FORCE, *HOOK_READERS)]
 
 
 class _Callback(convert_frame.CatchErrorsWrapper):
@@ -42,7 +46,7 @@ class _Callback(convert_frame.CatchErrorsWrapper):
     def _mark(self, context: Any) -> None:
         try:
             _add_marker(context._i_will_not_complain_if_bc_breaks_InstructionTranslator())
-        except torch._dynamo.exc.RestartAnalysis:
+        except RESTARTS:
             raise
         except Exception as error:
             self._on_fault(error)
@@ -75,6 +79,11 @@ def traced_callback(
             _allowances[key] = next(eval_frame._next_isolate_recompiles_id)
         isolate(_allowances[key])
     return known[variant]
+
+
+def may_break(context: Any) -> bool:
+    tx = context._i_will_not_complain_if_bc_breaks_InstructionTranslator().output.root_tx
+    return not (tx.one_graph or tx.error_on_graph_break or tx.export)
 
 
 def compiling_code() -> tuple[str, str]:

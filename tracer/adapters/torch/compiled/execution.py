@@ -1,7 +1,6 @@
 """One run of a region: its rows, forward and backward."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from time import perf_counter_ns
 from typing import Any
 
@@ -11,25 +10,12 @@ from torch import Tensor
 from tracer.adapters.torch import internals, tensors
 from tracer.adapters.torch.compiled import taps
 from tracer.adapters.torch.compiled.calls import RegionCalls
-from tracer.adapters.torch.compiled.region import Region
-from tracer.adapters.torch.compiled.replay import Replay, Replays
-from tracer.adapters.torch.gradients import Gradients, Target
-from tracer.adapters.torch.modules import ModuleHooks
-from tracer.adapters.torch.values import Values
+from tracer.adapters.torch.compiled.probe import PROBE, Parts
+from tracer.adapters.torch.compiled.region import Region, Variant
+from tracer.adapters.torch.compiled.replay import Replay
+from tracer.adapters.torch.gradients import Target
 from tracer.core.calls import Call
-from tracer.core.recorder import Recorder
 from tracer.protocol.tables import FORWARD
-
-PROBE = "tracing inside torch.compile"
-
-
-@dataclass
-class Parts:
-    recorder: Recorder
-    hooks: ModuleHooks
-    values: Values
-    gradients: Gradients
-    replays: Replays
 
 
 class Execution:
@@ -45,7 +31,9 @@ class Execution:
     def run(self, args: Any) -> Any:
         recorder, region, lane = self._recorder, self._region, self._recorder.lanes.lane
         if recorder.checking:
-            self._replay = recorder.guarded("checked mode", self._parts.replays.prepare, region, self._calls, args)
+            self._replay = recorder.guarded("checked mode", Replay, self._parts, region, self._calls, args)
+            if self._replay and region.is_eager:
+                return self._replay.run_for_real(self._watch)
         top, sequence = lane.top, internals.next_sequence()
         timed = recorder.guarded("timing", self._begin_timing, args)
         lane.is_aside, taps.running.take, taps.running.watch = True, self._take, self._watch
@@ -88,6 +76,8 @@ class Execution:
                 f"a compiled region such as {call.node.name} is timed whole, as its kernels are fused across modules. "
                 "nodes.contains lists the modules in each.",
             )
+        if not parent:
+            self._parts.hooks.clocks.before_outermost(lane, step, args)
         self._parts.hooks.clocks.start(lane, call, began_ns)
         return call
 
@@ -103,7 +93,7 @@ class Execution:
                 if (call := self._reading_call(number)) and (output.unreadable or region.sink is None):
                     reading = self._forms[number][index], None, None
                     recorder.value(call.step, call.node, call.position, FORWARD, index, reading)
-                    if output.unreadable and region.variant.value and call.step.level >= 1000:
+                    if output.unreadable and region.variant is not Variant.NOTHING:
                         recorder.skip(output.unreadable)
         if region.is_fused and not region.is_eager:
             for slot, packed in enumerate(self._parts.values.of_totals(extras[1], 1.0)):
@@ -115,8 +105,9 @@ class Execution:
             call = maker and self._calls.at_marks[maker.number]
             if call and call.step.producers is not None and isinstance(result, Tensor):
                 recorder.adapters["torch"].produced(call.step.producers, result, call.node)
-        graph_node = _backward_node([*extras, *results], sequence)
-        if graph_node is not None:
+        if (graph_node := _backward_node([*extras, *results], sequence)) is not None:
+            if self._replay:
+                self._replay.expect_backward(graph_node)
             graph_node.register_prehook(self._before_backward)
             graph_node.register_hook(self._after_backward)
             edges = enumerate(graph_node.next_functions)
@@ -125,12 +116,12 @@ class Execution:
     def _before_backward(self, gradients: Any) -> None:
         lane = self._recorder.lanes.lane
         self._was_aside, lane.is_aside, taps.running.take = lane.is_aside, True, self._take
-        self._parts.hooks.loop.at_failure.append(lambda: setattr(lane, "is_aside", self._was_aside))
+        self._parts.hooks.loop.on_failure.append(lambda: setattr(lane, "is_aside", self._was_aside))
 
     def _after_backward(self, gradients: Any, tangents: Any) -> Any:
         recorder = self._recorder
         recorder.lanes.lane.is_aside, taps.running.take = self._was_aside, None
-        self._parts.hooks.loop.at_failure.pop()
+        self._parts.hooks.loop.on_failure.pop()
         recorder.guarded(PROBE, self._record_gradients, None if self._sink_at is None else gradients[self._sink_at])
         if self._replay:
             recorder.guarded("checked mode", self._replay.after_backward, gradients, tangents)

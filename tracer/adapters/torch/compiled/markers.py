@@ -41,3 +41,18 @@ def exit(module: Any, result: Any) -> None:
 def _at_compile_time(context: Any) -> None:
     if compilation.mark:
         compilation.mark(context)
+
+
+def leave_graph() -> None:
+    """Has the optimizer's hooks run eagerly. PyTorch's own optimizers break the graph at their `step` anyway."""
+    if is_dynamo_compiling():
+        from torch._dynamo.comptime import comptime
+
+        comptime(_break_if_allowed)
+
+
+def _break_if_allowed(context: Any) -> None:
+    from tracer.adapters.torch.compiled import dynamo
+
+    if dynamo.may_break(context):
+        context.graph_break("nodetrace counts the optimizer's update")

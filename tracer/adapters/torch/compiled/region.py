@@ -25,17 +25,19 @@ class Region:
     def __init__(self, module: fx.GraphModule, variant: Variant) -> None:
         self.marked = dynamo.clone(module)
         """With its markers, for checked mode to run op by op."""
-        self.plan = Plan(module)
+        self._tapped = dynamo.clone(module)  # Dynamo goes on using its own
+        self.plan = Plan(self._tapped)
         self.variant = variant
         self.is_eager = False
-        self.compiled: Callable[..., Any] = module
+        self.compiled: Callable[..., Any]
         self.sink: torch.Tensor | None = None
         self.is_fused = False
         self._code = dynamo.compiling_code()
         sources = "".join(f"{mark.source}, " for mark in self.plan.marks)
         self._modules = compile(f"({sources})", "<modules>", "eval")
 
-    def compile(self, backend: dynamo.Backend, module: fx.GraphModule, inputs: list[Any], **options: Any) -> None:
+    def compile(self, backend: dynamo.Backend, inputs: list[Any], **options: Any) -> None:
+        module = self._tapped
         self.is_eager = getattr(backend, "compiler_name", None) == "eager"
         if self.variant is not Variant.NOTHING and self.plan.slots:
             outputs, inputs = [slot.output for slot in self.plan.slots], list(inputs)

@@ -3,6 +3,7 @@ checks, the first time for its shapes, and later only if something that is not f
 
 import contextlib
 import functools
+import itertools
 import re
 import weakref
 from collections.abc import Callable, Iterator
@@ -17,13 +18,12 @@ from tracer.adapters.torch.checks.origins import fills
 from tracer.adapters.torch.compiled import markers
 from tracer.adapters.torch.compiled.calls import RegionCalls
 from tracer.adapters.torch.compiled.plan import body_of, graphs_in, is_checkpoint
+from tracer.adapters.torch.compiled.probe import Parts
 from tracer.adapters.torch.compiled.region import Region
-from tracer.adapters.torch.ops.follower import OpFollower
 from tracer.checks import origins
 from tracer.checks.alarms import Alarm, Place
 from tracer.checks.origins import KINDS, ON_PURPOSE, WORDS, Tag
 from tracer.core import source, twin
-from tracer.core.recorder import Recorder
 
 MAX_SAVED_BYTES = 1 << 30
 """Of the inputs that a region overwrites, which must be copied before each run."""
@@ -44,27 +44,20 @@ class Facts:
         """The worst in each result, when all of that last proved to be meant, as a mask of -inf is."""
 
 
-class Replays:
-    def __init__(self, recorder: Recorder, checks: TorchChecks, follower: OpFollower) -> None:
-        self.recorder = recorder
-        self.checks = checks
-        self.follower = follower
-        self._facts: weakref.WeakKeyDictionary[Region, Facts] = weakref.WeakKeyDictionary()
-
-    def prepare(self, region: Region, calls: RegionCalls, args: Any) -> "Replay":
-        if self.checks.padding.trails:
-            message = "padding leaks are not checked inside a compiled region."
-            self.recorder.notes.once("compiled leaks", message)
-        facts = self._facts.get(region) or self._facts.setdefault(region, Facts(region))
-        return Replay(self, region, facts, calls, args)
+_facts: weakref.WeakKeyDictionary[TorchChecks, dict[Region, Facts]] = weakref.WeakKeyDictionary()
 
 
 class Replay:
-    def __init__(self, replays: Replays, region: Region, facts: Facts, calls: RegionCalls, args: Any) -> None:
-        self._recorder, self._checks, self._follower = replays.recorder, replays.checks, replays.follower
+    def __init__(self, parts: Parts, region: Region, calls: RegionCalls, args: Any) -> None:
+        self._recorder, self._checks, self._follower = parts.recorder, parts.checks, parts.follower
+        known = _facts.setdefault(parts.checks, {})
+        facts = known.get(region) or known.setdefault(region, Facts(region))
         self._region, self._facts, self._calls, self._args = region, facts, calls, args
-        self._step = self._recorder.steps.current
+        self._gradient_inputs: list[int | None] = []
+        if self._checks.padding.trails:
+            self._recorder.notes.once("compiled leaks", "padding leaks are not checked inside a compiled region.")
         self._line = source.user_line()
+        self._is_updating = self._follower.op_lane(self._recorder.lanes.lane).is_updating
         self._has_grad = torch.is_grad_enabled()
         self._autocast = [
             (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)) for kind in ("cpu", "cuda")
@@ -80,9 +73,23 @@ class Replay:
             for number, copy in self._before.items():
                 self._checks.copy_tag(args[number], copy)
 
-    def run_for_real(self) -> Any:
+    def run_for_real(self, watch: Callable[[int, Tensor], None]) -> Any:
         """In place of a backend that would run the same ops one by one."""
-        return _Interpreter(self._region.marked, self._at_marks()).run(*self._args)
+        lane, slots = self._recorder.lanes.lane, self._region.plan.slots
+        first_owners = {slot.owners[0]: number for number, slot in enumerate(slots)}
+        top, at_marks, numbers = lane.top, self._at_marks(), itertools.count()
+
+        def at_mark(outputs: Any) -> None:
+            at_marks(outputs)
+            mark = next(numbers)
+            for index, tensor in enumerate(outputs if self._region.sink is not None else ()):
+                if (mark, index) in first_owners:
+                    watch(first_owners[mark, index], tensor)
+
+        try:
+            return _Interpreter(self._region.marked, at_mark).run(*self._args)
+        finally:
+            lane.top = top
 
     def after_forward(self, results: Any) -> None:
         facts = self._facts
@@ -92,9 +99,20 @@ class Replay:
             self._again(self._forward, None)
         self._when_bad(found, list(self._before.values()), "forward", self._forward)
 
-    def after_backward(self, gradients: Any, tangents: Any, inputs: list[int | None]) -> None:
-        """`inputs` has the number of the input that each gradient is for."""
-        self._when_bad(gradients, [], "backward", functools.partial(self._backward, tangents, inputs))
+    def expect_backward(self, graph_node: internals.GraphNode) -> None:
+        """Finds the input that each of the node's gradients is for."""
+        edges = {}
+        for number, arg in enumerate(self._args):
+            if isinstance(arg, Tensor) and arg.requires_grad:
+                edges[(id(arg), 0) if arg.is_leaf else (tensors.graph_node_of(arg), arg.output_nr)] = number
+        self._gradient_inputs = [
+            edges.get((id(node.variable) if type(node) is internals.AccumulateGrad else node, slot))
+            for node, slot in graph_node.next_functions
+        ]
+
+    def after_backward(self, gradients: Any, tangents: Any) -> None:
+        known = [None if at is None else found for at, found in zip(self._gradient_inputs, gradients, strict=True)]
+        self._when_bad(known, [], "backward", functools.partial(self._backward, tangents, self._gradient_inputs))
 
     def _when_bad(self, found: Any, before: list[Tensor], phase: str, compute: Callable[[], list[Any]]) -> None:
         flags, facts = self._checks.flags, self._facts
@@ -135,7 +153,8 @@ class Replay:
             place = Place(f"{node}/compiled", module, "compiled region", *self._line, phase, 0)
             why = f"it could not be run again op by op, as {self._obstacle}" if self._obstacle else _NOT_AGAIN
             details = [("origin", why), ("modules", ", ".join(self._calls.names()[:8]))]
-            tags = dict.fromkeys(bad, origins.fault(Alarm(str(KINDS[worst]), place, f"{WORDS[worst]} born in", details))) | tags
+            alarm = Alarm(str(KINDS[worst]), place, f"{WORDS[worst]} born in", details)
+            tags = dict.fromkeys(bad, origins.fault(alarm)) | tags
         return tags
 
     def _again(self, compute: Callable[[], list[Any]], judge: Callable[[list[Any]], None] | None) -> None:
@@ -160,7 +179,8 @@ class Replay:
         args = self._inputs(detached=True)
         leaves = {number: arg for number, arg in enumerate(args) if number in inputs and arg.requires_grad}
         with internals.unseen(), torch.enable_grad():  # an in-place op is not allowed on a leaf
-            args = [arg.clone() if number in leaves and number in self._before else arg for number, arg in enumerate(args)]
+            for number in leaves.keys() & self._before.keys():
+                args[number] = args[number].clone()
         results = _Interpreter(self._region.marked, self._at_marks(checks_calls=False)).run(*args)
         pairs = _with_tangents(results, tangents)
         with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
@@ -204,7 +224,7 @@ class Replay:
             for kind, dtype, is_on in self._autocast:
                 if is_on or torch.is_autocast_enabled(kind):
                     stack.enter_context(torch.autocast(kind, dtype, is_on, cache_enabled=False))
-            stack.enter_context(self._follower.replaying())
+            stack.enter_context(self._follower.replaying(self._is_updating))
             stack.callback(setattr, lane, "top", lane.top)
             if step:
                 stack.callback(setattr, step, "repeats", dict(step.repeats))

@@ -19,9 +19,6 @@ from tracer.adapters.torch.device import totals
 from tracer.adapters.torch.tensors import PLAIN
 from tracer.protocol.tables import BACKWARD, FORWARD
 
-MISSING = -1.0
-"""The totals of a gradient that was never computed."""
-
 
 class _Running(threading.local):
     take: Callable[[int, int, Tensor], None] | None = None
@@ -74,7 +71,7 @@ class _Trace:
         found = self.found[phase]
         if not self.is_fused:
             return next(reversed(found.values())) if found else torch.zeros_like(like)
-        missing = like.new_full([totals.WIDTH], MISSING)
+        missing = like.new_full([totals.WIDTH], totals.MISSING)
         return torch.stack([found.get(slot, missing) for slot in range(self.slots)])
 
 
@@ -112,7 +109,11 @@ def tap(tensor: Tensor, slot: int, is_overwritten: bool) -> None:
     # An in-place op on a view takes the view's node out of the graph. The gradient then reaches only the base.
     layout = base.shape, base.stride()
     window = tensor.shape, tensor.stride(), tensor.storage_offset() - base.storage_offset()
-    base.register_hook(lambda g: trace.measure(slot, BACKWARD, g.new_empty_strided(*layout).copy_(g).as_strided(*window)))
+
+    def on_base(gradient: Tensor) -> None:
+        trace.measure(slot, BACKWARD, gradient.new_empty_strided(*layout).copy_(gradient).as_strided(*window))
+
+    base.register_hook(on_base)
 
 
 def end(anchor: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Accelerators, whose host must not wait: work is queued on the device, and its results are read when they are ready."""
+"""Accelerators, whose host must not wait: work is queued on the device, and read when it is ready."""
 
 from typing import Any
 

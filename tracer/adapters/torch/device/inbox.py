@@ -26,7 +26,7 @@ class Inbox:
         self._lock = threading.RLock()
 
     def expect(self, place: torch.device, parts: list[Tensor], take: Take) -> None:
-        """`parts` are float64 vectors that nothing will overwrite. They stay on the device until `send`."""
+        """`parts` are float64 vectors that nothing will overwrite. They stay on the device until `exchange`."""
         with self._lock:
             self._numbers.setdefault((place, device.runtime(place).current_stream(place)), []).append((parts, take))
 
@@ -34,10 +34,10 @@ class Inbox:
         """Past the memory limit, this waits for the earliest copies, since the other choice is to lose the tensor."""
         later, size_bytes = Later[NDArray[Any]](), tensor.numel() * tensor.element_size()
         with self._lock:
-            self.receive()
+            self._receive()
             while self._sent and self._pinned_bytes and self._pinned_bytes + size_bytes > self._memory_limit():
                 self._sent[0][0].synchronize()
-                self.receive()
+                self._receive()
             self._pinned_bytes += size_bytes
             host = device.start_copy(tensor)
             self.after(device.new_event(tensor.device), partial(self._arrived, later, host, size_bytes))
@@ -46,7 +46,13 @@ class Inbox:
     def after(self, event: Any, take: Callable[[], object]) -> None:
         self._sent.append((event, take))
 
-    def send(self) -> None:
+    def exchange(self, wait: bool = False) -> None:
+        """Once a step: starts the copy of its numbers, and takes what has arrived."""
+        if self._numbers:
+            self._send()
+        self._receive(wait)
+
+    def _send(self) -> None:
         """One copy for each stream."""
         with self._lock, internals.unseen():
             waiting, self._numbers = self._numbers, {}
@@ -57,7 +63,7 @@ class Inbox:
                     takers = [([len(part) for part in parts], take) for parts, take in entries]
                     self.after(device.new_event(place), partial(_share_out, host, takers))
 
-    def receive(self, wait: bool = False) -> None:
+    def _receive(self, wait: bool = False) -> None:
         with self._lock:
             while self._sent and (wait or self._sent[0][0].query()):
                 event, take = self._sent.popleft()

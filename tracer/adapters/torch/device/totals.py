@@ -11,6 +11,8 @@ from tracer.protocol.tables import VALUE_STATISTICS
 
 WIDTH = 10
 """Totals are: the finite, NaN, Inf and zero counts, abs-sum, sum, norm, min, max and fingerprint, in float64."""
+MISSING = -1.0
+"""Each total of a gradient that was never computed."""
 PIECE = 1 << 24  # elements at a time, so that the float64 copies stay small
 _BLOCK, _OFFSETS = 1024, 256
 

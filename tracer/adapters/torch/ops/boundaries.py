@@ -69,7 +69,7 @@ class Boundaries:
     def scaled(self, loss: Any) -> None:
         """Scaling may overflow a good loss, which is the scaler's own business."""
         if self._recorder.checking:
-            self._scaled_a_finite_loss = isinstance(loss, torch.Tensor) and not tensors.worst_in(loss)
+            self._scaled_a_finite_loss = isinstance(loss, torch.Tensor) and self._checks.flags.worst_of([loss]) == [0]
 
     def scaler_stepped(self, scaler: Any, optimizer: Any) -> None:
         if self._recorder.checking and scaler.is_enabled():

@@ -1,7 +1,10 @@
 """Runs each op, and hands it to whoever wants it: the recorder, as a node, and checked mode."""
 
+import contextlib
 import sys
 import weakref
+from collections.abc import Iterator
+from functools import partial
 from time import perf_counter_ns
 from typing import Any
 
@@ -38,6 +41,7 @@ class OpFollower:
         self._alarms = checks.alarms
         self.mode = OpMode()
         self._wants_nodes = False
+        self._replaying_in: Any = None
         self._sites: dict[tuple[Node | None, str], Site] = {}
 
     def apply(self) -> None:
@@ -47,6 +51,25 @@ class OpFollower:
         self.mode.handler = self._run if is_wanted and not (recorder.is_resting and recorder.has_model) else None
         self.mode.enter_thread()
         self.mode.after_outermost()
+
+    @contextlib.contextmanager
+    def replaying(self, is_updating: bool) -> Iterator[None]:
+        """For ops that run a second time, to be checked. They are no nodes, and may run inside a backward pass."""
+        lane, loop = self._recorder.lanes.lane, self._loop
+        changes: list[tuple[object, str, object]] = [
+            (self, "_wants_nodes", False),
+            (self, "_replaying_in", running_graph_node()),
+            (loop, "backward_lane", lane),
+            (loop, "passes", loop.passes + 1),
+            (self.op_lane(lane), "is_updating", is_updating),
+            (self._checks.padding, "trails", []),
+        ]
+        self.mode.enter_thread()
+        with contextlib.ExitStack() as stack:
+            for owner, name, value in changes:
+                stack.callback(setattr, owner, name, getattr(owner, name))
+                setattr(owner, name, value)
+            yield
 
     def op_lane(self, lane: Lane) -> OpLane:
         ops: OpLane = lane.ops or OpLane()
@@ -64,6 +87,8 @@ class OpFollower:
 
     def _run(self, operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
         graph_node = running_graph_node() if self._loop.passes else None
+        if graph_node is self._replaying_in:
+            graph_node = None
         if graph_node is not None and not operator.makes_values and not torch.is_grad_enabled():
             return operator.run(*args, **kwargs)  # half of a backward pass's ops, and nothing to learn from
         began_ns, recorder, checks = perf_counter_ns(), self._recorder, self._checks
@@ -102,9 +127,9 @@ class OpFollower:
             if call:
                 self._end_node(lane, operator, call, event, None if operator.is_unwritten else result, began_ns)
             if recorder.checking:
-                if operator.makes_values and (bad := checks.bad_outputs(operator, args, kwargs, result)):
-                    culprit = event or self._event_elsewhere(ops, operator, graph_node)
-                    checks.origins.trace(culprit, operator, args, kwargs, bad, saved)
+                if operator.makes_values:
+                    culprit = partial(self._culprit, event, ops, operator, graph_node)
+                    checks.after_op(culprit, operator, args, kwargs, result, saved)
                 if graph_node is None and not ops.is_updating:
                     checks.after_forward_op(event, operator, args, kwargs, result)
         except Exception as error:
@@ -174,6 +199,9 @@ class OpFollower:
             tape.mark(call.end_sequence, call.parent)
         if step.reads and call.node.selected:
             ops.unhooked = call, [weakref.ref(tensor) for _, tensor in self._recorder.tensors_in(result)]
+
+    def _culprit(self, event: Event | None, ops: OpLane, operator: Operator, graph_node: Any) -> Event:
+        return event or self._event_elsewhere(ops, operator, graph_node)
 
     def _event_elsewhere(self, ops: OpLane, operator: Operator, graph_node: Any) -> Event:
         step = self._recorder.steps.current
