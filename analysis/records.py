@@ -12,6 +12,8 @@ from analysis.source import Source
 
 Row = dict[str, Any]
 STAGES = ("before", "after")
+_SCOPES = {"outer": "", "inner": " (in an inner graph)", "earlier": " (before compiling)"}
+_MAX_NAMES = 8
 
 
 class Records:
@@ -35,23 +37,37 @@ class Records:
                 f"run {self._run} has no graph record: tracer.set_graph_recording(True), or --record, makes one"
             )
 
+    @property
+    def last_stage(self) -> str:
+        """Of some backends there is only the graph that they were given."""
+        return "before" if self.nodes and all(row["stage"] == "before" for row in self.nodes) else "after"
+
     def graph(self, stage: str) -> Graph:
         if stage not in STAGES:
             raise ValueError(f"the stage must be 'before' or 'after', not {stage!r}")
         self.require()
         if not (rows := [row for row in self.nodes if row["stage"] == stage]):
-            raise NotFound(f"run {self._run} has no graph from before rewriting: it began recording too late")
+            cause = "it began recording too late" if stage == "before" else "its backend's work is not recorded"
+            raise NotFound(f"run {self._run} has no graph from {stage} rewriting: {cause}")
         names = {(row["graph"], str(row["position"])): row["node"] for row in rows}
         functions = {row["graph"]: Node(row["graph"], "function", row["linker"]) for row in rows}
 
         def node(row: Row) -> Node:
             inputs = [names[row["graph"], place.partition(".")[0]] for place in row["inputs"]]
             op = row["signature"] or row["op"] + (f" {row['value']}" if row["value"] else "")
-            facts = {name: row[name] for name in ("position", "parent", "file", "line")}
+            facts = {name: row[name] for name in ("position", "module", "parent", "file", "line")}
             kind = "op" if row["signature"] else row["op"]
             return Node(row["node"], kind, op, inputs=inputs, outputs=list(map(Output.parse, row["outputs"])), **facts)
 
         return Graph(f"run {self._run}, {stage} rewriting,", [*functions.values(), *map(node, rows)])
+
+    def led_to(self) -> dict[tuple[str, int], list[str]]:
+        """For each function and event, the nodes after rewriting that it made or changed."""
+        found: dict[tuple[str, int], list[str]] = {}
+        for row in self.nodes:
+            for position in row["rewrites"] if row["stage"] == "after" else ():
+                found.setdefault((row["graph"], position), []).append(row["node"])
+        return found
 
     def trajectory(self, name: str, stage: str) -> tuple[list[str], list[Row]]:
         """The user's lines that a node came from, and the rewrites that led to it. A traced node's name will do."""
@@ -69,6 +85,20 @@ def trajectory_lines(lines: list[str], events: list[Row]) -> list[str]:
     return shown + [f"  rewrite   {event_line(event)}" for event in events]
 
 
+def event_details(event: Row, nodes: list[str]) -> list[str]:
+    """Where a record tells which code a rewrite is: that code, what it worked on, and the nodes that it led to."""
+    if not event["defined_at"]:
+        return []
+    place = [f"{event['file']}:{event['line']}"] * bool(event["file"]) + [f"in {event['module']}"] * bool(
+        event["module"]
+    )
+    names = [name.removeprefix(event["graph"] + "/") for name in nodes[:_MAX_NAMES]]
+    more = f" and {len(nodes) - _MAX_NAMES:,} more" * (len(nodes) > _MAX_NAMES)
+    facts = [("defined at", event["defined_at"]), ("within", " > ".join(event["within"] or ()))]
+    facts += [("applied to", " ".join(place)), ("led to", ", ".join(names) + more)]
+    return [f"{label:11} {text}" for label, text in facts if text]
+
+
 def event_line(event: Row) -> str:
-    scope = {"inner": " (in an inner graph)", "earlier": " (before compiling)"}.get(event["scope"], "")
+    scope = _SCOPES.get(event["scope"], f" ({event['scope']})")
     return f"{event['position']:>3}  {event['rewrite']}{scope}: {event['old']} -> {event['new']}"

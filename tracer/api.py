@@ -53,7 +53,7 @@ def set_checked_mode(
 
 
 def set_graph_recording(enable: bool) -> None:
-    """Records each PyTensor function that is called: its graph before and after rewriting, and every rewrite."""
+    """Records each compiled function that is called: its graph before and after rewriting, and every rewrite."""
     choose(dict(record=options.checked("record", enable)), arm=True)
 
 
@@ -214,7 +214,7 @@ def gradcheck(
 
 
 def bisect_rewrites(is_right: Callable[[], object]) -> list[str]:
-    """The names of PyTensor's rewrites that make `is_right()` false. It must compile, run and judge, each time."""
+    """PyTensor's or Inductor's rewrites that make `is_right()` false. It must compile, run and judge, each time."""
     if not callable(is_right):
         raise TypeError(f"bisect_rewrites() takes a function that compiles, runs and judges, not {is_right!r:.100}")
     from tracer.tools import bisection

@@ -1,5 +1,6 @@
 """Searches the graph records of past runs for known bugs. It needs no framework."""
 
+import fnmatch
 import json
 import os
 from collections import defaultdict
@@ -100,7 +101,9 @@ def _audit(source: Source, advisories: list[Advisory]) -> Audit:
 
 def _search(source: Source, advisories: list[Advisory], result: Audit) -> None:
     about_ops = any(advisory.op for advisory in advisories)
-    columns = list(TABLES["graphs"].columns) if about_ops else ["rank", "graph", "stage", "versions", "events"]
+    columns = (
+        list(TABLES["graphs"].columns) if about_ops else ["rank", "graph", "stage", "linker", "versions", "events"]
+    )
     functions = _by_function(_read(source, "graphs", columns, first_rows_only=not about_ops))
     if not functions:
         result.unknown.append("it has no graph record")
@@ -110,6 +113,8 @@ def _search(source: Source, advisories: list[Advisory], result: Audit) -> None:
     for (rank, function), rows in functions.items():
         if not any(row["stage"] == "before" for row in rows):
             result.unknown.append(f"{function} was compiled before recording began, so its rewrites are unknown")
+        elif not any(row["stage"] == "after" for row in rows):
+            result.unknown.append(f"what {rows[0]['linker']} made of {function} is not recorded")
         elif counts[rank, function] < rows[0]["events"]:
             result.unknown.append(f"some rewrite events of {function} are missing")
         versions = dict(version.split("==", 1) for version in rows[0]["versions"])
@@ -139,7 +144,7 @@ def _applies(advisory: Advisory, versions: dict[str, str]) -> Answer:
 
 def _candidates(advisory: Advisory, rows: list[Row], events: list[Row]) -> Iterator[tuple[Expression, Any, str, Row]]:
     for event in events:
-        if event["rewrite"] == advisory.rewrite:
+        if advisory.rewrite and _is_named(event["rewrite"], advisory.rewrite):
             what = f"{event['rewrite']}: {event['old']} -> {event['new']}"
             yield json.loads(event["replaced"]), event["position"], what, event
     nodes = {(row["stage"], str(row["position"])): row for row in rows} if advisory.op else {}
@@ -148,7 +153,8 @@ def _candidates(advisory: Advisory, rows: list[Row], events: list[Row]) -> Itera
         position, _, output = place.partition(".")
         row = nodes[stage, position]
         inputs = [expression(stage, part, depth - 1) for part in row["inputs"]] if depth else []
-        return dict(op=row["op"], type=row["outputs"][int(output or 0)], value=row["value"], inputs=inputs)
+        kind = row["outputs"][int(output or 0)] if row["outputs"] else ""
+        return dict(op=row["op"], type=kind, value=row["value"], signature=row["signature"], inputs=inputs)
 
     for (stage, position), row in nodes.items():
         if advisory.op and row["op"].replace("_", "") == advisory.op.lower().replace("_", ""):
@@ -163,8 +169,14 @@ def _events(source: Source, names: list[str]) -> tuple[dict[Any, int], dict[Any,
         keys = zip(table["rank"].to_pylist(), table["graph"].to_pylist(), strict=True)
         for key in keys:
             counts[key] += 1
-        found += table.filter(pc.is_in(table["rewrite"], pa.array(names, pa.string()))).to_pylist()
+        fired = pc.unique(table["rewrite"]).to_pylist()
+        wanted = [rewrite for rewrite in fired if any(_is_named(rewrite, name) for name in names)]
+        found += table.filter(pc.is_in(table["rewrite"], pa.array(wanted, pa.string()))).to_pylist()
     return counts, _by_function(found)
+
+
+def _is_named(rewrite: str, glob: str) -> bool:
+    return rewrite == glob or fnmatch.fnmatchcase(rewrite, glob)  # a name may have brackets of its own
 
 
 def _by_function(rows: list[Row]) -> dict[Any, list[Row]]:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
@@ -17,12 +18,14 @@ from tracer.protocol.tables import RECORDED_PACKAGES
 SHIPPED = Path(__file__).with_name("advisories.toml")
 _MAX_BYTES = 4 << 20
 _DTYPES = sorted({np.dtype(code).name for code in np.typecodes["AllInteger"] + np.typecodes["AllFloat"] + "?"})
+_DTYPES += [name for name in dir(ml_dtypes) if re.match(r"b?float\d", name)]
 _TEXT, _SWITCH, _GLOBS = (str, "a string"), (bool, "true or false"), (str | list, "a glob or a list of globs")
 _KEYS: dict[str, tuple[Any, str]] = dict.fromkeys(
     ["id", "package", "versions", "rewrite", "op", "summary", "link"], _TEXT
 )
 _KEYS |= dict(depends_on_values=_SWITCH, when=(list, "a list of tables"))
 _CONDITION_KEYS: dict[str, tuple[Any, str]] = dict(at=_TEXT, op=_GLOBS, dtype=_GLOBS, broadcast=_SWITCH)
+_CONDITION_KEYS |= dict(signature=_GLOBS)
 _CONDITION_KEYS |= dict(ndim=(int, "a whole number"), shape=(list, "a list of sizes"), value=(int | float, "a number"))
 
 
@@ -93,7 +96,7 @@ def _check_condition(condition: Any) -> None:
         raise ValueError(f'at must be up to three inputs (0 to 7, or *), such as "0.1", not {condition["at"]!r}')
     if not set(condition) - {"at"}:
         raise ValueError("it tests nothing")
-    for key in ("op", "dtype"):
+    for key in ("op", "dtype", "signature"):
         if isinstance(globs := condition.get(key), list) and not (globs and all(isinstance(g, str) for g in globs)):
             raise ValueError(f"{key} must be a glob or a list of globs, not {globs!r}")
     dtypes = condition.get("dtype", [])

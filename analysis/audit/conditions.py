@@ -8,7 +8,7 @@ from typing import Any
 from analysis.graph import Output
 
 Expression = dict[str, Any]
-"""`op` and `type`, and perhaps `value` and `inputs`."""
+"""`op` and `type`, and perhaps `signature`, `value` and `inputs`."""
 
 
 class Answer(enum.IntEnum):
@@ -29,10 +29,14 @@ def meets(root: Expression, conditions: Iterable[dict[str, Any]]) -> Answer:
 
 def _meets(part: Expression, condition: dict[str, Any], root: Expression) -> Answer:
     dtype, shape = Output.parse(part["type"])
-    tests = []
-    for key, text in (("op", part["op"]), ("dtype", dtype)):
-        globs = condition.get(key, "*")
-        tests.append(any(fnmatch.fnmatchcase(text, g.lower()) for g in ([globs] if isinstance(globs, str) else globs)))
+    texts = dict(op=part["op"], dtype=dtype, signature=part.get("signature") or _leaf_signature(part))
+    tests = [_is_like(text, condition[key]) for key, text in texts.items() if text and key in condition]
+    is_untold = any(key in condition and not text for key, text in texts.items())
+    if "value" in condition:
+        tests.append(_value(part) == condition["value"])
+    if not dtype:  # a pass need not give its nodes a type
+        is_untold |= not condition.keys().isdisjoint(("ndim", "shape", "broadcast"))
+        return Answer.NO if not all(tests) else Answer.MAYBE if is_untold else Answer.YES
     wanted = condition.get("shape", ["*"] * len(shape))
     tests.append(condition.get("ndim", len(shape)) == len(wanted) == len(shape))
     sizes = [(size, actual) for size, actual in zip(wanted, shape, strict=False) if size != "*"]
@@ -40,14 +44,23 @@ def _meets(part: Expression, condition: dict[str, Any], root: Expression) -> Ans
     if "broadcast" in condition:
         pairs = zip(reversed(shape), reversed(Output.parse(root["type"]).shape), strict=False)
         tests.append(any(size == 1 != whole for size, whole in pairs) == condition["broadcast"])
-    if "value" in condition:
-        tests.append(_value(part) == condition["value"])
-    return Answer.NO if not all(tests) else Answer.MAYBE if any(actual is None for _, actual in sizes) else Answer.YES
+    is_untold |= any(actual is None for _, actual in sizes)
+    return Answer.NO if not all(tests) else Answer.MAYBE if is_untold else Answer.YES
+
+
+def _leaf_signature(part: Expression) -> str | None:
+    return part["op"] if part["op"] in ("input", "shared", "constant") else None
+
+
+def _is_like(text: str, globs: str | list[str]) -> bool:
+    return any(
+        fnmatch.fnmatchcase(text.lower(), glob.lower()) for glob in ([globs] if isinstance(globs, str) else globs)
+    )
 
 
 def _value(part: Expression) -> float | None:
     """A constant, also one that is spread over axes."""
-    if part["op"] in ("dimshuffle", "alloc") and part.get("inputs"):
+    if part["op"] in ("dimshuffle", "alloc", "expand") and part.get("inputs"):
         return _value(part["inputs"][0])
     try:
         return float(str(part["value"]).replace("True", "1").replace("False", "0"))

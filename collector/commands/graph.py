@@ -63,7 +63,7 @@ def graph(
         alarms = [] if node is None or stage else _alarms_at(run, node, rank)
         found = run.graph(alarms[0]["rank"] if alarms else min(run.info.ranks) if rank is None else rank)
         if stage or function or (recorded.nodes and not found.nodes):
-            found = recorded.graph(stage or "after")
+            found = recorded.graph(stage or recorded.last_stage)
     if not found.nodes and not alarms:
         raise analysis.NotFound(f"{found.title} has no graph: tracer.set_trace_level(1), or --level 1, records it")
     if node is not None:
@@ -72,7 +72,7 @@ def graph(
             node,
             alarms,
             json,
-            lambda name: recorded.trajectory(name, stage or "after") if recorded else ([], []),
+            lambda name: recorded.trajectory(name, stage or recorded.last_stage) if recorded else ([], []),
         )
         return
     view = View(found, depth, include, exclude or [], folds_calls=not (all or json or (recorded and recorded.nodes)))
@@ -86,16 +86,21 @@ def graph(
 
 
 def _list_rewrites(recorded: "Records", json: bool) -> None:
-    from analysis.records import event_line
+    from analysis.records import event_details, event_line
 
     recorded.require()
+    led_to = recorded.led_to()
+    events = [dict(event, nodes=led_to.get((event["graph"], event["position"]), [])) for event in recorded.events]
     if json:
-        print_json(recorded.events)
+        print_json(events)
         return
     for function in dict.fromkeys(row["graph"] for row in recorded.nodes):
-        events = [event for event in recorded.events if event["graph"] == function]
-        for line in [f"{function}: {len(events):,} events", *(f"  {event_line(event)}" for event in events)]:
-            say(line)
+        own = [event for event in events if event["graph"] == function]
+        say(f"{function}: {len(own):,} event{'s' * (len(own) != 1)}")
+        for event in own:
+            say(f"  {event_line(event)}")
+            for line in event_details(event, event["nodes"]):
+                say(f"         {line}")
 
 
 def _open_run(name: str | None, dir: Path | None) -> "Run":

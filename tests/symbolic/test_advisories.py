@@ -39,7 +39,7 @@ def test_a_file_as_windows_saves_it(tmp_path, encoding):
 
 
 def test_the_shipped_ones():
-    assert len({advisory.rewrite for advisory in read_advisories(SHIPPED)}) == 4
+    assert len({advisory.rewrite for advisory in read_advisories(SHIPPED)}) == 6
 
 
 def test_nothing_to_audit_is_no_clean_bill():

@@ -35,6 +35,12 @@ def first_row(name: str | None) -> Row:
     )
 
 
+def loaded_versions(*packages: str) -> list[str]:
+    """For a graph record. Only its own compiler's packages belong there, or another's advisories would match it."""
+    loaded = [package for package in packages if sys.modules.get(package)]
+    return [f"{package}=={getattr(sys.modules[package], '__version__', '?')}" for package in loaded]
+
+
 def last_row(state: str, reason: str | None) -> Row:
     return dict(state=state, reason=reason, time_ns=time.time_ns(), format_version=FORMAT_VERSION)
 

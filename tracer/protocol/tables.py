@@ -8,8 +8,8 @@ from typing import Any
 FORMAT_VERSION = 1
 PHASES = ("forward", "backward")
 FORWARD, BACKWARD = range(2)
-RECORDED_PACKAGES = ("pytensor", "pymc", "numba", "numpy")
-"""Those whose versions a graph record has."""
+RECORDED_PACKAGES = ("pytensor", "pymc", "numba", "numpy", "torch", "triton", "jax", "jaxlib", "flax")
+"""Those whose versions a graph record may have: each has those of its own framework that are loaded."""
 
 
 class Priority(enum.IntEnum):
@@ -104,7 +104,8 @@ TABLES = {
             "rewrites",
             _STEP
             | dict(graph="string", position="int32", rewrite="string", scope="string", old="string", new="string")
-            | dict(replaced="string", file="string", line="int32"),
+            | dict(replaced="string", file="string", line="int32")
+            | dict(module="string", defined_at="string", within="list<string>"),
             Priority.FACTS,
         ),
         Table(
@@ -113,7 +114,7 @@ TABLES = {
             | dict(graph="string", stage="string", position="int32", node="string", parent="string", op="string")
             | dict(signature="string", inputs="list<string>", outputs="list<string>", is_output="bool", value="string")
             | dict(phase="string", file="string", line="int32", lines="list<string>", rewrites="list<int64>")
-            | dict(linker="string", versions="list<string>", events="int64"),
+            | dict(linker="string", versions="list<string>", events="int64", module="string"),
             Priority.FACTS,
         ),
         Table("shapes", _TENSOR | dict(shape="list<int64>", dtype="string", device="string"), Priority.MEASUREMENTS),

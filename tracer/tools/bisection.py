@@ -1,11 +1,17 @@
 """`tracer.bisect_rewrites`: which rewrites make a result wrong."""
 
 import bisect
+import importlib
+import sys
 from collections.abc import Callable
+from typing import Any
 
-from tracer.adapters.pytensor.trials import Trial, exclusion_advice, needed_rewrites
 from tracer.core.notes import say
+from tracer.core.trial import NOTHING_COMPILED, Trial
 from tracer.tools.aside import aside
+
+# PyTensor first, since a trial of Inductor's discards all that the program has compiled.
+_COMPILERS = {"pytensor": "tracer.adapters.pytensor.trials", "torch._dynamo": "tracer.adapters.torch.records.trials"}
 
 
 def bisect_rewrites(is_right: Callable[[], object]) -> list[str]:
@@ -13,18 +19,25 @@ def bisect_rewrites(is_right: Callable[[], object]) -> list[str]:
 
         def trial(allows: Callable[[str], bool]) -> Trial:
             rewind()  # each trial gets the same random inputs
-            return Trial(is_right, allows)
+            return compiler.Trial(is_right, allows)  # type: ignore[no-any-return]
 
-        return _search(trial)
+        first = Trial()
+        if not any(package in sys.modules for package in _COMPILERS):
+            first.judge(is_right)  # which may import one
+        for package, trials in _COMPILERS.items():
+            if package in sys.modules:
+                compiler = importlib.import_module(trials)
+                if (first := trial(lambda name: True)).compiled:
+                    return _search(compiler, trial, first)
+        raise first.error or ValueError(NOTHING_COMPILED)
 
 
-def _search(trial: Callable[[Callable[[str], bool]], Trial]) -> list[str]:
-    last = trial(lambda name: True)
+def _search(compiler: Any, trial: Callable[[Callable[[str], bool]], Trial], last: Trial) -> list[str]:
     if last.is_right:
         say("is_right() is true with every rewrite on, so there is nothing to find.")
         return []
     # Some backends cannot link a graph without rewrites of their own.
-    for needed in needed_rewrites():
+    for needed in compiler.needed_rewrites():
         if not (bare := trial(needed.__contains__)).error:
             break
     if bare.error:
@@ -56,5 +69,6 @@ def _search(trial: Callable[[Callable[[str], bool]], Trial]) -> list[str]:
     verdict = (
         f"is_right() is true without {' and '.join(guilty)}, and false with {'it' if len(guilty) == 1 else 'any'}."
     )
-    say("\n".join([verdict, *(f"  {line}" for name in guilty for line in exclusion_advice(name, rewriters[name]))]))
+    advice = [f"  {line}" for name in guilty for line in compiler.exclusion_advice(name, rewriters[name])]
+    say("\n".join([verdict, *advice]))
     return guilty

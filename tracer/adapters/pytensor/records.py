@@ -1,7 +1,6 @@
 """A function's record: its graph before and after rewriting, and the events between, as rows."""
 
 import json
-import sys
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -10,8 +9,8 @@ from typing import Any
 from tracer.adapters.pytensor import internals, lineage, words
 from tracer.adapters.pytensor.internals import Graph, Variable
 from tracer.adapters.pytensor.rewrites import Event, Tree
+from tracer.core import provenance
 from tracer.core.rows import Row
-from tracer.protocol.tables import RECORDED_PACKAGES
 
 
 @dataclass
@@ -51,9 +50,7 @@ def _unnamed_rows(maker: Any, compilation: Compilation) -> tuple[list[Row], list
     earlier = set(compilation.events[: compilation.earlier])
     events = [event for event in dict.fromkeys(compilation.events) if not event.is_undone]
     numbers = {event: number for number, event in enumerate(events)}
-    versions = [
-        f"{package}=={sys.modules[package].__version__}" for package in RECORDED_PACKAGES if package in sys.modules
-    ]
+    versions = provenance.loaded_versions("pytensor", "pymc", "numba", "numpy")
     facts = dict(linker=type(maker.linker).__name__, versions=versions, events=len(events))
     graphs = [
         dict(row, **facts, stage=stage, position=position)

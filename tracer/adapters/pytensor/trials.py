@@ -13,21 +13,18 @@ from pytensor.graph.rewriting.db import RewriteDatabaseQuery
 from pytensor.link.numba.linker import NumbaLinker
 
 from tracer.adapters.pytensor import internals, words
-from tracer.core import heap
+from tracer.core import heap, trial
 from tracer.core.patch import Patch
 
 _CONTAINERS = (basic.SequentialGraphRewriter, basic.NodeProcessingGraphRewriter, basic.SequentialNodeRewriter)
 
 
-class Trial:
+class Trial(trial.Trial):
     def __init__(self, is_right: Callable[[], object], allows: Callable[[str], bool]) -> None:
-        self.fired: dict[str, Any] = {}
-        """The rewrites that changed a graph, by name, in the order of their first change."""
-        self.error: Exception | None = None
+        super().__init__()
         self._allows = allows
         self._running: list[Any] = []
         self._gated: set[type] = set()
-        self._compiled = 0
         with contextlib.ExitStack() as self._patches:
             self._patches.enter_context(Patch(internals.FunctionMaker, "__init__", self._wrap_compile))
             self._patches.enter_context(Patch(FunctionGraph, "change_node_input", self._wrap_change))
@@ -35,21 +32,11 @@ class Trial:
             self._patches.callback(_forget_inner_functions)
             _forget_inner_functions()
             self._gate_classes()
-            try:
-                answer = is_right()
-            except AssertionError:
-                answer = False
-            except Exception as error:  # a wrong rewrite may also make a program raise
-                answer, self.error = False, error
-        if not self._compiled and not self.error:
-            raise ValueError("is_right() compiled nothing. It must call pytensor.function itself, each time.")
-        if answer is None or getattr(answer, "size", 1) != 1:
-            raise TypeError(f"is_right() must return True or False, not {answer!r:.60}")
-        self.is_right = bool(answer)
+            self.judge(is_right)
 
     def _wrap_compile(self, init: Any) -> Any:
         def compile(maker: Any, *args: Any, **kwargs: Any) -> None:
-            self._compiled += 1
+            self.compiled += 1
             self._gate_classes()
             init(maker, *args, **kwargs)
 

@@ -14,6 +14,7 @@ from tracer.adapters.torch.modules import ModuleHooks
 from tracer.adapters.torch.ops.boundaries import Boundaries
 from tracer.adapters.torch.ops.follower import OpFollower
 from tracer.adapters.torch.parameters import Parameters
+from tracer.adapters.torch.records import Records
 from tracer.checks import Checks
 from tracer.core import source
 from tracer.core.adapter import Adapter
@@ -42,6 +43,7 @@ class TorchAdapter(Adapter):
         self._checks = TorchChecks(recorder, checks, self.modules.models.alive)
         self._ops = OpFollower(recorder, self._gradients, self._loop, self.modules.recomputation, self._checks)
         self._loop.boundaries = self.modules.boundaries = Boundaries(recorder, self._ops, self._checks)
+        self._graph_records = Records(recorder, self.modules.models)
         self._graphs_before = internals.count_compiled_graphs()
         self._was_traced = False
         self._installed: dict[Any, list[Any]] = {}
@@ -56,6 +58,7 @@ class TorchAdapter(Adapter):
                 for handle in self._installed.pop(probe, ()):
                     handle.remove()
         self._ops.apply()
+        self._graph_records.apply()
         if not (recorder.observing or (recorder.tracing and recorder.settings.level)):
             self._parameters.forget_all()
             self._gradients.remove_leaf_hooks()
