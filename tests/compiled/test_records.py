@@ -271,8 +271,8 @@ def test_passes_in_a_subgraph(finished):
 
 def test_freezing(finished):
     tracer.set_graph_recording(True)
-    with torch.no_grad():
-        torch.compile(Net().eval(), options=dict(freezing=True))(torch.ones(2, 4))
+    with torch.no_grad(), config.patch(freezing=True):
+        torch.compile(Net().eval())(torch.ones(2, 4))
     run = finished()
     assert "freezing" in set(run.rewrites().scope) and verdict(run).verdict == "clear"
     assert "constant" in set(run.graphs().query("stage == 'after'").op)
@@ -297,7 +297,7 @@ def test_other_backends(finished, shared_daemon):
     assert set(zip(run.graphs().stage, run.graphs().linker, strict=True)) == {("before", "aot_eager")}
     assert "only the graph that Dynamo hands over" in run.notes().message.str.cat()
     assert verdict(run).unknown == ["what aot_eager made of Net.forward is not recorded"]
-    assert "Net.forward/linear" in collector("graph", run.id, "--dir", shared_daemon.store).stdout
+    assert "linear(_, _, None)" in collector("graph", run.id, "--dir", shared_daemon.store).stdout
     torch.compiler.reset()
     tracer.set_graph_recording(True)
     step(lambda model: torch.compile(model, backend="eager"))
@@ -342,7 +342,7 @@ def subtractions(*xs):
     ("advisory", "option", "function", "shapes"),
     [
         ("torch-195442", "batch_aten_sub", subtractions, [(2, 2)] * 10),
-        ("torch-196577", "decompose_mm_pass", lambda *xs: [torch.addmm(*xs, beta=0.5)], [(2,), (1, 2), (2, 2)]),
+        ("torch-196577", "decompose_mm_pass", lambda *xs: [torch.addmm(*xs, beta=0.5)], [(32,), (1, 32), (32, 32)]),
     ],
 )
 def test_the_shipped_advisories_are_real(finished, advisory, option, function, shapes):
@@ -363,6 +363,29 @@ def test_bisection(plant, name, capsys):
         assert tracer.bisect_rewrites(lambda: torch.isclose(compiled(x), model(x)).all()) == [name]
         assert f"{name} is defined at {__file__}" in capsys.readouterr().err
         assert torch.equal(compiled(x), wrong)  # no trial's graph is left in a cache
+
+
+def test_bisection_of_inductor_s_own_pass_beside_those_that_it_needs(monkeypatch, capsys):
+    def is_right():
+        x = torch.ones(2)
+        return torch.equal(torch.compile(lambda x: x.tanh() + (torch.rand(2) > 2))(x).round(decimals=2), x * 0.76)
+
+    monkeypatch.setattr("torch._inductor.fx_passes.post_grad.remove_assert_ops", Wrong())
+    assert tracer.bisect_rewrites(is_right) == ["remove_assert_ops"]
+    assert "torch._inductor.config.disabled_passes = 'remove_assert_ops'" in capsys.readouterr().err
+    with config.patch(disabled_passes="remove_assert_ops"):
+        assert is_right()
+
+
+def test_a_sum_of_gradients_has_its_module(finished):
+    class Twice(nn.Module):
+        def forward(self, x):
+            return x @ x
+
+    tracer.set_graph_recording(True)
+    torch.compile(nn.Sequential(Twice()))(torch.ones(2, 2, requires_grad=True)).sum().backward()
+    rows = finished().graphs().dropna(subset="signature").query("phase == 'backward'")
+    assert "add" in set(rows.op) and set(rows.module) == {"0"}
 
 
 def erase(graph, nodes):

@@ -89,8 +89,9 @@ class Passes:
         def identify(stage: Stage, observer: Any, function: Any) -> Rewrite:
             if len(stage.running) == 1:
                 stage.follower.module = observer.gm  # an earlier pass may have made a new one
-            # The observer calls each of the user's passes by the name of the setting that holds it.
-            return words.rewrite_of(function, None if "custom" in observer.passname else observer.passname)
+            if "custom" in observer.passname:  # which is only the name of the setting that holds it
+                return words.rewrite_of(function)
+            return words.rewrite_of(function, observer.passname)._replace(has_switch=True)
 
         def followed(observer: Any, function: Any) -> Any:
             def run(graph: Any) -> Any:

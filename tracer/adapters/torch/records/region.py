@@ -24,7 +24,7 @@ class Origin(NamedTuple):
     paths: dict[str, str | None]
     """Of the modules in it, by `id`."""
     line: words.Line | None
-    """That called it. A node that only PyTorch's own code made has no other."""
+    """That called it. A node of one of PyTorch's own modules may have no other."""
 
 
 @dataclass
@@ -92,7 +92,7 @@ class Region:
         for node, is_input in nodes.items():
             if node.op == "output":
                 continue
-            name, call, past = f"{parent}/{node.name}", words.call_of(node), lineage.of(node)
+            name, call, past = f"{parent}/{node.name}", words.call_of(node), _with_module(node)
             if subgraph := words.subgraph_of(node):
                 self._list(dict.fromkeys(subgraph.graph.nodes, False), name, listed)
             row: Row = dict(node=name, parent=parent, outputs=words.types_of(node), inputs=[], rewrites=())
@@ -108,16 +108,26 @@ class Region:
             listed.append(row)
 
     def _lines(self, past: Lineage) -> tuple[words.Line, ...]:
-        return past.lines or ((self.origin.line,) if self.origin.line else ())
+        return past.lines or ((self.origin.line,) if self.origin.line and past.module_ids else ())
 
     def _place(self, past: Lineage) -> Row:
         paths = [self.origin.paths[key] for key in reversed(past.module_ids) if key in self.origin.paths]
         file, line = next(iter(self._lines(past)), (None, None))
-        return dict(module=paths[0] if paths else self.origin.module, file=file, line=line)
+        return dict(module=paths[0] if paths else self.origin.module if past.lines else None, file=file, line=line)
 
 
 def _all_nodes(module: GraphModule) -> list[Node]:
     return [node for _, inner in graph_modules(module) for node in inner.graph.nodes]
+
+
+def _with_module(node: Node) -> Lineage:
+    """A sum of gradients has a line but no module. It gets that of an input from the same line."""
+    past = lineage.of(node)
+    if past.lines and not past.module_ids and internals.is_backward(node):
+        same_line = (other for other in map(lineage.of, node.all_input_nodes) if other.lines == past.lines)
+        lineage.add(node, Lineage(module_ids=lineage.joined(same_line).module_ids))
+        return lineage.of(node)
+    return past
 
 
 def _backward_part(joint: GraphModule) -> dict[Node, bool]:

@@ -54,7 +54,8 @@ def needed_rewrites() -> Iterator[set[str]]:
 
 
 def exclusion_advice(name: str, rewrite: Rewrite) -> list[str]:
-    return [f"{name} is defined at {rewrite.defined_at}"] if rewrite.defined_at else []
+    lines = [f"{name} is defined at {rewrite.defined_at}"] if rewrite.defined_at else []
+    return lines + [f"torch._inductor.config.disabled_passes = {name!r}"] * rewrite.has_switch
 
 
 def _has_needed(rewrites: list[Rewrite]) -> bool:

@@ -35,6 +35,8 @@ class Call(NamedTuple):
 class Rewrite(NamedTuple):
     name: str
     defined_at: str | None
+    has_switch: bool = False
+    """Whether Inductor's `disabled_passes` takes its name."""
 
 
 def call_of(node: Node) -> Call:
