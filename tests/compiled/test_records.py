@@ -1,3 +1,4 @@
+import copy
 import inspect
 import json
 import pickle
@@ -286,8 +287,10 @@ def test_what_was_compiled_earlier_is_unknown(finished, tmp_path):
     torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1))
     run = finished()
     assert "Net.forward was compiled before recording began" in run.notes().message.str.cat()
-    for copy in (run, analysis.open_run(tmp_path / "traces")):
-        assert verdict(copy).unknown == ["Net.forward was compiled before recording began, so its rewrites are unknown"]
+    for stored in (run, analysis.open_run(tmp_path / "traces")):
+        assert verdict(stored).unknown == [
+            "Net.forward was compiled before recording began, so its rewrites are unknown"
+        ]
 
 
 def test_other_backends(finished, shared_daemon):
@@ -386,6 +389,15 @@ def test_a_sum_of_gradients_has_its_module(finished):
     torch.compile(nn.Sequential(Twice()))(torch.ones(2, 2, requires_grad=True)).sum().backward()
     rows = finished().graphs().dropna(subset="signature").query("phase == 'backward'")
     assert "add" in set(rows.op) and set(rows.module) == {"0"}
+
+
+def test_a_copy_of_the_graph_is_no_change():
+    module = torch.fx.symbolic_trace(lambda x: x.sin() * 2)
+    follower = Follower(module)
+    follower.module = copy.deepcopy(module)
+    assert follower.changes() == []
+    list(follower.module.graph.nodes)[1].target = "cos"
+    assert [(change.old, change.new) for change in follower.changes()] == [("sin(x)", "cos(x)")]
 
 
 def erase(graph, nodes):

@@ -2,12 +2,13 @@
 
 import itertools
 import json
+import operator
 from collections.abc import Callable, Collection, Iterable
 from typing import Any, NamedTuple
 
 from torch.fx import GraphModule, Node
 
-from tracer.adapters.torch.records import lineage, words
+from tracer.adapters.torch.records import internals, lineage, words
 from tracer.adapters.torch.records.lineage import Lineage
 from tracer.core.rows import Row
 
@@ -30,12 +31,10 @@ class Change(NamedTuple):
 
 
 class _Shot(NamedTuple):
-    """A node as it was. FX gives a node new `args` and `kwargs` at each edit, so their identity tells of one."""
+    """A node as it was."""
 
     node: Node
     target: Any
-    args: Any
-    kwargs: Any
     call: words.Call
     inputs: tuple[Key, ...]
 
@@ -44,9 +43,15 @@ Shots = dict[Key, _Shot]
 
 
 class Follower:
+    """It looks before and after each match of a pattern, so only C code may touch the nodes that did not change."""
+
     def __init__(self, module: GraphModule) -> None:
         self.module = module
-        self._shots = _shoot(module, {})
+        self._shots: Shots = {}
+        self._keys: dict[Node, Key] = {}
+        self._nodes: dict[str, list[Node]] = {}
+        self._states: list[dict[Node, Any]] = [{} for _ in internals.NODE_STATE]
+        self._look()
 
     def has(self, graph: Any) -> bool:
         """Patterns also rewrite small graphs of their own."""
@@ -54,44 +59,67 @@ class Follower:
 
     def changes(self) -> list[Change]:
         """Those since the last call. The nodes that they made or edited get them in their lineage."""
-        before, after = self._shots, _shoot(self.module, self._shots)
-        self._shots = after
-        if len(before) == len(after) and all(a is b for a, b in zip(before.values(), after.values(), strict=True)):
+        before, old_nodes = self._shots, self._nodes
+        dropped, touched = self._look()
+        if not touched and old_nodes == self._nodes:
             return []
-        if any(shot.node.name != name for (_, name), shot in before.items()):
-            after = self._shots = _shoot(self.module, {})  # a new name leaves its clients' `args` as they were
-        return _Comparison(before, after).changes
+        # A subgraph that comes or goes as a whole is a part of the change of its op.
+        paths = old_nodes.keys() & self._nodes.keys()
+        comparison = _Comparison(
+            before, self._shots, *([k for k in keys if k[0] in paths] for keys in (dropped, touched))
+        )
+        for path in sorted(paths) if not comparison.changes else ():
+            for old, new in zip(old_nodes[path], self._nodes[path], strict=False):
+                if old.name != new.name:
+                    comparison.add_move((path, new.name))
+                    break
+        return comparison.changes
+
+    def _look(self) -> tuple[list[Key], list[Key]]:
+        """The keys of the nodes that are gone, and of those that are new or may be edited, in the graph's order."""
+        old_nodes = self._nodes
+        self._nodes = {path: list(inner.graph.nodes) for path, inner in graph_modules(self.module)}
+        touched = [(path, node) for path, nodes in self._nodes.items() for node in self._edited(nodes)]
+        if not touched and old_nodes == self._nodes:
+            return [], []
+        present = set(itertools.chain(*self._nodes.values()))
+        left = list(itertools.filterfalse(present.__contains__, itertools.chain(*old_nodes.values())))
+        if any(self._keys.get(node, (path, node.name)) != (path, node.name) for path, node in touched):
+            # A new name leaves the `args` of the node's clients as they were.
+            touched = [(path, node) for path, nodes in self._nodes.items() for node in nodes]
+            left = list(self._keys)
+        shots = self._shots = self._shots.copy()
+        dropped = [self._keys.pop(node) for node in left]
+        for node, key in zip(left, dropped, strict=True):
+            shots.pop(key, None)
+            for state in self._states:
+                del state[node]
+        for path, node in touched:
+            call, self._keys[node] = words.call_of(node), (path, node.name)
+            shots[path, node.name] = _Shot(node, node.target, call, tuple((path, part.name) for part in call.inputs))
+            for state, read in zip(self._states, internals.NODE_STATE, strict=True):
+                state[node] = read(node)
+        return [key for key in dropped if key not in shots], [self._keys[node] for _, node in touched]
+
+    def _edited(self, nodes: list[Node]) -> Iterable[Node]:
+        found: set[Node] = set()
+        for state, read in zip(self._states, internals.NODE_STATE, strict=True):
+            found.update(itertools.compress(nodes, map(operator.is_not, map(state.get, nodes), map(read, nodes))))
+        return filter(found.__contains__, nodes) if found else ()
 
 
 def graph_modules(module: GraphModule) -> list[tuple[str, GraphModule]]:
     return [(path, inner) for path, inner in module.named_modules() if isinstance(inner, GraphModule)]
 
 
-def _shoot(module: GraphModule, last: Shots) -> Shots:
-    shots = {}
-    for path, inner in graph_modules(module):
-        for node in inner.graph.nodes:
-            shot = last.get(key := (path, node.name))
-            if not (shot and shot.args is node.args and shot.kwargs is node.kwargs and shot.target is node.target):
-                call = words.call_of(node)
-                shot = _Shot(
-                    node, node.target, node.args, node.kwargs, call, tuple((path, n.name) for n in call.inputs)
-                )
-            shots[key] = shot
-    return shots
-
-
 class _Comparison:
-    def __init__(self, before: Shots, after: Shots) -> None:
+    def __init__(self, before: Shots, after: Shots, dropped: list[Key], touched: list[Key]) -> None:
         self.changes: list[Change] = []
         self._before, self._after = before, after
-        # A subgraph that comes or goes as a whole is a part of the change of its op.
-        paths = {path for path, _ in before} & {path for path, _ in after}
-        self._gone = {key: None for key in before if key not in after and key[0] in paths}
-        self._made = {key: None for key in after if key not in before and key[0] in paths}
+        self._gone = dict.fromkeys(dropped)
+        self._made = {key: None for key in touched if key not in before}
         self._explained: set[Key] = set()
-        kept = [key for key in after if key in before]
-        for (old, new), clients in self._replacements(kept).items():
+        for (old, new), clients in self._replacements([key for key in touched if key in before]).items():
             self._add(old, new, clients)
         for key in reversed(self._gone):
             if key not in self._explained:
@@ -99,17 +127,15 @@ class _Comparison:
         for key in reversed(self._made):
             if key not in self._explained:
                 self._add(None, key)
-        order = zip((key for key in before if key in after), kept, strict=True)
-        if not self.changes and (moved := next((new for old, new in order if old != new), None)):
-            self._add(moved, moved, new_text="(moved, as later nodes may be)")
+
+    def add_move(self, key: Key) -> None:
+        self._add(key, key, new_text="(moved, as later nodes may be)")
 
     def _replacements(self, kept: list[Key]) -> dict[tuple[Key, Key], list[Key]]:
         """Each with the nodes that took the new value. A node that was edited in place replaces itself."""
         found: dict[tuple[Key, Key], list[Key]] = {}
         for key in kept:
             old, new = self._before[key], self._after[key]
-            if old is new:
-                continue
             if new.node is not old.node:  # a copy may have lost its `meta`
                 lineage.add(new.node, lineage.of(old.node))
             if old.target != new.target or old.call.arguments != new.call.arguments:

@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import inspect
+import operator
 import sys
 from collections.abc import Callable, Iterator
 from types import CodeType
@@ -55,10 +56,12 @@ CACHE_READS: list[tuple[tuple[str, str], Callable[[], Any]]] = [
 ]
 """Each with its answer for a miss."""
 CACHE_WRITES = [(_FX_CACHE, "FxGraphCache._save_graph"), (_AOT_CACHE, "AOTAutogradCache.save")]
+NODE_STATE = tuple(map(operator.attrgetter, ("_args", "_kwargs", "target", "name")))
+"""An edit of a node puts a new object into one of these."""
 NEEDED_REWRITES = {
     *("decompose_auto_functionalized", "decompose_triton_kernel_wrapper_functional", "stable_sort"),
     *("decompose_scan_to_while_loop", "decompose_map_to_while_loop", "fix_auto_functionalized_dtype_views"),
-    *("replace_random", "replace_randint", "chain_random_ops_ordering"),
+    *("replace_random", "replace_randint", "fuse_seed_creation_pass", "chain_random_ops_ordering"),
 }
 """Those that Inductor cannot compile without."""
 
@@ -84,13 +87,14 @@ def known() -> Iterator[None]:
 
 def patches(wrappers: list[tuple[tuple[str, str], Callable[[Any], Any]]]) -> list[Patch]:
     """All of them, or none."""
-    found = []
+    found: list[tuple[Any, str, Any, Any]] = []
     with known():
         for (module, path), wrap in wrappers:
             holder, _, name = path.rpartition(".")
             owner = getattr(importlib.import_module(module), holder) if holder else importlib.import_module(module)
-            found.append((owner, name, wrap, isinstance(inspect.getattr_static(owner, name), staticmethod)))
-    return [Patch(*target, staticmethod) if is_static else Patch(*target) for *target, is_static in found]
+            is_static = isinstance(inspect.getattr_static(owner, name), staticmethod)
+            found.append((owner, name, wrap, staticmethod if is_static else lambda function: function))
+    return [Patch(*arguments) for arguments in found]
 
 
 def frame_of(output_graph: Any, graph_module: Any) -> Frame:

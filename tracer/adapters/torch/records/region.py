@@ -42,8 +42,8 @@ class Region:
 
     def describe(self, phase: str, stage: str, module: GraphModule, only_backward: bool = False) -> None:
         nodes = _backward_part(module) if only_backward else dict.fromkeys(module.graph.nodes, False)
-        self.listings[phase, stage] = listed = []
-        self._list(nodes, "", listed)
+        self.listings[phase, stage] = []
+        self._list(nodes, "", self.listings[phase, stage])
 
     def add(self, stage: Stage, changes: list[Change]) -> None:
         *outer, rewrite = stage.running

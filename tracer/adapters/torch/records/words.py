@@ -67,7 +67,12 @@ def types_of(node: Node) -> list[str]:
 
 def lines_of(node: Node) -> tuple[Line, ...]:
     """The user's lines that made it, innermost first."""
-    frames = reversed(_FRAME.findall(node.meta.get("stack_trace") or ""))
+    return _user_lines(node.meta.get("stack_trace") or "")
+
+
+@functools.lru_cache(1024)
+def _user_lines(stack_trace: str) -> tuple[Line, ...]:
+    frames = reversed(_FRAME.findall(stack_trace))
     return tuple((file, int(line)) for file, line in frames if not source.is_library(file))
 
 
