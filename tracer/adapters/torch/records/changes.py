@@ -43,14 +43,15 @@ Shots = dict[Key, _Shot]
 
 
 class Follower:
-    """It looks before and after each match of a pattern, so only C code may touch the nodes that did not change."""
+    """It looks before and after each match of a pattern, so no Python code runs for an unchanged node."""
 
     def __init__(self, module: GraphModule) -> None:
         self.module = module
         self._shots: Shots = {}
         self._keys: dict[Node, Key] = {}
         self._nodes: dict[str, list[Node]] = {}
-        self._states: list[dict[Node, Any]] = [{} for _ in internals.NODE_STATE]
+        self._states: dict[str, list[Any]] = {}
+        """Those of a graph's nodes, end to end."""
         self._look()
 
     def has(self, graph: Any) -> bool:
@@ -77,9 +78,14 @@ class Follower:
 
     def _look(self) -> tuple[list[Key], list[Key]]:
         """The keys of the nodes that are gone, and of those that are new or may be edited, in the graph's order."""
-        old_nodes = self._nodes
+        old_nodes, old_states = self._nodes, self._states
         self._nodes = {path: list(inner.graph.nodes) for path, inner in graph_modules(self.module)}
-        touched = [(path, node) for path, nodes in self._nodes.items() for node in self._edited(nodes)]
+        self._states = {path: _states(nodes) for path, nodes in self._nodes.items()}
+        touched = [
+            (path, node)
+            for path, nodes in self._nodes.items()
+            for node in _edited(old_nodes.get(path, []), old_states.get(path, []), nodes, self._states[path])
+        ]
         if not touched and old_nodes == self._nodes:
             return [], []
         present = set(itertools.chain(*self._nodes.values()))
@@ -90,22 +96,26 @@ class Follower:
             left = list(self._keys)
         shots = self._shots = self._shots.copy()
         dropped = [self._keys.pop(node) for node in left]
-        for node, key in zip(left, dropped, strict=True):
+        for key in dropped:
             shots.pop(key, None)
-            for state in self._states:
-                del state[node]
         for path, node in touched:
             call, self._keys[node] = words.call_of(node), (path, node.name)
             shots[path, node.name] = _Shot(node, node.target, call, tuple((path, part.name) for part in call.inputs))
-            for state, read in zip(self._states, internals.NODE_STATE, strict=True):
-                state[node] = read(node)
         return [key for key in dropped if key not in shots], [self._keys[node] for _, node in touched]
 
-    def _edited(self, nodes: list[Node]) -> Iterable[Node]:
-        found: set[Node] = set()
-        for state, read in zip(self._states, internals.NODE_STATE, strict=True):
-            found.update(itertools.compress(nodes, map(operator.is_not, map(state.get, nodes), map(read, nodes))))
-        return filter(found.__contains__, nodes) if found else ()
+
+def _states(nodes: list[Node]) -> list[Any]:
+    return list(itertools.chain.from_iterable(map(internals.node_state, nodes)))
+
+
+def _edited(old_nodes: list[Node], old_states: list[Any], nodes: list[Node], states: list[Any]) -> list[Node]:
+    """New nodes too. By identity, since 2 equals 2.0, and comparing a symbolic size adds a guard."""
+    if old_nodes == nodes and all(map(operator.is_, old_states, states)):
+        return []
+    width = len(states) // max(len(nodes), 1)
+    was = dict(zip(old_nodes, zip(*[map(id, old_states)] * width, strict=True), strict=False))
+    now = zip(*[map(id, states)] * width, strict=True)
+    return list(itertools.compress(nodes, map(operator.ne, map(was.get, nodes), now)))
 
 
 def graph_modules(module: GraphModule) -> list[tuple[str, GraphModule]]:

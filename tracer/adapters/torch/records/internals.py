@@ -39,6 +39,8 @@ PASSES = [(_OBSERVER, f"GraphTransformObserver.{name}") for name in ("apply_grap
 """(observer, function): runs one pass. The observer has its `gm` and its `passname`."""
 PATTERNS = [(_PATTERNS, f"{kind}PatternEntry.apply") for kind in ("Lowering", "Graph", "Replacement")]
 """(entry, match, graph, node)"""
+MATCHER = _PATTERNS, "PatternMatcherPass.apply"
+"""Tries each of its patterns on each node, and changes nothing by itself."""
 BATCH_FUSION = "torch._inductor.fx_passes.group_batch_fusion", "apply_group_batch_fusion"
 """(graph, rule)"""
 PLAIN_PASSES = [
@@ -56,7 +58,7 @@ CACHE_READS: list[tuple[tuple[str, str], Callable[[], Any]]] = [
 ]
 """Each with its answer for a miss."""
 CACHE_WRITES = [(_FX_CACHE, "FxGraphCache._save_graph"), (_AOT_CACHE, "AOTAutogradCache.save")]
-NODE_STATE = tuple(map(operator.attrgetter, ("_args", "_kwargs", "target", "name")))
+node_state = operator.attrgetter("_args", "_kwargs", "target", "name")
 """An edit of a node puts a new object into one of these."""
 NEEDED_REWRITES = {
     *("decompose_auto_functionalized", "decompose_triton_kernel_wrapper_functional", "stable_sort"),

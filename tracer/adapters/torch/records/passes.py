@@ -23,6 +23,8 @@ class Stage(NamedTuple):
 
 class _State(threading.local):
     stage: Stage | None = None
+    matching_at: int | None = None
+    """How many rewrites were running when the matcher that runs now began."""
 
 
 class Passes:
@@ -55,6 +57,7 @@ class Passes:
             *((target, self._wrap_pass) for target in internals.PASSES),
             *((target, self._wrap_pattern) for target in internals.PATTERNS),
             *((target, self._wrap_plain_pass) for target in internals.PLAIN_PASSES),
+            (internals.MATCHER, self._wrap_matcher),
             (internals.BATCH_FUSION, self._wrap_batch_fusion),
             *((target, partial(self._wrap_cache, miss)) for target, miss in internals.CACHE_READS),
         ]
@@ -101,6 +104,21 @@ class Passes:
 
         return followed
 
+    def _wrap_matcher(self, apply: Any) -> Any:
+        """One look at the graph now saves one before each match."""
+
+        def followed(*args: Any, **kwargs: Any) -> Any:
+            state, outer = self._state, self._state.matching_at
+            if state.stage:
+                self.guarded(self._settle, state.stage)
+                state.matching_at = len(state.stage.running)
+            try:
+                return apply(*args, **kwargs)
+            finally:
+                state.matching_at = outer
+
+        return followed
+
     def _wrap_pattern(self, apply: Any) -> Any:
         def identify(entry: Any, graph: Any, stage: Stage) -> Rewrite | None:
             name, function = internals.pattern_function(entry)
@@ -134,7 +152,8 @@ class Passes:
             return run()
         if not self.allows(rewrite):
             return if_held_back
-        self.guarded(self._settle, stage)  # what changed so far is the work of the enclosing pass
+        if self._state.matching_at != len(stage.running):
+            self.guarded(self._settle, stage)  # what changed so far is the work of the enclosing pass
         stage.running.append(rewrite)
         try:
             result = run()
