@@ -34,6 +34,10 @@ try:
     FAILED_CALL_CODE = torch.nn.Module._call_impl.__code__
     """This calls a forward hook itself only after the module has raised."""
     HAS_GLOBAL_HOOK = torch.nn.modules.module, "_has_any_global_hook"
+    GLOBAL_HOOKS: tuple[dict[int, Any], ...] = (
+        torch.nn.modules.module._global_forward_pre_hooks,
+        torch.nn.modules.module._global_forward_hooks,
+    )
     getattr(*ENGINE), getattr(*HAS_GLOBAL_HOOK)
     _frames = _c._dynamo.eval_frame
     _SKIP = _frames._FrameExecStrategy(_frames._FrameAction.SKIP, _frames._FrameAction.SKIP)
