@@ -48,9 +48,7 @@ class TorchProgram:
 
 
 class CompiledTorchProgram(TorchProgram):
-    """Its region has no times inside, and an exception in compiled code has no node."""
-
-    is_fused = True
+    fused_into = "Net/compiled"
 
     def __init__(self, pause_s=0.0):
         import torch
@@ -74,7 +72,11 @@ class PyTensorProgram:
 
 
 def notes(run):
-    return run.notes().query("not topic.str.startswith('linker')")
+    return run.notes().query("not topic.str.contains('^linker|timing$')")
+
+
+def timed_parts(program):
+    return [program.fused_into] if hasattr(program, "fused_into") else [program.inner, f"{program.inner}#2"]
 
 
 @pytest.fixture(params=[NumpyProgram, TorchProgram, CompiledTorchProgram, PyTensorProgram])
@@ -140,10 +142,11 @@ def test_timing_at_level_0(build, finished):
     before_ns = time.time_ns()
     program.run(X)
     run = finished()
-    first, second, root = run.timings().itertuples()
-    assert min(first.self_ns, second.self_ns) >= 20e6
-    assert root.total_ns == root.self_ns + first.total_ns + second.total_ns
-    assert before_ns < root.start_ns < first.start_ns < second.start_ns < time.time_ns()
+    *parts, root = run.timings().itertuples()
+    assert [part.node for part in parts] == timed_parts(program)
+    assert min(part.self_ns for part in parts) >= 40e6 / len(parts)
+    assert root.total_ns == root.self_ns + sum(part.total_ns for part in parts)
+    assert before_ns < root.start_ns < parts[0].start_ns <= parts[-1].start_ns < time.time_ns()
     assert run.values().empty and run.shapes().empty
 
 
@@ -204,7 +207,7 @@ def test_our_own_fault_switches_one_probe_off(build, finished, monkeypatch, caps
     run = finished()
     assert capsys.readouterr().err.count("values switched off") == 1
     assert "ZeroDivisionError" in notes(run).message.item()
-    assert len(run.timings()) == 9
+    assert len(run.timings()) == 3 * (1 + len(timed_parts(program)))
 
 
 def test_our_own_fault_raises_when_strict(build, finished, monkeypatch):

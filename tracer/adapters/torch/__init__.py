@@ -18,6 +18,7 @@ from tracer.adapters.torch.modules import ModuleHooks
 from tracer.adapters.torch.ops.boundaries import Boundaries
 from tracer.adapters.torch.ops.follower import OpFollower
 from tracer.adapters.torch.parameters import Parameters
+from tracer.adapters.torch.records import Records
 from tracer.adapters.torch.values import Values
 from tracer.checks import Checks
 from tracer.core import source
@@ -52,6 +53,7 @@ class TorchAdapter(Adapter):
         self._loop.boundaries = self.modules.boundaries = Boundaries(recorder, self._ops, self._checks)
         self._capture = Capture(recorder)
         self._compiled = Compiled(Parts(recorder, self.modules, self._values, self._gradients, self._checks, self._ops))
+        self._graph_records = Records(recorder, self.modules.models)
         self._installed: dict[Any, list[Any]] = {}
         self._was_resting = False
         recorder.meter.include(self.modules, "enter")
@@ -72,6 +74,7 @@ class TorchAdapter(Adapter):
                     handle.remove()
         self.modules.sentry.follow()
         self._ops.apply()
+        self._graph_records.apply()
         if not (recorder.observing or (recorder.tracing and recorder.settings.level)):
             self._parameters.forget_all()
             self._gradients.remove_leaf_hooks()

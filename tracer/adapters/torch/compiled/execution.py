@@ -14,6 +14,7 @@ from tracer.adapters.torch.compiled.probe import PROBE, Parts
 from tracer.adapters.torch.compiled.region import Region, Variant
 from tracer.adapters.torch.compiled.replay import Replay
 from tracer.adapters.torch.gradients import Target
+from tracer.checks import wants_note
 from tracer.core.calls import Call
 from tracer.protocol.tables import FORWARD
 
@@ -39,6 +40,10 @@ class Execution:
         lane.is_aside, taps.running.take, taps.running.watch = True, self._take, self._watch
         try:
             results = region.compiled(*args) if region.sink is None else region.compiled(*args, region.sink)
+        except Exception as error:
+            if wants_note(error):
+                recorder.guarded("error notes", self._note_error, error, args)
+            raise
         finally:
             ended_ns = perf_counter_ns()
             lane.is_aside, taps.running.take, taps.running.watch = False, None, None
@@ -51,6 +56,9 @@ class Execution:
             recorder.guarded("checked mode", self._replay.after_forward, results)
         lane.own_ns += perf_counter_ns() - ended_ns
         return results
+
+    def _note_error(self, error: Exception, args: Any) -> None:
+        (self._replay or Replay(self._parts, self._region, self._calls, args)).note_error(error)
 
     def _begin_timing(self, args: Any) -> Call | None:
         recorder, lane, parent = self._recorder, self._recorder.lanes.lane, self._calls.outer

@@ -4,7 +4,6 @@ checks, the first time for its shapes, and later only if something that is not f
 import contextlib
 import functools
 import itertools
-import re
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -15,19 +14,18 @@ from torch import Tensor, fx
 from tracer.adapters.torch import internals, tensors
 from tracer.adapters.torch.checks import TorchChecks
 from tracer.adapters.torch.checks.origins import fills
-from tracer.adapters.torch.compiled import markers
 from tracer.adapters.torch.compiled.calls import RegionCalls
-from tracer.adapters.torch.compiled.plan import body_of, graphs_in, is_checkpoint
+from tracer.adapters.torch.compiled.interpreter import Interpreter, at_line
+from tracer.adapters.torch.compiled.plan import graphs_in
 from tracer.adapters.torch.compiled.probe import Parts
 from tracer.adapters.torch.compiled.region import Region
-from tracer.checks import origins
+from tracer.checks import origins, place_of
 from tracer.checks.alarms import Alarm, Place
 from tracer.checks.origins import KINDS, ON_PURPOSE, WORDS, Tag
 from tracer.core import source, twin
 
 MAX_SAVED_BYTES = 1 << 30
 """Of the inputs that a region overwrites, which must be copied before each run."""
-_FRAME = re.compile(r'File "(.*)", line (\d+)')
 _NOT_AGAIN = "its ops give finite values when run one by one: suspect the compiler, or a random draw"
 
 
@@ -87,9 +85,25 @@ class Replay:
                     watch(first_owners[mark, index], tensor)
 
         try:
-            return _Interpreter(self._region.marked, at_mark).run(*self._args)
+            return Interpreter(self._region.marked, at_mark).run(*self._args)
         finally:
             lane.top = top
+
+    def note_error(self, error: Exception) -> None:
+        """Names the call in which the same ops, one by one, raise as well. The lane must be aside."""
+        lane, interpreter = self._recorder.lanes.lane, Interpreter(self._region.marked, self._at_marks(False))
+        top = lane.top
+        if self._obstacle or any(getattr(arg, "is_cuda", False) for arg in self._args):
+            return  # after a failed kernel, a GPU refuses all work
+        with self._as_it_was(), torch.no_grad():
+            try:
+                interpreter.run(*self._inputs(detached=False))
+            except Exception:
+                if (call := lane.top) and interpreter.latest:
+                    line, inputs = interpreter.latest.pop()
+                    place = place_of(call)._replace(**dict(zip(("file", "line"), line, strict=True)) if line[0] else {})
+                    self._checks.common.note_error_of_call(error, place, inputs)
+        lane.top = top
 
     def after_forward(self, results: Any) -> None:
         facts = self._facts
@@ -172,7 +186,7 @@ class Replay:
     def _forward(self) -> list[Any]:
         args = self._inputs(detached=False)
         with torch.autograd.graph.saved_tensors_hooks(lambda tensor: None, lambda nothing: nothing):
-            results = _Interpreter(self._region.marked, self._at_marks()).run(*args)
+            results = Interpreter(self._region.marked, self._at_marks()).run(*args)
         return [*results, *(args[number] for number in self._before)]
 
     def _backward(self, tangents: Any, inputs: list[int | None]) -> list[Any]:
@@ -181,7 +195,7 @@ class Replay:
         with internals.unseen(), torch.enable_grad():  # an in-place op is not allowed on a leaf
             for number in leaves.keys() & self._before.keys():
                 args[number] = args[number].clone()
-        results = _Interpreter(self._region.marked, self._at_marks(checks_calls=False)).run(*args)
+        results = Interpreter(self._region.marked, self._at_marks(checks_calls=False)).run(*args)
         pairs = _with_tangents(results, tangents)
         with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
             found = internals.plain_grad(*zip(*pairs, strict=True), leaves.values()) if pairs and leaves else ()
@@ -207,7 +221,7 @@ class Replay:
             mark, call, module = next(marks)
             if call and not mark.is_entry and checks_calls:
                 is_training = mark.has_grad and getattr(module, "training", True)
-                _at_line(*mark.line or call.node.source)(self._checks.after_call, (call, outputs, is_training), {})
+                at_line(*mark.line or call.node.source)(self._checks.after_call, (call, outputs, is_training), {})
             if call:
                 lane.top = call if mark.is_entry else call.parent
 
@@ -229,34 +243,6 @@ class Replay:
             if step:
                 stack.callback(setattr, step, "repeats", dict(step.repeats))
             yield
-
-
-class _Interpreter(fx.Interpreter):
-    def __init__(self, module: fx.GraphModule, at_mark: Callable[[Any], None]) -> None:
-        super().__init__(module)
-        self.extra_traceback = False
-        self._at_mark = at_mark
-
-    def run_node(self, node: fx.Node) -> Any:
-        if not node.op.startswith("call_"):
-            return super().run_node(node)
-        args, kwargs = self.fetch_args_kwargs_from_env(node)
-        if node.target is markers.marker:
-            return None if isinstance(node.meta[markers.KEY], str) else self._at_mark(args)
-        if is_checkpoint(node.target):
-            return _Interpreter(body_of(node), self._at_mark).run(*args[1:])
-        lines = [(file, int(line)) for file, line in _FRAME.findall(node.meta.get("stack_trace") or "")]
-        line = next((line for line in reversed(lines) if not source.is_library(line[0])), (None, None))
-        return _at_line(*line)(getattr(self, node.op), (node.target, args, kwargs), {})
-
-
-@functools.lru_cache(4096)
-def _at_line(file: str | None, line: int | None) -> Callable[..., Any]:
-    """Makes a call from a frame that stands at this line, which is how the checks learn an op's line."""
-    call = lambda function, args, kwargs: function(*args, **kwargs)  # noqa: E731
-    if file and line:
-        call.__code__ = call.__code__.replace(co_filename=file, co_firstlineno=line)
-    return call
 
 
 def _may_be_written(placeholder: fx.Node) -> bool:

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from tracer.adapters.torch import internals
 from tracer.adapters.torch.backward_timing import tape_of
 from tracer.adapters.torch.checks import TorchChecks
 from tracer.adapters.torch.gradients import Gradients
@@ -60,6 +61,7 @@ class OpFollower:
             (self, "_wants_nodes", False),
             (self, "_replaying_in", running_graph_node()),
             (loop, "backward_lane", lane),
+            (loop, "engine_code", internals.plain_grad.__code__),
             (loop, "passes", loop.passes + 1),
             (self.op_lane(lane), "is_updating", is_updating),
             (self._checks.padding, "trails", []),
