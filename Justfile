@@ -29,7 +29,7 @@ format:
 build:
     ./dev run python -m build
 
-# Step time under the tracer and its peers; use a quiet machine
+# Step time under the tracer and its peers; about 11 minutes on a quiet machine
 bench *args:
     ./dev run python benchmarks/overhead.py "$@"
 
@@ -40,6 +40,10 @@ bench-kernel:
 # Memory over 10,000 steps
 bench-memory *args:
     ./dev run python benchmarks/memory.py "$@"
+
+# Ten times the nodes and the steps; the time to import, to start a run and to print help
+bench-scaling *args:
+    ./dev run python benchmarks/scaling.py "$@"
 
 # The predicted saving of a fusion beside torch.compile's
 bench-fusion:

@@ -27,7 +27,9 @@ def test_it_opens(store):
     np.testing.assert_array_equal(run.tensor("Net.0.weight", 2, "backward", rank=1), np.full((3, 2), 13))
     assert run.timing_summary().set_index("node").calls.to_dict() == {"Net": 6, "Net.0": 6, "Net.1": 6}
     assert run.sql("SELECT count(*) AS n FROM values").n[0] == len(run.values(engine="dask")) == 48
-    assert json.loads(collector("show", "--dir", store, "--json").stdout)["steps"]["count"] == 3
+    shown = json.loads(collector("show", "--dir", store, "--json").stdout)
+    assert shown["steps"]["count"] == 3 and shown["overhead"]["share"] is None
+    assert "overhead" not in collector("show", "--dir", store).stdout
 
 
 def test_a_daemon_seals_what_was_left_in_it(store, start_daemon):

@@ -1,5 +1,6 @@
 """`collector set` changes a running job."""
 
+import os
 import re
 import time
 
@@ -115,6 +116,18 @@ def test_steps_counts_recorded_steps_and_goes_back_to_the_earlier_order(looping)
     assert len(later) and not any(later % 2)
 
 
+def test_a_budget_comes_and_goes(looping):
+    stop = looping(TORCH_LOOP.replace("level(0)", "level(1000)").replace("assert not", "_ ="))
+    began = change("--budget", 1e-12)[0]
+    first = change("--level", 1000000, "--steps", 2)[0]
+    wait_until(lambda: os.path.getsize("count") > first + 3)
+    ended = change("--budget", 0)[0]
+    steps = stop().steps().set_index("step")
+    assert list(steps.train_step) == list(range(os.path.getsize("count")))
+    assert steps.level.loc[began + 4 : ended - 1].loc[lambda level: level > 0].to_dict() == {first: 1e6, first + 1: 1e6}
+    assert set(steps.level.loc[ended:]) == {1000}
+
+
 def test_a_program_that_never_trains_comes_back_from_level_0(looping):
     stop = looping("tracer.set_trace_level(1000)\nloop(lambda: layer(np.ones(2)))")
     off = change("--level", 0)[0]
@@ -187,6 +200,7 @@ def test_an_order_cannot_move_the_rows_or_break_the_job(looping, tmp_path):
         ([], "say what to change"),
         (["--steps", 3], "say what to change"),
         (["--level", -5], "--level must be 0 or more"),
+        (["--budget", 5], "--budget must be a share between 0 and 1"),
         (["--tensor-limit", "much"], "--tensor-limit must be a size"),
     ],
 )

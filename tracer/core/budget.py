@@ -2,8 +2,7 @@
 
 import math
 from collections import defaultdict, deque
-from collections.abc import Hashable
-from statistics import median_low
+from collections.abc import Collection, Hashable
 
 from tracer.core.meter import Meter
 from tracer.core.notes import Notes
@@ -23,6 +22,10 @@ _LEAST_PART = 0.25
 """Of the budget, what recording gets even if the rest has taken all."""
 
 
+def _median(values: Collection[float]) -> int:
+    return int(sorted(values)[(len(values) - 1) // 2]) if values else 0
+
+
 class _Costs:
     """Of the steps of one kind that were recorded, or of those that were not."""
 
@@ -32,7 +35,7 @@ class _Costs:
         self.call_ns: deque[float] = deque(maxlen=3)
 
     def usual_ns(self) -> int:
-        return median_low(self.recent_ns) if self.recent_ns else 0
+        return _median(self.recent_ns)
 
 
 class _Kind:
@@ -102,7 +105,7 @@ class Budget:
         if step.calls and meter.is_on:
             costs.call_ns.extend([cost_ns / len(step.calls)] * bool(costs.count))
         elif step.calls and costs.call_ns:
-            cost_ns = max(cost_ns, int(median_low(costs.call_ns) * len(step.calls)))
+            cost_ns = max(cost_ns, _median(costs.call_ns) * len(step.calls))
         if costs.count:
             costs.recent_ns.append(cost_ns)
         costs.count += 1
@@ -112,8 +115,9 @@ class Budget:
             if passed_ns := kind.last_passed_ns.pop(bool(step.optimizers), None):
                 kind.add_pair(duration_ns - passed_ns)
             cost_ns = max(cost_ns, kind.sure_excess_ns + kind.passed.usual_ns())
-        cost_ns = min(cost_ns, duration_ns)
-        kind.plain_ns.append(duration_ns - cost_ns)
+        if step.number:  # the first has the search for its model, which came before it began
+            cost_ns = min(cost_ns, duration_ns)
+        kind.plain_ns.append(max(duration_ns - cost_ns, 0))
         if self.share and (costs is kind.recorded or costs.count % _REVIEW_EVERY == 0):
             self._review(kind, self.share, step.start_ns + duration_ns)
         before_ns, self._sender_ns = self._sender_ns, meter.sender_ns
@@ -124,7 +128,7 @@ class Budget:
         if now_ns - since_ns > _SENDER_WINDOW_NS:
             self._sender_share = (self._meter.sender_ns - sender_ns) / (now_ns - since_ns)
             self._window = None
-        plain_ns, passed_ns = max(median_low(kind.plain_ns), 1), kind.passed.usual_ns()
+        plain_ns, passed_ns = max(_median(kind.plain_ns), 1), kind.passed.usual_ns()
         price_ns = max(kind.recorded.usual_ns() - passed_ns, kind.sure_excess_ns, 1)
         fixed = passed_ns / plain_ns + self._sender_share
         # Some steps are always passed over, since only they show a cost that the clocks cannot see.

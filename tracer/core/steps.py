@@ -45,8 +45,10 @@ class Step:
         self.producers: dict[Hashable, Any] | None = None
         """Which node made which tensor; kept only from the moment that the step shows a new node."""
 
-        self.entries: set[Hashable] = set()
+        self.entries: set[Site] = set()
         self.has_training_call = False
+        self.is_sure_to_train = False
+        """Whether a training call was of a module with parameters."""
         self.has_graph = False
         self.has_gradless_call = False
         self.has_backward = False
@@ -111,7 +113,7 @@ class Steps:
         """Whether a model's call, were it to come now, could begin a step or be its first."""
         if (step := self.current) is None:
             return True
-        return not step.entries if self._by_hand else step.trained or not step.has_training_call
+        return not step.entries if self._by_hand else step.trained or not step.is_sure_to_train
 
     def at_node(self) -> Step:
         """The step for an outermost call that cannot begin one, such as a loss."""
@@ -126,25 +128,28 @@ class Steps:
                 step = self._begin()
             return step
 
-    def at_model_call(self, entry: Hashable, *, training: bool, graph: bool, can_repeat: bool = False) -> Step:
+    def at_model_call(self, entry: Site, *, training: bool, graph: bool, can_repeat: bool = False) -> Step:
         """The step for an outermost call of `entry`, which is a model or a part of one.
 
         A part that `can_repeat` (a shared activation) begins a step by its return only if it led the last one.
         """
         with self._lock:
-            step = self._begin(training=training) if self.would_begin(entry) else self.at_node()
+            step = self._begin(training=training) if self.would_begin(entry, training) else self.at_node()
             if step.idle_since_ns and step.wait_ns is None:
                 step.wait_ns = time.time_ns() - step.idle_since_ns
             if not (can_repeat and step.entries):
                 step.entries.add(entry)
-            step.has_training_call |= training
+            if training:
+                step.has_training_call, step.is_sure_to_train = True, step.is_sure_to_train or not can_repeat
+            elif not (graph or can_repeat or step.is_sure_to_train):
+                step.has_training_call = False  # that was a metric, after the last batch before a validation
             step.has_graph |= graph
             return step
 
-    def begin_if_due(self, entry: Hashable, training: bool) -> None:
+    def begin_if_due(self, entry: Site, training: bool) -> None:
         """For a caller that must know what kind of step it has before it reports the call."""
         with self._lock:
-            if self.would_begin(entry):
+            if self.would_begin(entry, training):
                 self._begin(training=training)
 
     def pass_on(self, step: Step) -> bool:
@@ -170,10 +175,13 @@ class Steps:
             step.is_one_call = not self._by_hand
             return step
 
-    def would_begin(self, entry: Hashable) -> bool:
+    def would_begin(self, entry: Site, training: bool = False) -> bool:
         if (step := self.current) is None:
             return True
-        return not self._by_hand and (step.trained or (entry in step.entries and not step.has_training_call))
+        if self._by_hand or step.trained or step.has_training_call:
+            return step.trained and not self._by_hand
+        # Validation may have called the whole model where training calls a part, or the other way round.
+        return entry in step.entries or (training and any(_overlap(entry, other) for other in step.entries))
 
     def at_graph_op(self) -> Step:
         """In a program that calls no model, an op that builds a graph stands for a model's call."""
@@ -290,9 +298,13 @@ class Steps:
             "dropped_rows": dropped - self._reported_drops,
             "skipped_tensors": step.skipped_tensors,
             "wait_ns": step.wait_ns,
-            "overhead_ns": min(overhead_ns, end_ns - step.start_ns),
+            "overhead_ns": overhead_ns,
             "sender_ns": sender_ns,
         }
         self._rows.add("steps", row)
         self.train_steps += trained
         self._reported_drops = dropped
+
+
+def _overlap(a: Site, b: Site) -> bool:
+    return a.name.startswith(f"{b.name}.") or b.name.startswith(f"{a.name}.")

@@ -128,15 +128,18 @@ class Models:
     def _adopt(self, module: Module, frame: FrameType) -> Member:
         # A search costs some 30 ms, so a line that makes a fresh module in every step is searched only once.
         origin = (owners.class_name(module), *source.user_line(frame))
-        line = [module] if origin in self._ownerless or self._watched(module) else owners.lineage(module)
+        is_alone = origin in self._ownerless or self._watched(module)
+        sole = None if is_alone else owners.sole_lineage(module, frame)
+        line = [module] if is_alone else sole or owners.lineage(module)
         root = owners.unwrapped(next(filter(self._watched, line), line[-1]))
-        if root is module and origin not in self._ownerless and (whole := owners.sliced_from(module)) is not None:
+        may_be_slice = root is module and not (sole or origin in self._ownerless)
+        if may_be_slice and (whole := owners.sliced_from(module)) is not None:
             model = self._adopt(whole, frame).model
             if member := self._slice_of(module, [model]):
                 return member
         if root is module:
             self._ownerless.add(origin)
-        del line
+        del line, sole
         inside = {id(found) for _, found in self._walk(root, "", set())}
         for model in list(self._models.values()):
             if id(model.ref()) in inside:

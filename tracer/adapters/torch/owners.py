@@ -1,6 +1,8 @@
 """Finds the outermost module that owns a given one. A module does not know its parent, so the heap is searched."""
 
+import gc
 from collections import defaultdict
+from types import FrameType
 from typing import Any
 
 from torch.nn import Module, Sequential
@@ -38,6 +40,40 @@ def class_name(module: Module) -> str:
     cls = getattr(type(module), "cls_to_become", None) or type(module)
     sharded = any(base.__name__ == "FSDPModule" for base in cls.__bases__)
     return cls.__name__.removeprefix("FSDP") if sharded else cls.__name__
+
+
+def sole_lineage(module: Module, frame: FrameType | None) -> list[Module] | None:
+    """`lineage` at a third of the cost, if the owners are among the callers and no other module shares a layer."""
+    line, classes = [module], [Module]
+    for cls in classes:
+        classes += type.__subclasses__(cls)
+    names = {cls.__qualname__ for cls in classes}
+    while frame:
+        # Only modules' methods: a look at a frame's locals keeps them alive for as long as the frame.
+        is_method = frame.f_code.co_qualname.rpartition(".")[0] in names
+        if is_method and issubclass(type(caller := frame.f_locals.get("self")), Module):
+            line += _owners_within(caller, line[-1], set())
+        frame = frame.f_back
+    held = line + [child for _, child in children(module)[:1] if type(module) is Sequential]  # it may be a slice
+    holders = [found for found in gc.get_referrers(*held) if issubclass(type(found), dict) and _holds_modules(found)]
+    return line if len(holders) == len(held) - 1 and all(real(part) is part for part in line) else None
+
+
+def _owners_within(outer: Any, module: Module, seen: set[int]) -> list[Module]:
+    """From `module`'s owner outwards to `outer`; none if `outer` does not own it."""
+    seen.add(id(outer))
+    for _, child in children(outer) if type(vars(outer).get("_modules")) is dict else ():
+        if child is module:
+            return [outer]
+        if id(child) not in seen and (inner := _owners_within(child, module, seen)):
+            return [*inner, outer]
+    return []
+
+
+def _holds_modules(table: dict[Any, Any]) -> bool:
+    """Whether it may be a module's table of children, or the namespace of what `debug_model` made."""
+    values = list(dict.values(table))
+    return dict.__contains__(table, "stands_for") or all(v is None or issubclass(type(v), Module) for v in values)
 
 
 def lineage(module: Module) -> list[Module]:

@@ -144,7 +144,7 @@ class Sentry:
         """Does the little that the usual backward pass of a step needs, if this is one, and returns whether it is."""
         recorder, step = self._recorder, self._recorder.steps.current
         began_ns = perf_counter_ns()
-        if not (step and step.has_training_call and len(roots) == 1 and recorder.tracing) or step.has_backward:
+        if not (step and step.is_sure_to_train and len(roots) == 1 and recorder.tracing) or step.has_backward:
             return False
         if type(loss := roots[0]) is not torch.Tensor or not loss.is_cpu or loss.ndim:
             return False

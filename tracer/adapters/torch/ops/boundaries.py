@@ -29,7 +29,8 @@ class Boundaries:
         """Comes before the call has its step."""
         self._set_updating(False)  # an update that raised did not report its end
         if self._recorder.checking and member.model.has_parameters:
-            begins_step = self._recorder.steps.would_begin(member.site)
+            training = getattr(member.ref(), "training", False) and torch.is_grad_enabled()
+            begins_step = self._recorder.steps.would_begin(member.site, training)
             self._check(self._checks.common.before_model, self._inputs(args, frame), begins_step)
 
     def entered_outermost(self, call: Call, args: Any, frame: FrameType) -> None:
