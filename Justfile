@@ -16,6 +16,16 @@ test *args:
 test-pymc *args:
     ./dev test-pymc "$@"
 
+# The tests that are too slow for CI: every sample program under Inductor
+test-slow *args:
+    ./dev test -m slow "$@"
+
+# All that needs a GPU: its tests, then GPT-2 small, eager and compiled
+gpu *args:
+    NEEDS_GPU=1 ./dev run pytest -m gpu
+    ./dev run python benchmarks/cuda.py "$@"
+    ./dev run python benchmarks/cuda.py --compiled "$@"
+
 # ruff, mypy and import-linter
 lint:
     ./dev lint
@@ -32,6 +42,11 @@ build:
 # Step time under the tracer and its peers; about 11 minutes on a quiet machine
 bench *args:
     ./dev run python benchmarks/overhead.py "$@"
+
+# Step time and compile time under torch.compile
+bench-compiled:
+    ./dev run python benchmarks/overhead.py --compiled --workloads transformer --seconds 100
+    ./dev run python benchmarks/compile_time.py
 
 # The statistics kernel against x.sum()
 bench-kernel:

@@ -153,15 +153,17 @@ def set_blocks(modes: list[Mode], long_steps: int) -> tuple[float, bool]:
     return times[0], is_short
 
 
-def prepare(name: str, tools: dict[str, Any], wanted: list[str]) -> tuple[Step, Mode, list[Mode]]:
+def prepare(
+    name: str, tools: dict[str, Any], wanted: list[str], compiled: bool = False
+) -> tuple[Step, Mode, list[Mode]]:
     torch.manual_seed(0)
-    model, step = WORKLOADS[name]()
+    model, step = WORKLOADS[name](compiled)
     modes = [Mode(label, partial(tool, model, step)) for label, tool in tools.items() if label in wanted]
     return step, Mode("plain", partial(contextlib.nullcontext, step)), modes
 
 
 def time_close(name: str, args: argparse.Namespace, store: str, endpoint: str) -> list[Mode]:
-    step, plain, peers = prepare(name, other_tools.CLOSE, args.modes)
+    step, plain, peers = prepare(name, other_tools.CLOSE, args.modes, args.compiled)
     ours = [Mode(label, partial(traced, step, OURS[label])) for label in OURS if label in args.modes]
     modes = [Mode("plain", plain.context)] * ("plain" in args.modes) + ours + peers
     if not modes:
@@ -176,7 +178,7 @@ def time_close(name: str, args: argparse.Namespace, store: str, endpoint: str) -
     stretches = [measure_sender(mode, SHARES["sender"] * args.seconds / len(ours)) for mode in ours]
     assert tracer.finish()
     run = analysis.open_run(store, name)
-    assert set(run.notes().topic) <= {"over budget", "away"}, list(run.notes().message)
+    assert set(run.notes().topic) <= {"over budget", "away", "compiled timing"}, list(run.notes().message)
     for mode, stretch in zip(ours, stretches, strict=True):
         rows = run.steps(steps=stretch)
         mode.stored = (rows.overhead_ns + rows.sender_ns).sum() / rows.duration_ns.sum() * mode.ratio.median
@@ -213,7 +215,10 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=1, help="in a block of a large workload (default 1)")
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--modes", nargs="+", choices=LABELS, default=LABELS)
+    parser.add_argument("--compiled", action="store_true", help="under torch.compile, without the other tools")
     args = parser.parse_args()
+    if args.compiled:
+        args.modes = [label for label in args.modes if label in ("plain", *OURS) and "ops" not in label]
     if "TorchLens" in args.modes and not importlib.util.find_spec("torchlens"):
         print("TorchLens is left out: it comes with nodetrace's extra `bench`")
         args.modes = [label for label in args.modes if label != "TorchLens"]

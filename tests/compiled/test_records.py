@@ -24,21 +24,7 @@ from tracer.adapters.torch.records.changes import Follower
 
 aten = torch.ops.aten
 real_bugs = pytest.mark.skipif(not torch.__version__.startswith("2.13.0"), reason="reproduced on this release only")
-
-
-@pytest.fixture(scope="module", autouse=True)
-def cache(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path_factory.mktemp("inductor")))
-        yield
-
-
-@pytest.fixture(autouse=True)
-def nothing_compiled():
-    torch.compiler.reset()
-    with config.patch({"compile_threads": 1, "cpp.simdlen": 1}):  # no workers to start, and no probes of the CPU
-        yield
-    torch.compiler.reset()
+pytestmark = pytest.mark.usefixtures("quick_inductor")
 
 
 class Net(nn.Module):
