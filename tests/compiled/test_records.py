@@ -137,6 +137,17 @@ def test_a_planted_fault_is_named_cold_and_warm(finished, setting, plant, name, 
     assert not torch.allclose(recorded, step(lambda model: model), atol=1e-2)
 
 
+def test_the_traced_code_and_the_program_s_own_each_have_a_record(finished):
+    tracer.set_graph_recording(True)
+    compiled = torch.compile(Net())
+    with config.patch(post_grad_custom_post_pass=Wrong()), torch.no_grad():
+        for level in (1000, 0, 1000):
+            tracer.set_trace_level(level)
+            compiled(torch.ones(2, 4))
+    nodes = changed_by(finished(), "Wrong")[1]
+    assert sorted(zip(nodes.graph, nodes.module, strict=True)) == [("Net.forward", "act"), ("Net.forward@2", "act")]
+
+
 def test_both_phases_have_their_graphs_modules_and_lines(finished):
     plain = step()
     tracer.set_graph_recording(True)
@@ -154,7 +165,7 @@ def test_both_phases_have_their_graphs_modules_and_lines(finished):
     assert {version.split("==")[0] for version in ops.versions.iloc[0]} - {"triton"} == {"torch", "numpy"}
     events, nodes = changed_by(run, "pointless_permute_pair")
     assert list(events.graph) == ["Net.forward:backward"] and list(nodes.op) == ["mm"]
-    assert list(events.within.iloc[0])[0] == "joint_graph_passes"  # noqa: RUF015
+    assert events.within.iloc[0][0] == "joint_graph_passes"
     assert verdict(run).verdict == "clear"
 
 
