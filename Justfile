@@ -23,8 +23,8 @@ test-slow *args:
 # All that needs a GPU: its tests, then GPT-2 small, eager and compiled
 gpu *args:
     NEEDS_GPU=1 ./dev run pytest -m gpu
-    ./dev run python benchmarks/cuda.py "$@"
-    ./dev run python benchmarks/cuda.py --compiled "$@"
+    ./dev run python benchmarks/gpu_step.py "$@"
+    ./dev run python benchmarks/gpu_step.py --compiled "$@"
 
 # ruff, mypy and import-linter
 lint:

@@ -59,7 +59,7 @@ def by_nodes(folder: str, nodes: int, mode: str) -> list[list[float]]:
 
     import tracer
 
-    steps = [tiny(count)[1] for count in (2, nodes, 10 * nodes)]
+    steps = [tiny(nodes=count)[1] for count in (2, nodes, 10 * nodes)]
     plain = [min(seconds(step) for _ in range(5)) for step in steps]
     arm(folder, **MODES[mode])
     first = [seconds(step) for step in steps]  # the smallest pays for the start
@@ -75,7 +75,7 @@ def by_steps(folder: str, steps: int) -> list[list[float]]:
 
     import tracer
 
-    step, marks = tiny(10)[1], []
+    step, marks = tiny(nodes=10)[1], []
     arm(folder, timing=True)
     step()
     began = time.process_time()
