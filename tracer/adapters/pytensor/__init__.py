@@ -3,28 +3,24 @@
 Functions compile as they always do. While one is traced, the graph that PyTensor made for it runs node by node.
 """
 
-import contextlib
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import pytensor
-from pytensor.graph.basic import Apply
 
 from tracer.adapters.numpy import NumpyAdapter
-from tracer.adapters.pytensor import internals, kernels, lineage, records, rewrites, words
-from tracer.adapters.pytensor.internals import Function, FunctionMaker
+from tracer.adapters.pytensor import internals, kernels, words
+from tracer.adapters.pytensor.compiling import RECORDING, Compiler
+from tracer.adapters.pytensor.internals import Function
 from tracer.adapters.pytensor.plan import Plan
-from tracer.adapters.pytensor.records import Compilation
 from tracer.adapters.pytensor.runner import Runner
 from tracer.checks import Checks
 from tracer.core import heap, source
 from tracer.core.nodes import suffixed
 from tracer.core.patch import Patch
 from tracer.core.recorder import Recorder
-
-RECORDING = "graph recording"
 
 source.add_library(pytensor.__file__)
 
@@ -39,7 +35,7 @@ class Gate:
         self.is_planned = self.ran_whole = False
 
     def __call__(self) -> Any:
-        return self.adapter.call(self)
+        return self.adapter.run(self)
 
     def __getattr__(self, name: str) -> Any:
         if name == "jit_fn":  # nutpie takes the compiled code, and never calls the function
@@ -57,10 +53,10 @@ class PyTensorAdapter(NumpyAdapter):
     def __init__(self, recorder: Recorder, checks: Checks, on_function: Callable[[], None]) -> None:
         super().__init__(recorder, checks)
         self._on_function = on_function
-        self._rewrites = rewrites.Rewrites(recorder)
+        self._compiler = Compiler(recorder, self._compiled)
         self._patches: list[Patch] = []
         self._wanted = (False, False)
-        self._state = self._rewrites.state
+        self._state = self._compiler.state
         self._names: dict[str, object] = {}
         self._recorded: set[str] = set()
 
@@ -70,14 +66,7 @@ class PyTensorAdapter(NumpyAdapter):
             return
         self._wanted = wanted
         if any(wanted) and not self._patches:
-            self._patches = [
-                Patch(FunctionMaker, "__init__", self._wrap_init),
-                Patch(FunctionMaker, "create", self._wrap_create),
-                Patch(*internals.GRADIENT, self._wrap_gradient),
-                Patch(FunctionMaker, "prepare_fgraph", self._wrap_prepare, staticmethod),
-                Patch(Function, "copy", _with_history),
-                *self._rewrites.install(),
-            ]
+            self._patches = self._compiler.install()
         while self._patches and not any(wanted):
             self._patches.pop().remove()
         functions = [function for function in heap.instances(Function) if hasattr(function, "vm")]
@@ -90,65 +79,10 @@ class PyTensorAdapter(NumpyAdapter):
             elif any(wanted) and id(function) not in inner:
                 self._gate(function)
 
-    # Compiling
-
-    def _wrap_init(self, init: Any) -> Any:
-        def traced_init(maker: Any, *args: Any, **kwargs: Any) -> None:
-            compilation = Compilation() if self._recorder.recording and not self._state.depth else None
-            with self._compiling(compilation):
-                init(maker, *args, **kwargs)
-            if compilation and compilation.before:
-                maker.fgraph.nodetrace_compilation, compilation.maker = compilation, maker
-
-        return traced_init
-
-    def _wrap_prepare(self, prepare: Any) -> Any:
-        def traced_prepare(inputs: Any, outputs: Any, updates: Any, fgraph: Any, *args: Any) -> Any:
-            self._recorder.guarded("tracing", lineage.spread_backward, fgraph)
-            if self._state.depth == 1 and self._state.compilation:
-                self._recorder.guarded(RECORDING, self._state.compilation.begin, fgraph)
-            return prepare(inputs, outputs, updates, fgraph, *args)
-
-        return traced_prepare
-
-    def _wrap_create(self, create: Any) -> Any:
-        def traced_create(maker: Any, *args: Any, **kwargs: Any) -> Any:
-            with self._compiling(_compilation_of(maker)):  # Numba rewrites inner graphs as it links
-                function = create(maker, *args, **kwargs)
-            if not self._state.depth and any(self._wanted):
-                self._recorder.guarded("tracing", self._name, function)  # in the order of compiling, in any process
-                self._gate(function)
-            return function
-
-        return traced_create
-
-    def _wrap_gradient(self, differentiate: Any) -> Any:
-        def marking(init: Any) -> Any:
-            def marked(node: Any, *args: Any, **kwargs: Any) -> None:
-                init(node, *args, **kwargs)
-                self._recorder.guarded("tracing", lineage.mark_as_gradient, node)
-
-            return marked
-
-        def traced_gradient(*args: Any, **kwargs: Any) -> Any:
-            with Patch(Apply, "__init__", marking):
-                return differentiate(*args, **kwargs)
-
-        return traced_gradient
-
-    @contextlib.contextmanager
-    def _compiling(self, compilation: Compilation | None) -> Iterator[None]:
-        state, is_outermost = self._state, not self._state.depth
-        if is_outermost:
-            state.compilation, state.log = compilation, compilation.events if compilation else None
-        self._state.depth += 1
-        try:
-            yield
-        finally:
-            self._state.depth -= 1
-            if is_outermost:
-                state.compilation = state.log = None
-                self._rewrites.forget()
+    def _compiled(self, function: Any) -> None:
+        if any(self._wanted):
+            self._recorder.guarded("tracing", self._name, function)  # in the order of compiling, in any process
+            self._gate(function)
 
     def _gate(self, function: Any) -> None:
         self._on_function()
@@ -166,9 +100,7 @@ class PyTensorAdapter(NumpyAdapter):
             graph.nodetrace_name = name, key
         return str(name)
 
-    # Calling
-
-    def call(self, gate: Gate) -> Any:  # type: ignore[override]
+    def run(self, gate: Gate) -> Any:
         recorder, function = self._recorder, gate.function
         lane, gate.ran_whole = recorder.lanes.lane, True
         if self._state.depth or lane.is_aside or not (recorder.tracing or recorder.recording):
@@ -223,7 +155,7 @@ class PyTensorAdapter(NumpyAdapter):
             )
 
         try:
-            with self._compiling(None):
+            with self._compiler.compiling(None):
                 plan = Plan(function.maker.fgraph, linker, on_opaque)
         except Exception as error:
             if self._recorder.settings.strict:
@@ -245,25 +177,8 @@ class PyTensorAdapter(NumpyAdapter):
             gate.function.vm = gate.vm  # later calls cost nothing
 
     def _write(self, maker: Any, name: str) -> None:
-        if not self._recorder.works(rewrites.PROBE):  # a history with holes must not pass an audit
-            maker.fgraph.nodetrace_compilation = None
-        with self._compiling(_compilation_of(maker)):  # the C and Python backends compile some inner graphs only now
-            graphs, events = records.rows(name, maker)
+        graphs, events = self._compiler.record(maker, name)
         self._recorder.add_record(graphs, events)
         if graphs and graphs[0]["stage"] != "before":
             message = f"{name} was compiled before recording began, so its rewrites are unknown, and so is any audit."
             self._recorder.notes.once("unknown rewrites", message)
-
-
-def _compilation_of(maker: Any) -> Compilation | None:
-    found = getattr(maker.fgraph, "nodetrace_compilation", None)
-    return found if isinstance(found, Compilation) else None
-
-
-def _with_history(copy: Any) -> Any:
-    def copied(function: Any, *args: Any, **kwargs: Any) -> Any:
-        twin = copy(function, *args, **kwargs)
-        twin.maker.fgraph.nodetrace_compilation = getattr(function.maker.fgraph, "nodetrace_compilation", None)
-        return twin
-
-    return copied
