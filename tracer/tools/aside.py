@@ -13,6 +13,14 @@ from tracer import session
 Rewind = Callable[[], None]
 
 
+def uncompiled() -> contextlib.AbstractContextManager[Any]:
+    """Runs what `torch.compile` has compiled eagerly. Nothing is compiled before PyTorch has loaded its compiler."""
+    if "torch._dynamo" not in sys.modules:
+        return contextlib.nullcontext()
+    stance: contextlib.AbstractContextManager[Any] = sys.modules["torch"].compiler.set_stance("force_eager")
+    return stance
+
+
 @contextlib.contextmanager
 def aside() -> Iterator[Rewind]:
     """Yields a function that puts the global random generators back to where they are now."""

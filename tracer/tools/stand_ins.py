@@ -1,7 +1,6 @@
 """Runs PyTorch modules on copies of their tensors, and puts everything back afterwards."""
 
 import contextlib
-import sys
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
@@ -13,6 +12,7 @@ from torch.nn.parameter import is_lazy
 from tracer import session
 from tracer.adapters.torch import internals
 from tracer.adapters.torch.ops.mode import OpMode
+from tracer.tools.aside import uncompiled
 
 
 @contextlib.contextmanager
@@ -57,8 +57,7 @@ def ops_unseen() -> Iterator[None]:
 @contextlib.contextmanager
 def eager_with_gradients() -> Iterator[None]:
     """Whatever the caller has switched off or compiled."""
-    eager: Any = torch.compiler.set_stance if "torch._dynamo" in sys.modules else contextlib.nullcontext
-    with torch.inference_mode(False), torch.enable_grad(), eager("force_eager"):
+    with torch.inference_mode(False), torch.enable_grad(), uncompiled():
         yield
 
 

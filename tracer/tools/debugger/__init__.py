@@ -1,6 +1,5 @@
 """The node-by-node debugger. It knows only node events, so it serves every adapter."""
 
-import contextlib
 import sys
 import threading
 import weakref
@@ -14,6 +13,7 @@ from tracer.checks.alarms import Alarm
 from tracer.core.calls import Call
 from tracer.core.observers import Event, NodeView, Observer
 from tracer.core.recorder import Recorder
+from tracer.tools.aside import uncompiled
 from tracer.tools.debugger import display, goals
 from tracer.tools.debugger.console import Console as Console
 from tracer.tools.debugger.goals import Goal, Mistake
@@ -184,7 +184,7 @@ class ModelDebugger(Debugger):
             self._axes.model_called(tensor for _, tensor in self._recorder.tensors_in((args, kwargs)))
             self._inside.is_true = True
             try:
-                with _uncompiled():
+                with uncompiled():
                     result = function(*args, **kwargs)
             finally:
                 self._inside.is_true = False
@@ -219,8 +219,3 @@ def open_at_alarm(functions: set[str], *alarm: Any) -> None:
     assert session.current is not None
     attached = (observer for observer in session.current.recorder.observers.all if isinstance(observer, Debugger))
     (next(attached, None) or Debugger(Console(), sys.exit, functions)).open_at(*alarm)
-
-
-def _uncompiled() -> Any:
-    is_possible = "torch._dynamo" in sys.modules
-    return sys.modules["torch"].compiler.set_stance("force_eager") if is_possible else contextlib.nullcontext()
