@@ -2,10 +2,11 @@
 
 import io
 import re
-import struct
 import sys
 import tempfile
 from pathlib import Path
+
+import numpy as np
 
 SEPARATOR = b"\xfe\xfd\xfe"
 
@@ -28,8 +29,7 @@ def examples():
     for name, table in TABLES.items():
         header = messages.header("batch", **address, table=name, seq=1, oldest=True)
         if table.packed:
-            size = struct.calcsize("<" + "".join(code for _, code in table.record_fields()))
-            found.append([header, b'["node"]', bytes(size)])
+            found.append([header, b'["node"]', np.zeros(1, table.record_dtype()).tobytes()])
         else:
             row = {column: cells.get(kind, 1) for column, kind in table.columns.items()} | dict(state="live")
             found.append([header, messages.encode([row]), b"x" * ("data" in row)])

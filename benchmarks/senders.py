@@ -99,7 +99,7 @@ def _batches(load, rank):
         for step in range(load.batches):
             yield encode([dict(row, step=step, size_bytes=len(data))]), data
         return
-    records = np.zeros(load.batch_rows, [(name, "<" + code) for name, code in TABLES[load.table].record_fields()])
+    records = np.zeros(load.batch_rows, TABLES[load.table].record_dtype())
     for batch in range(load.batches):
         index = batch * load.batch_rows + np.arange(load.batch_rows)
         records["step"], records["position"] = divmod(index, STEP_ROWS)

@@ -57,7 +57,7 @@ def decode_batch(table: str, rank: int, frames: Sequence[memoryview]) -> pa.Tabl
 
 
 def _unpack(table: Table, names: list[Any], data: memoryview) -> dict[str, pa.Array]:
-    records = np.frombuffer(data, [(field, "<" + code) for field, code in table.record_fields()])
+    records = np.frombuffer(data, table.record_dtype())
     if not all(isinstance(name, str) for name in names):
         raise ValueError("a name is no string")
     columns = {field: pa.array(np.ascontiguousarray(records[field])) for field, _ in table.record_fields()}

@@ -2,11 +2,13 @@
 
 import contextlib
 import time
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from collector.decoding import decode_batch
 from collector.store.table import TableWriter
 from collector.store.writers import Writer
+from collector.troubles import RECOVERED_AFTER_S, Troubles
 from tracer.protocol import board, messages
 from tracer.protocol.messages import Order
 from tracer.protocol.tables import FORMAT_VERSION, TABLES
@@ -15,12 +17,13 @@ if TYPE_CHECKING:
     from collector.streams import Stream
 
 _OWN_STREAM = "collector"
+_RETRY_AFTER_S = 1.0
 _READ_BOARD_EVERY_S = 0.2
 _LIST_RANKS_EVERY_S = 4.0
 
 
 class OpenRun:
-    def __init__(self, writer: Writer, run_id: str) -> None:
+    def __init__(self, writer: Writer, run_id: str, troubles: Troubles) -> None:
         self.id = run_id
         self.writer = writer
         self.tables = {table: TableWriter(writer, run_id, table) for table in TABLES}
@@ -28,7 +31,9 @@ class OpenRun:
         self.orders: list[Order] = board.read_orders(writer.root, run_id, 0)
         self.trouble: str | None = None
         self.is_gap_logged = False
-        self.failed_at = self.tended_at = 0.0
+        self.tended_at = 0.0
+        self._troubles = troubles
+        self._failed_at = 0.0
         self._read_board_at = self._list_ranks_at = 0.0
         self._listed: list[board.Presence] = []
 
@@ -40,7 +45,39 @@ class OpenRun:
         meta = messages.encode([dict(row, time_ns=time.time_ns(), format_version=FORMAT_VERSION)])
         self.tables[table].append(_OWN_STREAM, 0, decode_batch(table, rank, [memoryview(meta), memoryview(b"")]))
 
-    def wanted_seals(self) -> set[str]:
+    def may_write(self, now: float) -> bool:
+        return now - self._failed_at > _RETRY_AFTER_S
+
+    def write(self, now: float, is_full: bool) -> bool:
+        """Commits and seals what is due. Returns whether anything was written."""
+        wanted, has_written = self._wanted_seals(), False
+        is_full = is_full or any(stream.is_blocked for stream in self.streams.values())
+        for name, table in self.tables.items():
+            if (name in wanted and table.has_unsealed) or table.is_seal_due(now):
+                has_written |= self._attempt(table.seal)
+            elif table.is_commit_due(now) or (is_full and table.pending_bytes):
+                has_written |= self._attempt(table.commit)
+        if has_written:
+            self._troubles.wrote()
+            if time.monotonic() - self._failed_at > RECOVERED_AFTER_S:
+                self.trouble = None
+        return has_written
+
+    def close(self) -> bool:
+        """Returns whether every table is sealed."""
+        closed = [self._attempt(table.close) for table in self.tables.values()]
+        self._leave_board()
+        return all(closed)
+
+    def _attempt(self, write: Callable[[], None]) -> bool:
+        try:
+            write()
+        except OSError as error:
+            self.trouble, self._failed_at = self._troubles.failed(error), time.monotonic()
+            return False
+        return True
+
+    def _wanted_seals(self) -> set[str]:
         """The tables that a sender is waiting for, once all that it waits for has come."""
         wanted: set[str] = set()
         for stream in self.streams.values():
@@ -66,7 +103,7 @@ class OpenRun:
             return bool(new)
         return False
 
-    def leave_board(self) -> None:
+    def _leave_board(self) -> None:
         board.unlist_ranks(self.writer.root, self.id, self.writer.number)
         # `collector set` may still be waiting to hear who took its order, also one that it posted just now.
         if self.streams and board.read_orders(self.writer.root, self.id, 0):

@@ -1,7 +1,6 @@
 """The collector's loop: receive, commit, and only then acknowledge."""
 
 import contextlib
-import os
 import signal
 import socket
 import time
@@ -18,6 +17,7 @@ from collector.runs import OpenRun
 from collector.store import writers
 from collector.store.table import seal_leftovers
 from collector.streams import Stream
+from collector.troubles import Troubles
 from tracer.protocol import board, messages, paths, seats
 
 MAX_STREAMS = 4096
@@ -28,8 +28,6 @@ _ALL_WINDOWS_BYTES = 384 << 20
 _TICK_S = 0.1
 _WRITE_FOR_S = 0.2
 """Between two looks at the sockets, so that hundreds of runs cannot make us seem away."""
-_RETRY_AFTER_S = 1.0
-_RECOVERED_AFTER_S = 5.0
 
 
 class Server:
@@ -43,8 +41,7 @@ class Server:
         self._host = socket.gethostname()
         self._runs: dict[str, OpenRun] = {}
         self._stream_count = 0
-        self._troubles: set[str] = set()
-        self._failed_at = 0.0
+        self._troubles = Troubles(directory, log)
         self._stopping = False
 
     def __enter__(self) -> "Server":
@@ -65,7 +62,7 @@ class Server:
         self._cleanup.enter_context(self._writer.lock)
         self._claims = self._cleanup.enter_context(contextlib.closing(writers.StreamClaims(self.directory)))
         for error in seal_leftovers(self._writer):
-            self._fail(error)
+            self._troubles.failed(error)
 
     def serve(self, is_orphaned: Callable[[], bool] = lambda: False) -> None:
         """Until a signal comes, or the only job that it serves is gone."""
@@ -120,7 +117,7 @@ class Server:
             self.refusals.count(refusal)
             self._send(peer, "refusal", refusal=str(refusal))
         except OSError as error:
-            self._send(peer, "refusal", trouble=self._fail(error))
+            self._send(peer, "refusal", trouble=self._troubles.failed(error))
         return False
 
     def _log_gap(self, stream: Stream) -> None:
@@ -142,8 +139,7 @@ class Server:
                 raise Refusal("that run is not live")
             order = {name: question[name] for name in ("run", "changes", "steps", "reset")}
             return dict(number=board.post_order(self.directory, **order))
-        counts = self.refusals.counts
-        return dict(runs=len(self._runs), senders=self._stream_count, refused=counts.total(), refusals=counts)
+        return dict(runs=len(self._runs), senders=self._stream_count, refusals=self.refusals.counts)
 
     def _stream(self, header: dict[str, Any]) -> Stream:
         run = self._runs.get(header["run"])
@@ -156,7 +152,7 @@ class Server:
                 "another collector of this store still has rows of this sender: let it go on, or end it", "busy"
             )
         try:
-            run = run or OpenRun(self._writer, header["run"])
+            run = run or OpenRun(self._writer, header["run"], self._troubles)
             stream = Stream(run, header["stream"], header["rank"], header.get("fresh") is True)
         except OSError:
             self._claims.release(header["stream"])
@@ -181,7 +177,7 @@ class Server:
         listener, identity = peer
         listener.send_multipart([identity, messages.header(kind, dir=str(self.directory), host=self._host, **fields)])
 
-    # Writing
+    # Between messages
 
     def _tend(self) -> None:
         began_at = time.monotonic()
@@ -191,31 +187,16 @@ class Server:
                 break
             run.tended_at = now
             has_order = run.visit_board(now)
-            has_written = now - run.failed_at > _RETRY_AFTER_S and self._write(run, now, is_full)
+            has_written = run.may_write(now) and run.write(now, is_full)
             if has_order or has_written:
                 self._acknowledge(run, everyone=has_order)
             self._forget_silent(run, now)
-
-    def _write(self, run: OpenRun, now: float, is_full: bool) -> bool:
-        wanted, has_written = run.wanted_seals(), False
-        is_full = is_full or any(stream.is_blocked for stream in run.streams.values())
-        for name, table in run.tables.items():
-            if (name in wanted and table.has_unsealed) or table.is_seal_due(now):
-                has_written |= self._attempt(run, table.seal)
-            elif table.is_commit_due(now) or (is_full and table.pending_bytes):
-                has_written |= self._attempt(run, table.commit)
-        if has_written and run.trouble and time.monotonic() - run.failed_at > _RECOVERED_AFTER_S:
-            run.trouble = None
-        if has_written and self._troubles and time.monotonic() - self._failed_at > _RECOVERED_AFTER_S:
-            self._troubles.clear()
-            self._log(f"can write to {self.directory} again")
-        return has_written
 
     def _forget_silent(self, run: OpenRun, now: float) -> None:
         """A sender that returns is found again in the store."""
         silent = [stream for stream in run.streams.values() if now - stream.heard_at > FORGET_AFTER_S]
         if len(silent) == len(run.streams):
-            if now - run.failed_at < _RETRY_AFTER_S or not self._close(run):
+            if not (run.may_write(now) and self._close(run)):
                 return
             del self._runs[run.id]
         for stream in silent:
@@ -225,27 +206,9 @@ class Server:
                 self._stream_count -= 1
 
     def _close(self, run: OpenRun) -> bool:
-        closed = [self._attempt(run, table.close) for table in run.tables.values()]
-        run.leave_board()
+        is_closed = run.close()
         self._acknowledge(run)
-        return all(closed)
-
-    def _attempt(self, run: OpenRun, write: Callable[[], None]) -> bool:
-        try:
-            write()
-        except OSError as error:
-            run.trouble, run.failed_at = self._fail(error), time.monotonic()
-            return False
-        return True
-
-    def _fail(self, error: OSError) -> str:
-        self._failed_at = time.monotonic()
-        cause = os.strerror(error.errno) if error.errno else error
-        trouble = f"cannot write to {self.directory}: {cause}. Senders keep their rows until it can."
-        if trouble not in self._troubles:
-            self._troubles.add(trouble)
-            self._log(trouble)
-        return trouble
+        return is_closed
 
 
 def _turn(run: OpenRun) -> float:

@@ -23,9 +23,7 @@ def prune(
     max_size: Annotated[
         str | None, typer.Option(metavar="SIZE", help="The oldest runs, until the store fits in this, such as 50GB.")
     ] = None,
-    tensors: Annotated[
-        bool, typer.Option("--tensors", "--tensors-only", help="Delete only the runs' full tensors.")
-    ] = False,
+    tensors: Annotated[bool, typer.Option("--tensors", help="Delete only the runs' full tensors.")] = False,
     graphs: Annotated[bool, typer.Option("--graphs", help="Delete graph records too.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would be deleted.")] = False,
     dir: DirOption = None,
@@ -45,6 +43,8 @@ def prune(
         raise ValueError(f"--max-size needs a unit, such as {max_size.strip()}GB")
     store = _store(dir)
     sources = catalog.sources(store)
+    if runs and not sources:
+        raise ValueError(f"there is no run in {store}")
     is_filtered = age_s is not None or limit_bytes is not None
     named = {run_id for run in runs or () for run_id in _ids(sources, run, is_filtered)}
     if not json:

@@ -8,7 +8,7 @@ def status(collector: CollectorOption = None, json: JsonOption = False) -> None:
 
     answer = ask(collector or daemon_endpoint(), "info")
     if json:
-        print_json({name: answer[name] for name in ("dir", "host", "runs", "senders", "refused", "refusals")})
+        print_json({name: answer[name] for name in ("dir", "host", "runs", "senders", "refusals")})
         return
     say(f"writing to {answer['dir']} on {answer['host']}")
     say(f"runs: {answer['runs']}, senders: {answer['senders']}")

@@ -10,6 +10,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from tracer.protocol import files
 from tracer.protocol.paths import MARKS_KEY
 
 _ROW_GROUP_ROWS = 1 << 17
@@ -33,7 +34,7 @@ def write(path: Path, draft: Path, parts: Sequence[pa.Table], marks: StreamMarks
             os.fsync(file.fileno())
         _make_directory(path.parent)
         draft.rename(path)
-        _sync(path.parent)
+        files.sync(path.parent)
     finally:
         draft.unlink(missing_ok=True)
 
@@ -76,12 +77,4 @@ def _make_directory(directory: Path) -> None:
     if not directory.is_dir():
         _make_directory(directory.parent)
         directory.mkdir(exist_ok=True)
-        _sync(directory.parent)
-
-
-def _sync(directory: Path) -> None:
-    descriptor = os.open(directory, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+        files.sync(directory.parent)

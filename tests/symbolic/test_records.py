@@ -60,6 +60,15 @@ def test_a_record_is_written_at_the_first_call_only_and_beside_the_results(finis
     assert analysis.open_run("traces").info.state == "finished"
 
 
+def test_a_change_of_directory_does_not_move_the_records(tmp_path, monkeypatch):
+    tracer.step()
+    (elsewhere := tmp_path / "elsewhere").mkdir()
+    monkeypatch.chdir(elsewhere)
+    compiled(pt.exp, name="late", mode="FAST_COMPILE")(K)
+    assert tracer.finish() and not list(elsewhere.iterdir())
+    assert set(plain("graphs", tmp_path / "traces").graph) == {"late"}
+
+
 def test_trajectories(finished):
     tracer.set_trace_level(1)
     compiled(lambda k: pt.cumsum(log_sqrt(k)), pt.dvector, name="f")(K)

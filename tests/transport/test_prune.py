@@ -122,6 +122,7 @@ def test_bad_input_deletes_nothing(store):
         (["--max-size", "-1"], "--max-size must be a size"),
         (["--dir", store, "--max-size", "200"], "--max-size needs a unit, such as 200GB"),
         (["--dir", store, "old", "../old"], "there is no run '../old'"),
+        (["--dir", ".", "old"], f"there is no run in {Path.cwd()}"),
         (["--tensors"], "choose one with --dir"),
     ]:
         assert message in collector("prune", *args, status=2).stderr

@@ -5,12 +5,11 @@ It is made of files so that an order outlasts a restart, and reaches every colle
 
 import contextlib
 import json
-import os
 import time
 from pathlib import Path
 from typing import Any, TypedDict
 
-from tracer.protocol import paths
+from tracer.protocol import files, paths
 from tracer.protocol.messages import RUN_ID, Order, encode, is_order
 
 FRESH_FOR_S = 15
@@ -70,12 +69,8 @@ def _progress(rank: Presence) -> tuple[bool, list[int]]:
 
 def _write(path: Path, content: Any) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
+    with files.replacing(path) as draft:
         draft.write_bytes(encode(content))
-        draft.rename(path)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def _read(path: Path) -> Any:

@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 import zipfile
 from pathlib import Path
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tracer.protocol import files
 from tracer.protocol.dtypes import numpy_dtype
 
 FORMAT, VERSION = "nodetrace graph", 1
@@ -34,15 +34,10 @@ def write(path: Path, nodes: Rows, shapes: Rows, tensors: Tensors) -> None:
     document: dict[str, Any] = dict(format=FORMAT, version=VERSION)
     for table, rows in dict(nodes=nodes, shapes=shapes, tensors=listed).items():
         document[table] = [{name: row.get(name) for name in _FIELDS[table]} for row in rows]
-    partial = path.with_name(f".{path.name[:100]}.{os.getpid()}")
-    try:
-        with zipfile.ZipFile(partial, "w") as archive:
-            archive.writestr(_DOCUMENT, json.dumps(document))
-            for number, (_, _, array) in enumerate(arrays):
-                archive.writestr(f"tensors/{number}", np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with files.replacing(path) as draft, zipfile.ZipFile(draft, "w") as archive:
+        archive.writestr(_DOCUMENT, json.dumps(document))
+        for number, (_, _, array) in enumerate(arrays):
+            archive.writestr(f"tensors/{number}", np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
 
 
 def read(path: Path) -> tuple[Rows, Rows, Tensors]:

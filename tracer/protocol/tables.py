@@ -39,6 +39,10 @@ class Table:
         special = {"node": "i", "phase": "B"}
         return [(name, special.get(name) or codes[kind]) for name, kind in self.columns.items() if name != "rank"]
 
+    def record_dtype(self) -> list[tuple[str, str]]:
+        """The same, as NumPy takes them."""
+        return [(name, "<" + code) for name, code in self.record_fields()]
+
 
 _STEP = dict(step="int64", rank="int32")
 _NODE = _STEP | dict(position="int32", node="string", phase="string")

@@ -18,11 +18,7 @@ from tracer.transport.outbox import Outbox
 _MAX_JSON_ROWS = 10_000
 _ALWAYS_KEPT = ("runs", "notes", "nodes", "graphs", "rewrites")
 """They are few, and without them nobody could open the run, or learn what it lacks."""
-_RECORDS = {
-    name: np.dtype([(field, "<" + code) for field, code in table.record_fields()])
-    for name, table in TABLES.items()
-    if table.packed
-}
+_RECORDS = {name: np.dtype(table.record_dtype()) for name, table in TABLES.items() if table.packed}
 
 
 class Batcher:

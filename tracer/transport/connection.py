@@ -18,12 +18,10 @@ class Connection:
     def __init__(self, endpoint: str) -> None:
         self._endpoint = endpoint
         self._context: zmq.Context[Any] = zmq.Context()
-        self.socket = endpoints.dealer(self._context, endpoint)
-        self._monitor = self.socket.get_monitor_socket(_EVENTS)
         self._is_greeting = False
         self._failures = 0
         self._retry_at = math.inf
-        self.socket.connect(endpoint)
+        self._open_sockets()
 
     @property
     def is_turned_away(self) -> bool:
@@ -42,13 +40,16 @@ class Connection:
             # ZeroMQ reconnects by itself, but not after a refused key or a garbled frame.
             self._retry_at = math.inf
             self._close_sockets()
-            self.socket = endpoints.dealer(self._context, self._endpoint)
-            self._monitor = self.socket.get_monitor_socket(_EVENTS, f"inproc://monitor-{time.monotonic_ns()}")
-            self.socket.connect(self._endpoint)
+            self._open_sockets()
 
     def close(self) -> None:
         self._close_sockets()
         self._context.term()
+
+    def _open_sockets(self) -> None:
+        self.socket = endpoints.dealer(self._context, self._endpoint)
+        self._monitor = self.socket.get_monitor_socket(_EVENTS, f"inproc://monitor-{time.monotonic_ns()}")
+        self.socket.connect(self._endpoint)
 
     def _close_sockets(self) -> None:
         self.socket.disable_monitor()

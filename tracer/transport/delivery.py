@@ -1,10 +1,12 @@
-"""Sends a spool that its job left behind."""
+"""A spool that outlasts its job: how it is left, and how it is sent later."""
 
 import contextlib
+import shlex
 import time
 from pathlib import Path
 from typing import Any
 
+from tracer.core.notes import say
 from tracer.protocol import endpoints, keys, paths
 from tracer.protocol.messages import covers
 from tracer.transport import introduction
@@ -14,6 +16,24 @@ from tracer.transport.private import PrivateCollector
 from tracer.transport.spool import Spool
 
 _PATIENCE_S = 15.0  # longer than a collector holds on to a silent stream
+
+
+def leave_spool(outbox: Outbox, introduced: introduction.Introduction, run: str) -> None:
+    """As the job ends. What no collector has taken stays on its disk."""
+    spool = outbox.spool
+    if outbox.is_empty:
+        spool.remove()
+        return
+    if lost := outbox.spill_all():
+        say(f"{lost} batches of run {run} are lost: no collector took them, nor did {spool.directory}")
+    if spool.size_bytes:
+        spool.label["introduction"] = introduced.between({}, outbox.acknowledged)
+        spool.sync()
+        say(
+            f"no collector has the last rows of run {run} yet. To deliver them later:\n"
+            f"  collector deliver {shlex.quote(str(spool.directory))}"
+        )
+    spool.close()
 
 
 def deliver_spool(directory: Path, endpoint: str | None, store: Path | None, force: bool = False) -> tuple[str, str]:

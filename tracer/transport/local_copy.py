@@ -5,7 +5,7 @@ from collections import Counter
 from pathlib import Path
 
 from tracer.core.rows import Row
-from tracer.protocol import paths
+from tracer.protocol import files, paths
 from tracer.protocol.tables import TABLES
 
 _FIRST_WRITER = 1_000_000
@@ -26,6 +26,5 @@ class LocalCopy:
         commit, directory = self._commits[table], paths.sealed_dir(self._root, table, self._run)
         directory.mkdir(parents=True, exist_ok=True)
         schema = TABLES[table].arrow_schema(pa).with_metadata({paths.MARKS_KEY: "{}"})
-        draft = directory / f".{self._writer}"
-        pq.write_table(pa.Table.from_pylist([dict(row, rank=self._rank) for row in rows], schema), draft)
-        draft.rename(directory / paths.file_name(self._writer, commit, commit))
+        with files.replacing(directory / paths.file_name(self._writer, commit, commit)) as draft:
+            pq.write_table(pa.Table.from_pylist([dict(row, rank=self._rank) for row in rows], schema), draft)

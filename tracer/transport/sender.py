@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import shlex
 import threading
 import time
 from collections.abc import Callable
@@ -11,26 +10,23 @@ from typing import Any
 
 from tracer.core import provenance
 from tracer.core.launch import Launch, find_launch
-from tracer.core.notes import say
 from tracer.core.orders import Orders
 from tracer.core.recorder import Recorder
 from tracer.core.rows import Row
 from tracer.core.system import SystemSampler
-from tracer.protocol import endpoints, keys, paths, seats
+from tracer.protocol import paths
 from tracer.protocol.messages import covers
 from tracer.transport import introduction
 from tracer.transport.batcher import Batcher
+from tracer.transport.delivery import leave_spool
+from tracer.transport.destination import AWAY_AFTER_S, Destination
 from tracer.transport.link import Link, Stream
 from tracer.transport.local_copy import LocalCopy
 from tracer.transport.outbox import Outbox
-from tracer.transport.private import PrivateCollector
 from tracer.transport.spool import Spool
 
 _DRAIN_EVERY_S = 0.25
 _SAMPLE_EVERY_S = 1.0
-_AWAY_AFTER_S = 3.0
-_PRIVATE_AWAY_AFTER_S = 10.0
-_PRIVATE_START_S = 30.0  # on a busy machine
 _LAST_CHANCE_S = 1.0
 """Even for a collector that seems away: it may be we who were suspended."""
 _DRAIN_WHILE_AWAY_EVERY_S = 10.0
@@ -47,20 +43,16 @@ class Sender:
         seat = launch.join["key"] if launch.join and launch.join["named"] else None
         self.stream = Stream(launch.run, os.urandom(8).hex(), launch.rank, launch.join, seat)
         self._opened_at = time.monotonic()
-        self._is_announced = self._is_in_trouble = self._is_blocked = self._is_broken = False
+        self._is_blocked = self._is_broken = False
         self._blocked_s = 0.0
         self._splits = 0
-        self.dir: Path | None = None
-        """The store, which only a daemon's answer can tell."""
-        self._private: PrivateCollector | None = None
-        self._endpoint = self._choose_collector()
-        self._away_after_s = _PRIVATE_START_S if self._private else _AWAY_AFTER_S
-
-        label = dict(vars(self.stream), collector=None if self._private else self._endpoint)
-        label.update(store=self.dir and str(self.dir))
-        spool = Spool(paths.spool_dir(settings.home) / self.stream.stream, label)
+        self._destination = Destination(settings, recorder.notes, self.stream, self._name)
+        label = vars(self.stream) | self._destination.label()
+        self._home = settings.home
+        """As it is now: by default it lies in the working directory, which the program may change."""
+        spool = Spool(paths.spool_dir(self._home) / self.stream.stream, label)
         self._outbox = Outbox(spool, settings.memory_limit, settings.spool_limit)
-        self._link = Link(self._endpoint, self.stream, self._outbox, self._on_status)
+        self._link = Link(self._destination.endpoint, self.stream, self._outbox, self._on_status)
         self._link.report = lambda: dict(name=self._name, blocked=self._is_blocked, **orders.report)
         self._batcher = Batcher(recorder.rows, recorder.notes, self._outbox, self._link.wake)
         recorder.rows.add_tensor = self._batcher.add_tensor
@@ -70,8 +62,8 @@ class Sender:
         self._first_row = provenance.first_row(self._name)
         recorder.rows.add("runs", self._first_row)
         self.apply()
-        if self.dir:
-            self._announce()
+        if self._destination.dir:
+            self._destination.announce()
         self._ending = self._stopping = False
         self._sampler = SystemSampler()
         self._drain_at, self._drained_at, self._sample_at = 0.0, 0.0, time.monotonic() + _SAMPLE_EVERY_S
@@ -83,8 +75,8 @@ class Sender:
 
     def whereabouts(self) -> tuple[str, Path | None]:
         """The run's id and its store. A daemon tells the store, and a shared run's id, so it gets a moment."""
-        self._wait(lambda: self._is_announced, lambda: time.monotonic() - self._opened_at > _AWAY_AFTER_S)
-        return self.stream.run, self.dir
+        self._wait(lambda: self._destination.is_announced, lambda: time.monotonic() - self._opened_at > AWAY_AFTER_S)
+        return self.stream.run, self._destination.dir
 
     def place_for_worker(self) -> Launch:
         """The next rank above the launch's own that no other rank's worker gets."""
@@ -99,9 +91,7 @@ class Sender:
         self._batcher.wait_for_room = self._wait_for_room if settings.when_full == "block" else None
 
     def identity(self) -> tuple[str, int]:
-        is_found_by_itself = not self._recorder.settings.dir and not self._recorder.settings.collector
-        where = "" if is_found_by_itself or not self.dir else f" --dir {shlex.quote(str(self.dir))}"
-        return self.stream.run + where, self.stream.rank
+        return self.stream.run + self._destination.dir_flag(), self.stream.rank
 
     def at_step(self) -> None:
         if self._batcher.wait_for_room:
@@ -156,15 +146,12 @@ class Sender:
             self._batcher.drain(wait=True)
             if not self._thread.is_alive():
                 self._link.close()
-            if self._private:
-                self._private.stop()
-            self._leave_spool()
+            self._destination.close()
+            leave_spool(self._outbox, self._batcher.introduction, self.stream.run)
 
     def _keep_record(self, tables: dict[str, list[Row]]) -> None:
-        (run, store), home = self.whereabouts(), self._recorder.settings.home
-        # On another host, the same path is the same directory only if the run shows in it.
-        is_home = store and store.resolve() == home.resolve()
-        if is_home and (not self._endpoint.startswith("tcp") or (home / "_live").is_dir()) and not self._local_copy:
+        run, home = self.whereabouts()[0], self._home
+        if self._destination.is_at(home) and not self._local_copy:
             return
         try:
             if not self._local_copy:
@@ -174,26 +161,6 @@ class Sender:
                 self._local_copy.add(table, rows)
         except OSError as error:
             self._recorder.notes.once("local records", f"cannot keep a copy of the graph records in {home}: {error}")
-
-    def _choose_collector(self) -> str:
-        settings = self._recorder.settings
-        if settings.collector:
-            return settings.collector
-        if not settings.dir and endpoints.is_daemon_running():
-            return endpoints.daemon_endpoint()
-        self.dir = settings.home
-        paths.check_writable(self.dir)
-        if (stream := self.stream).join:
-            stream.run, stream.rank, _ = seats.take_seat(self.dir, stream.join, seats.Seat(**stream.address()))
-            stream.join = None
-        self._private = PrivateCollector(self.dir, self.stream.stream)
-        return self._private.endpoint
-
-    def _announce(self, host: str | None = None) -> None:
-        name = f" ({self._name})" if self._name else ""
-        rank = f"rank {self.stream.rank} of " if self._launch.join else ""
-        say(f"{rank}run {self.stream.run}{name} goes to {self.dir}" + (f" on {host}" if host else ""))
-        self._is_announced = True
 
     def _run(self) -> None:
         try:
@@ -222,7 +189,7 @@ class Sender:
             self._sample()
         if now >= self._drain_at:
             self._drain_at = now + _DRAIN_EVERY_S
-            self._check_collector()
+            self._destination.check(self._link, self._ending)
             if not self._is_away() or now - self._drained_at > _DRAIN_WHILE_AWAY_EVERY_S or self._has_piled_up():
                 self._drained_at = now
                 self._batcher.drain(wait=False)
@@ -235,53 +202,26 @@ class Sender:
         step = self._recorder.steps.current
         self._recorder.rows.add("system", self._sampler.sample(step.number if step else 0))
 
-    def _check_collector(self) -> None:
-        if self._private:
-            self._private.revive()
-        if self._link.connection.is_turned_away:
-            self._recorder.notes.once(
-                "turned away",
-                f"the collector at {self._endpoint} turns this job away: {keys.TOKEN_VARIABLE} is missing or wrong. "
-                "Paste the line that `collector serve --listen` printed. The rows are kept.",
-            )
-        elif self._is_away() and not self._ending and not self._is_in_trouble:
-            where = "the private collector" if self._private else f"the collector at {self._endpoint}"
-            self._recorder.notes.once(
-                "away", f"{where} takes no rows just now; run {self.stream.run} keeps them for it."
-            )
-
     def _is_away(self) -> bool:
-        if self._private and self._private.has_failed:
-            return True
-        return time.monotonic() - self._link.heard_at > self._away_after_s
+        return self._destination.is_away(self._link)
 
     def _on_status(self, status: dict[str, Any]) -> None:
         if status["type"] == "status" and not covers(status["committed"], self._link.committed):
             self._split(status)
-        # A refusal may come from a collector that never gets a row.
-        is_news = not self._is_announced or (status["type"] == "status" and Path(status["dir"]) != self.dir)
-        if is_news and not self.stream.join and "dir" in status:
-            self.dir = Path(status["dir"])
-            host = status["host"] if self._endpoint.startswith("tcp") else None
-            with self._outbox.changed:
-                self._outbox.spool.relabel(**vars(self.stream), store=status["dir"], host=host)
-            self._announce(host)
+        self._destination.hear(status, self._relabel)
         self._orders.receive(status.get("orders", []))
-        self._is_in_trouble = bool(status.get("trouble"))
-        self._away_after_s = min(self._away_after_s, _PRIVATE_AWAY_AFTER_S)
-        if trouble := status.get("trouble"):
-            self._recorder.notes.once("collector in trouble", f"the collector {trouble}")
-            self._away_after_s = _AWAY_AFTER_S
-        if refusal := status.get("refusal"):
-            self._recorder.notes.once("refused", f"the collector refused a message: {refusal}")
+
+    def _relabel(self, store: str, host: str | None) -> None:
+        with self._outbox.changed:
+            self._outbox.spool.relabel(**vars(self.stream), store=store, host=host)
 
     def _split(self, status: dict[str, Any]) -> None:
         """The collector has come back with a store that lacks what was acknowledged."""
-        is_elsewhere = Path(status["dir"]) != self.dir
+        earlier = self._destination.dir
         self._recorder.notes.once(
             f"split {self._splits + 1}",
             f"run {self.stream.run} is split: its collector now writes to {status['dir']}, and its earlier rows "
-            + (f"stay in {self.dir}." if is_elsewhere else "are no longer there."),
+            + (f"stay in {earlier}." if Path(status["dir"]) != earlier else "are no longer there."),
         )
         lacking = self._batcher.introduction.between(status["committed"], self._outbox.acknowledged)
         introduction.repeat(lacking, self._outbox)
@@ -313,19 +253,3 @@ class Sender:
                 with self._outbox.changed:
                     self._outbox.changed.wait_for(is_done, 0.05)
         return is_done()
-
-    def _leave_spool(self) -> None:
-        spool = self._outbox.spool
-        if self._outbox.is_empty:
-            spool.remove()
-            return
-        if lost := self._outbox.spill_all():
-            say(f"{lost} batches of run {self.stream.run} are lost: no collector took them, nor did {spool.directory}")
-        if spool.size_bytes:
-            spool.label["introduction"] = self._batcher.introduction.between({}, self._outbox.acknowledged)
-            spool.sync()
-            say(
-                f"no collector has the last rows of run {self.stream.run} yet. To deliver them later:\n"
-                f"  collector deliver {shlex.quote(str(spool.directory))}"
-            )
-        spool.close()

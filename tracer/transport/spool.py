@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-from tracer.protocol import paths
+from tracer.protocol import files, paths
 from tracer.protocol.messages import RUN_ID, STREAM_ID
 from tracer.protocol.tables import TABLES
 
@@ -83,7 +83,7 @@ class Spool:
             self.directory.mkdir(parents=True, exist_ok=True)
             if not (self.directory / _LABEL).exists():
                 self._hold()
-                self.write_label()
+                self._write_label()
             segment = self._open[table] = Segment(self.directory / f"{table}.{seq}")
         with open(os.open(segment.path, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
             file.truncate(segment.size_bytes)  # whatever a failed write left
@@ -96,12 +96,11 @@ class Spool:
         self.label.update(facts)
         with contextlib.suppress(OSError):
             if self._lock:
-                self.write_label()
+                self._write_label()
 
-    def write_label(self) -> None:
-        draft = self.directory / f".{_LABEL}"
-        draft.write_text(json.dumps(self.label))
-        draft.rename(self.directory / _LABEL)
+    def _write_label(self) -> None:
+        with files.replacing(self.directory / _LABEL) as draft:
+            draft.write_text(json.dumps(self.label))
 
     def release(self, place: Place) -> None:
         place.segment.batches -= 1
@@ -133,11 +132,9 @@ class Spool:
     def sync(self) -> None:
         """So that the rows that a job leaves behind outlast a power cut."""
         with contextlib.suppress(OSError):
-            self.write_label()
+            self._write_label()
             for path in (*self.directory.iterdir(), self.directory):
-                descriptor = os.open(path, os.O_RDONLY)
-                os.fsync(descriptor)
-                os.close(descriptor)
+                files.sync(path)
 
     def _hold(self) -> None:
         self._lock = (self.directory / _LOCK).open("ab")
