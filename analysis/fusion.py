@@ -6,7 +6,7 @@ from typing import Any
 import pandas as pd
 
 from analysis.errors import NotFound
-from analysis.info import read_info
+from analysis.selection import check_rank
 from analysis.source import Source
 
 _ELEMENTWISE = {
@@ -44,8 +44,7 @@ def candidates(source: Source, rank: int, min_launch_share: float) -> pd.DataFra
         raise ValueError(f"min_launch_share must be between 0 and 1, not {min_launch_share!r}")
     ops = source.sql(_OPS, dict(rank=rank)).drop_duplicates("node").set_index("node")
     if ops.forward.isna().all():
-        if rank not in (ranks := read_info(source).ranks):
-            raise NotFound(f"run {source.id} has no rank {rank!r}: it has {', '.join(map(str, ranks))}")
+        check_rank(source, rank)
         raise NotFound(
             f'run {source.id} has no timed ops on rank {rank}. tracer.configure(nodes="op") and '
             "tracer.set_node_timing(True) record them."

@@ -7,8 +7,8 @@ from typing import Any
 
 import pyarrow.dataset as ds
 
-from analysis.errors import NotFound
 from analysis.graph import Graph, Node, Output
+from analysis.selection import check_rank
 from analysis.source import Source
 from tracer.protocol import graph_file
 
@@ -24,9 +24,7 @@ def load_graph(path: str | os.PathLike[str]) -> Graph:
 
 
 def read_graph(source: Source, rank: int) -> Graph:
-    ranks = sorted(set(source.read("runs", columns=["rank"])["rank"].to_pylist()))
-    if rank not in ranks:
-        raise NotFound(f"run {source.id} has no rank {rank}: its ranks are {', '.join(map(str, ranks))}")
+    check_rank(source, rank)
     order, ours = [("step", "ascending"), ("position", "ascending")], ds.field("rank") == rank
     nodes = source.read("nodes", ours).sort_by(order)
     shapes = source.read("shapes", ours).sort_by(order).to_pylist()

@@ -7,7 +7,7 @@ from typing import Any, Literal, Unpack, cast
 import pandas as pd
 from numpy.typing import NDArray
 
-from analysis import display, evidence, findings, fusion, tensors, timing
+from analysis import display, findings, fusion, tensors, timing
 from analysis.graph import Graph
 from analysis.graph_sources import read_graph
 from analysis.info import RunInfo, read_info
@@ -69,7 +69,7 @@ class Run(Plots):
 
     def evidence(self, alarm_id: int, rank: int = 0) -> dict[str, NDArray[Any]]:
         """The guilty op's inputs (`input 0`, ...) and the model's (`batch 0`, ...) at an alarm's first row."""
-        return evidence.read_evidence(self._source, alarm_id, rank)
+        return tensors.read_evidence(self._source, alarm_id, rank)
 
     def graphs(self, *, engine: Engine = "pandas", **filters: Unpack[Filters]) -> pd.DataFrame:
         """Each node of each recorded function, before and after rewriting."""

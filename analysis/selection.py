@@ -1,7 +1,8 @@
 """The filters `steps`, `nodes`, `phase` and `rank`, for Arrow and for SQL."""
 
 import operator
-from collections.abc import Iterable
+import re
+from collections.abc import Container, Iterable
 from dataclasses import dataclass
 from functools import reduce
 from typing import Any, TypedDict
@@ -9,6 +10,7 @@ from typing import Any, TypedDict
 import pyarrow.dataset as ds
 
 from analysis.errors import NotFound, near
+from analysis.info import read_info
 from analysis.source import Source
 from tracer.protocol import globs
 from tracer.protocol.tables import PHASES, TABLES
@@ -98,3 +100,16 @@ def _node_names(source: Source, table: str, value: Any) -> list[str]:
             raise NotFound(f"run {source.id} has no node {pattern!r}. {near(pattern, known)}")
         found += matching
     return found
+
+
+def check_rank(source: Source, rank: int) -> None:
+    if rank not in (ranks := read_info(source).ranks):
+        raise NotFound(f"run {source.id} has no rank {rank!r}: it has {', '.join(map(str, ranks))}")
+
+
+def nearest_node(name: Any, known: Container[str]) -> str | None:
+    """The node, or else the closest around it: an alarm's op may be no node, and an owner may never be called."""
+    name = name if isinstance(name, str) else ""
+    while name and name not in known:
+        name = re.sub(r"[./#]?[^./#]*\Z", "", name, count=1)
+    return name or None

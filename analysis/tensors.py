@@ -1,5 +1,6 @@
-"""Puts a full tensor together from its chunks."""
+"""Puts a full tensor, or those that an alarm kept, together from its chunks."""
 
+from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -14,18 +15,36 @@ from tracer.protocol.dtypes import numpy_dtype
 
 
 def read_tensor(source: Source, node: str, step: int, phase: str, output: int, rank: int) -> NDArray[Any]:
+    _check_integers(step=step, output=output, rank=rank)
     if node not in (known := node_names(source)):
         raise NotFound(f"run {source.id} has no node {node!r}. {near(str(node), known)}")
     where = select(source, "tensors", dict(steps=step, phase=phase, rank=rank)).for_arrow()
     where &= (ds.field("node") == node) & (ds.field("output") == output)
     what = f"{phase} tensor {output} of {node} in step {step}, rank {rank}"
-    array = assemble(source, "tensors", where, what)
+    array = _assemble(source, "tensors", where, what)
     if array is None:
         raise NotFound(f"run {source.id} has no {what}. {_what_there_is(source, node)}")
     return array
 
 
-def assemble(source: Source, table: str, where: Any, what: str) -> NDArray[Any] | None:
+def read_evidence(source: Source, alarm_id: int, rank: int) -> dict[str, NDArray[Any]]:
+    _check_integers(alarm_id=alarm_id, rank=rank)
+    where = (ds.field("alarm_id") == alarm_id) & (ds.field("rank") == rank)
+    if not source.read("alarms", where, ["alarm_id"]):
+        raise NotFound(f"run {source.id} has no alarm {alarm_id} on rank {rank}: run.alarms() lists them")
+    names = dict.fromkeys(source.read("evidence", where, ["name"])["name"].to_pylist())
+    arrays = {name: _assemble(source, "evidence", where & (ds.field("name") == name), name) for name in names}
+    return {name: array for name, array in arrays.items() if array is not None}
+
+
+def _check_integers(**given: Any) -> None:
+    """As a filter, None or a range would stand for several tensors."""
+    for name, value in given.items():
+        if not isinstance(value, Integral):
+            raise TypeError(f"{name} must be an integer, not {value!r:.100}")
+
+
+def _assemble(source: Source, table: str, where: Any, what: str) -> NDArray[Any] | None:
     """Reads a row group at a time, and only those that hold a chunk. Of several such tensors, gives the last."""
     array, filled_bytes = None, 0
     for file in dataset([file.path for file in source.files(table)], table).get_fragments(where):

@@ -212,7 +212,7 @@ def test_bad_arguments(graph, args, message):
 
 
 def test_a_run_without_that_rank_or_without_a_graph(traced, graph):
-    assert "has no rank 3: its ranks are 0" in graph(*traced(lambda: train(Net())), "--rank", 3, status=2)
+    assert "has no rank 3: it has 0" in graph(*traced(lambda: train(Net())), "--rank", 3, status=2)
     assert "set_trace_level(1)" in graph(*traced(lambda: train(Net()), level=0), status=2)
 
 

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from analysis.errors import NotFound
 from analysis.info import read_info
+from analysis.selection import check_rank
 from analysis.source import Source
 
 _COLUMNS = ["step", "rank", "train_step", "loss", "loss_scale"]
@@ -21,10 +21,9 @@ class Pairing:
 
 
 def pair(a: Source, b: Source, ranks: tuple[int, int] | None) -> Pairing:
+    for source, rank in zip((a, b), ranks or (), strict=False):
+        check_rank(source, rank)
     known_a, known_b = read_info(a).ranks, read_info(b).ranks
-    for source, known, rank in zip((a, b), (known_a, known_b), ranks or (), strict=False):
-        if rank not in known:
-            raise NotFound(f"run {source.id} has no rank {rank}: it has {', '.join(map(str, known))}")
     pairs = [ranks] if ranks else [(rank, rank) for rank in known_a if rank in known_b] or [(known_a[0], known_b[0])]
     left, right = (source.read("steps", columns=_COLUMNS).to_pandas() for source in (a, b))
     # Validation shifts the numbers of the steps, but not of those that train.

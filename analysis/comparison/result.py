@@ -32,13 +32,13 @@ class Divergence:
     """Relative to the tensor's size; infinite if shapes or the counts of NaN and Inf differ."""
     evidence: str
 
-    @classmethod
-    def at(
-        cls, pair: Any, phase: str, node: str | None, output: int, position: int, difference: float, evidence: str
-    ) -> "Divergence":
-        train_step = None if pd.isna(pair["train_step"]) else int(pair["train_step"])
-        place = pair["step"], phase, node, output, position, pair["rank"], pair["step_b"], train_step
-        return cls(*place, math.inf if math.isnan(difference) else difference, evidence)
+
+def divergence_at(
+    pair: Any, phase: str, node: str | None, output: int, position: int, difference: float, evidence: str
+) -> Divergence:
+    train_step = None if pd.isna(pair["train_step"]) else int(pair["train_step"])
+    place = pair["step"], phase, node, output, position, pair["rank"], pair["step_b"], train_step
+    return Divergence(*place, math.inf if math.isnan(difference) else difference, evidence)
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -65,13 +65,6 @@ class Diff:
     def differs(self) -> bool:
         """Whether the values or the graphs do. Times and set-up do not count."""
         return bool(self.first or self.only_a or self.only_b or len(self.changed))
-
-    @property
-    def advice(self) -> str:
-        """What to do if no tensors could be compared."""
-        if self.only_a and self.only_b and not self.shared:
-            return "The runs have no node name in common: tracer.watch(model, name) gives both models one name."
-        return "Record both runs at level 1000 to compare their nodes."
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
         """How the difference grows."""
@@ -106,8 +99,8 @@ class Diff:
             rest = f"; the other {steps - with_tensors:,} have no tensors to compare" * (steps > with_tensors)
             return f"no difference above rtol={self.rtol:g} in {tensors:,} tensors of {with_tensors:,} steps{rest}"
         if self.growth.loss.notna().any() and self.growth.loss_b.notna().any():
-            return f"the losses of {steps:,} steps agree. {self.advice}"
-        return f"no values to compare. {self.advice}"
+            return f"the losses of {steps:,} steps agree. {advice(self)}"
+        return f"no values to compare. {advice(self)}"
 
     def _parting(self, first: Divergence) -> Iterator[str]:
         aliases = [f"B's step {first.step_b}"] * (first.step != first.step_b)
@@ -120,7 +113,7 @@ class Diff:
         yield f"  {first.evidence} {size}" if math.isfinite(first.difference) else f"  {first.evidence}"
         later = self.growth[(self.growth.step >= first.step) & (self.growth["rank"] == first.rank)]
         if (later := later[later.compared > 0]).empty:
-            yield f"  {self.advice}"
+            yield f"  {advice(self)}"
             return
         # Ranks differ in their batches by design; what matters there is whether they stay one model.
         if len(moved := self.growth.step[self.growth.parameters_differing > 0]):
@@ -133,3 +126,10 @@ class Diff:
             losses = "".join(f"  {row[name]:>10.6g}" for name in ("loss", "loss_b"))
             counts = f"{row['differing']:,} of {row['compared']:,}"
             yield f"  {row['step']:>8}  {counts:>19}  {row['largest']:>8.2g}{losses}"
+
+
+def advice(diff: Diff) -> str:
+    """What to do if no tensors could be compared."""
+    if diff.only_a and diff.only_b and not diff.shared:
+        return "The runs have no node name in common: tracer.watch(model, name) gives both models one name."
+    return "Record both runs at level 1000 to compare their nodes."

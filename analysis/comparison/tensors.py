@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from analysis import progress
 from analysis.comparison.pairing import Pairing
-from analysis.comparison.result import Divergence
+from analysis.comparison.result import Divergence, divergence_at
 from analysis.errors import NotFound
 from analysis.source import Source, dataset
 from analysis.tensors import read_tensor
@@ -34,7 +34,7 @@ def first_difference(pairing: Pairing, steps: pd.DataFrame, rtol: float, atol: f
             continue
         difference, evidence = _distance(a, b, atol)
         if difference > rtol:
-            yield Divergence.at(row, row["phase"], row["node"], row["output"], row["position"], difference, evidence)
+            yield divergence_at(row, row["phase"], row["node"], row["output"], row["position"], difference, evidence)
             return
 
 

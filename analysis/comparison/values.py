@@ -9,7 +9,7 @@ import pandas as pd
 from analysis import progress
 from analysis.comparison import tensors
 from analysis.comparison.pairing import Pairing
-from analysis.comparison.result import Divergence
+from analysis.comparison.result import Divergence, divergence_at
 from analysis.source import Source
 
 _STRETCH_ROWS = 500_000
@@ -84,7 +84,7 @@ def compare(pairing: Pairing, rtol: float, atol: float) -> tuple[Divergence | No
         evidence = f"The loss is {row['loss']:.7g} in A and {row['loss_b']:.7g} in B."
         if first is None:
             difference = abs(row["loss"] - row["loss_b"]) / max(abs(row["loss"]), abs(row["loss_b"]))
-            first = Divergence.at(row, "forward", None, 0, 0, difference, evidence)
+            first = divergence_at(row, "forward", None, 0, 0, difference, evidence)
         elif row["step"] < first.step:
             remark = f" The loss parts earlier, in step {row['step']}, where no recorded node does."
             first = dataclasses.replace(first, evidence=first.evidence + remark)
@@ -128,6 +128,6 @@ def _divergence(row: dict[Any, Any]) -> Divergence:
             evidence = f"{evidence[:-1]}, but its {apart} apart."
         if first["difference"] > 0.01 and np.isclose(first["rms"], first["rms_b"], 1e-6, 0):
             evidence = "Its size is equal, and its mean and fingerprint are not: signs are flipped."
-    return Divergence.at(
+    return divergence_at(
         row, first["phase"], first["node"], first["output"], first["position"], first["difference"], evidence
     )

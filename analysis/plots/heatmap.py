@@ -10,7 +10,7 @@ from matplotlib.colors import CenteredNorm, ListedColormap, LogNorm, Normalize
 from matplotlib.patches import Patch
 
 from analysis.plots import canvas
-from analysis.selection import Filters
+from analysis.selection import Filters, nearest_node
 from analysis.source import Source
 from tracer.protocol.tables import STATISTICS
 
@@ -46,7 +46,8 @@ def plot_heatmap(
         raise canvas.missing(source, table, filters)
     low, high = int(nodes.low.min()), int(nodes.high.max())
     alarms = canvas.first_alarms(source, filters).query("@low <= step <= @high")
-    alarms = alarms.assign(node=[_nearest(node, set(nodes.node)) for node in alarms.node])
+    known = set(nodes.node)
+    alarms = alarms.assign(node=[nearest_node(node, known) or "" for node in alarms.node])
     chosen = nodes.sort_values("node", key=lambda names: ~names.isin(alarms.node), kind="stable")[:top]
     names, width = list(chosen.sort_values("position").node), (high - low) // _COLUMNS + 1
     query = f"""
@@ -91,11 +92,3 @@ def _fill(ax: Axes, edges: Any, y: Any, bad: Any, label: str, statistic: str) ->
         ax.pcolormesh(*edges, np.ma.masked_equal(bad, 0), cmap=ListedColormap([_NAN_COLOR]), rasterized=True)
         handles.append(Patch(color=_NAN_COLOR, label="NaN"))
     return handles
-
-
-def _nearest(node: Any, known: set[str]) -> str:
-    """An alarm names an op, which is a node only under nodes="op". Its module stands in for it."""
-    name = node if isinstance(node, str) else ""
-    while name and name not in known:
-        name = name[: max(name.rfind("/"), name.rfind("."), 0)]
-    return name

@@ -1,6 +1,6 @@
 """Lines over steps, a line for each node. A long run is thinned in the database, in a way that keeps its spikes."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import matplotlib
 import numpy as np
@@ -8,14 +8,12 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
+from analysis.comparison.result import Diff, advice
 from analysis.errors import NotFound
 from analysis.plots import canvas
 from analysis.selection import Filters, Selection
 from analysis.source import Source
 from tracer.protocol.tables import STATISTICS
-
-if TYPE_CHECKING:
-    from analysis.comparison.result import Diff
 
 _STYLES: dict[str, Any] = {"forward": "-", "backward": "--"}
 _FEW_SPIKES = 10
@@ -55,10 +53,10 @@ def plot_values(source: Source, ax: Axes | None, statistic: str, top: int, depth
     return _draw(source, ax, rows.assign(is_dot=False), statistic, f"{statistic} per minibatch{remark}", first_nan)
 
 
-def plot_difference(diff: "Diff", ax: Axes | None) -> Axes:
+def plot_difference(diff: Diff, ax: Axes | None) -> Axes:
     largest = diff.growth[diff.growth.compared > 0].groupby("step").largest.max()
     if largest.empty:
-        raise NotFound(f"no tensors were compared. {diff.advice}")
+        raise NotFound(f"no tensors were compared. {advice(diff)}")
     largest = largest[largest.groupby(np.arange(len(largest)) * canvas.POINTS // len(largest)).idxmax()]
     first = diff.first
     place = f"first in step {first.step}, at {canvas.shortened(first.node or 'the loss')}" if first else "none"

@@ -1,11 +1,11 @@
 """What the page says about a run: its summary, what it lacks, its alarms and findings, and its tree of nodes."""
 
 import json
-import re
-from collections.abc import Container
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import pandas as pd
+
+from analysis.selection import nearest_node
 
 if TYPE_CHECKING:
     from analysis.run import Run
@@ -81,7 +81,7 @@ def tree(run: "Run", alarms: list[Row], findings: list[Row]) -> list[Row]:
     inside = f"{run.info.cwd}/"
     for name, node in nodes.items():
         node["file"] = node["file"] and node["file"].removeprefix(inside)
-        node["parent"] = _nearest(node["parent"], nodes) if node["parent"] != name else None
+        node["parent"] = nearest_node(node["parent"], nodes) if node["parent"] != name else None
     times = run.timing_summary()[["node", "calls", "self_ns", "total_ns", "forward_ns", "backward_ns", "share"]]
     for row in records(times.round(dict.fromkeys(times.columns[1:-1], 0) | dict(share=5))):
         nodes.get(row["node"], {}).update(row)
@@ -91,7 +91,7 @@ def tree(run: "Run", alarms: list[Row], findings: list[Row]) -> list[Row]:
         nodes.get(row["node"], {})["first_fault"] = row["step"]
     for topic, rows in dict(alarms=alarms, findings=findings).items():
         for row in rows:
-            row["owner"] = _nearest(row["node"], nodes)
+            row["owner"] = nearest_node(row["node"], nodes)
             mark = dict(kind=row["kind"], step=row["step"], text=(row["message"] or "").partition("\n")[0])
             nodes.get(row["owner"], {}).setdefault(topic, []).append(mark)
     return list(nodes.values())
@@ -100,10 +100,3 @@ def tree(run: "Run", alarms: list[Row], findings: list[Row]) -> list[Row]:
 def records(frame: pd.DataFrame) -> list[Row]:
     """With plain types, and None for what is missing."""
     return list(json.loads(frame.to_json(orient="records")))
-
-
-def _nearest(name: str | None, known: Container[str]) -> str | None:
-    """An alarm's op may be no node, and a parameter's owner may never be called."""
-    while name and name not in known:
-        name = re.sub(r"[./#]?[^./#]*\Z", "", name, count=1)
-    return name or None
