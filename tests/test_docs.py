@@ -18,10 +18,24 @@ def test_each_option_is_documented():
     assert [name for name in OPTIONS if f"`{name}`" not in page] == []
 
 
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
 def test_links_lead_somewhere():
-    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
-    links = [page.parent / link for page in pages for link in re.findall(r"\]\(([\w./-]+)[)#]", page.read_text())]
-    assert len(links) > 5 and [link for link in links if not link.exists()] == []
+    links = [
+        (page.parent / path if path else page, anchor)
+        for page in (ROOT / "README.md", *ROOT.glob("docs/*.md"))
+        for path, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text())
+    ]
+    broken = [(path, anchor) for path, anchor in links if not path.exists() or (anchor and anchor not in anchors(path))]
+    assert len(links) > 50 and broken == []
+
+
+def test_the_readme_lists_each_page():
+    readme = (ROOT / "README.md").read_text()
+    assert [page.name for page in ROOT.glob("docs/*.md") if f"](docs/{page.name}) |" not in readme] == []
 
 
 def test_the_demo(tmp_path):
