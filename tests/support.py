@@ -1,6 +1,7 @@
 """Real processes for the tests: daemons, training scripts and the command line."""
 
 import os
+import socket
 import subprocess
 import sys
 import textwrap
@@ -83,6 +84,11 @@ def collector(*args, **options):
 def plain(table, store="traces"):
     """A table as plain pandas reads it."""
     return pd.read_parquet(Path(store, table))
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
 
 
 def wait_until(condition, timeout_s=30):

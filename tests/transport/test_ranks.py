@@ -1,7 +1,6 @@
 """The processes of one launch join one run, and two launches never do."""
 
 import signal
-import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -9,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import zmq
-from support import NUMPY_PROGRAM, plain, python, run_command, start_python, write_script
+from support import NUMPY_PROGRAM, free_port, plain, python, run_command, start_python, write_script
 
 import analysis
 from tracer.protocol import endpoints
@@ -57,11 +56,6 @@ import numpy
 numpy.savez(f"rank{rank}", **seen)
 dist.destroy_process_group()
 """
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
 
 
 def ranks_of_runs(store="traces"):
