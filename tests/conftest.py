@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 
@@ -13,6 +14,15 @@ matplotlib.use("agg")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    """The tracer searches the heap for models and functions, and need not go through all that the tests have imported.
+
+    So a test must build such a model or function itself, and not as its file is imported.
+    """
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture
