@@ -293,7 +293,7 @@ def test_of_two_faults_in_one_tensor_the_discarded_one_is_not_blamed(finished, m
 @pytest.mark.parametrize(
     "stop",
     [
-        lambda x: torch.distributions.Normal(x, 1.0),
+        lambda x: torch.distributions.Normal(x, 1.0, validate_args=True),  # torch.compile switches the default off
         lambda x: torch.multinomial(x, 1),
         lambda x: F.binary_cross_entropy(x, x),
     ],
