@@ -68,7 +68,7 @@ COMMANDS = dict(
     replay="--alarm --rank --dir --json",
     audit="--advisories --dir --json",
     set="--level --timing --no-timing --checked --no-checked --include --exclude --every --tensor-limit --steps --reset"
-    " --timeout --dir --collector",
+    " --budget --timeout --dir --collector",
     status="--collector --json",
     prune="--older-than --max-size --tensors --graphs --dry-run --dir --json",
     deliver="--collector --dir --force",
