@@ -29,7 +29,8 @@ class Boundaries:
         """Comes before the call has its step."""
         self._set_updating(False)  # an update that raised did not report its end
         if self._recorder.checking and member.model.has_parameters:
-            begins_step = self._recorder.steps.would_begin(member.site)
+            training = getattr(member.ref(), "training", False) and torch.is_grad_enabled()
+            begins_step = self._recorder.steps.would_begin(member.site, training)
             self._check(self._checks.common.before_model, self._inputs(args, frame), begins_step)
 
     def entered_outermost(self, call: Call, args: Any, frame: FrameType) -> None:
@@ -69,7 +70,7 @@ class Boundaries:
     def scaled(self, loss: Any) -> None:
         """Scaling may overflow a good loss, which is the scaler's own business."""
         if self._recorder.checking:
-            self._scaled_a_finite_loss = isinstance(loss, torch.Tensor) and not tensors.worst_in(loss)
+            self._scaled_a_finite_loss = isinstance(loss, torch.Tensor) and self._checks.flags.worst_of([loss]) == [0]
 
     def scaler_stepped(self, scaler: Any, optimizer: Any) -> None:
         if self._recorder.checking and scaler.is_enabled():
