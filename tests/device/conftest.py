@@ -7,7 +7,7 @@ import weakref
 import pytest
 import torch
 
-from tracer.adapters.torch import device, tensors
+from tracer.adapters.torch import device, direct, tensors
 
 
 class StandIn:
@@ -47,7 +47,8 @@ class StandIn:
         monkeypatch.setattr(device, "runtime", lambda place: self)
         monkeypatch.setattr(device, "start_copy", self._start_copy)
         monkeypatch.setattr(tensors, "_KERNEL_DTYPES", {})
-        monkeypatch.setattr(tensors, "_FLOAT_CODES", {})
+        monkeypatch.setattr(direct, "record", lambda *_: False)
+        monkeypatch.setattr(direct, "classify", lambda tensor: -1)
         monkeypatch.setattr(tensors, "to_numpy", self._counted(tensors.to_numpy))
         for method in ("tolist", "item", "__float__", "__bool__"):
             monkeypatch.setattr(torch.Tensor, method, self._counted(getattr(torch.Tensor, method)))

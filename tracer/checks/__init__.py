@@ -66,6 +66,8 @@ class Checks(StepListener):
         mark = make_mark(x.shape, "float" in str(x.dtype), lengths, batch_first)
         mark.is_used = bool(recorder.lanes.lane.top) or recorder.steps.is_under_way()
         recorder.gaps.add(mark)
+        if step := recorder.steps.current:
+            step.is_usual = False
         recorder.steps.quiet_steps = 0  # the next step must forget the mark
         if recorder.checking and mark.gaps.any() and not adapter.mark_gaps(x, mark):
             self.note_unchecked_gaps()

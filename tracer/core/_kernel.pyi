@@ -4,3 +4,19 @@ def measure(
 def choose(allow_vectors: bool, /) -> str: ...
 def classify(address: int, dtype: int, shape: tuple[int, ...], strides: tuple[int, ...] | None, /) -> int: ...
 def address(array: object, /) -> int: ...
+def know_torch(
+    exchange: object, types: tuple[type, type], dtype_names: tuple[str, ...], is_neg: object, storage_offset: object, /
+) -> bool:
+    """Returns whether PyTorch's threads can be used."""
+
+def use_threads(count: int, /) -> None: ...
+def record_tensor(
+    rows: bytearray, step: object, node: object, position: int, phase: int, index: int, tensor: object, scale: object, /
+) -> bool:
+    """Does all that `Recorder.value` would, if the step is usual and the tensor is plain and has the node's last form."""
+
+def classify_tensor(tensor: object, /) -> int:
+    """As `classify`; -1 if the tensor is not plain."""
+
+def forget_latest(keep_the_next: bool, /) -> None:
+    """Until the next call, a tensor that is the same memory as the one before it may have that one's statistics."""

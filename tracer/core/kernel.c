@@ -6,6 +6,7 @@
  */
 #define Py_LIMITED_API 0x030B0000
 #include <Python.h>
+#include <dlfcn.h>
 #include <math.h>
 #include <stdint.h>
 #include <string.h>
@@ -17,6 +18,7 @@
 #endif
 
 enum { BLOCK = 1024, SIGN_OFFSETS = 256, MAX_AXES = 64, KEEP_GIL_BELOW = 1 << 16 };
+enum { CHUNK = 64 * BLOCK, TILE_ROWS = 16, MAX_TILE_COLUMNS = 1 << 16 };
 
 /* In the order of DTYPES in statistics.py. */
 enum { F32, F16, BF16, F64, I8, I16, I32, I64, U8, U16, U32, U64, BOOL, DTYPE_COUNT };
@@ -31,6 +33,7 @@ static const Totals NOTHING = {0, 0, 0, 0, INFINITY, -INFINITY, 0, 0, 0};
 typedef struct {
     const char *data;
     int dtype, axes; /* no axes: contiguous */
+    int threads;     /* how many may share the work */
     int64_t numel, size[MAX_AXES], stride_bytes[MAX_AXES];
 } Tensor;
 
@@ -284,50 +287,110 @@ AVX2 static int block_avx2(const char *data, int dtype, int n, Signs signs, doub
 
 /* ---- Walking a tensor ---- */
 
-/* Copies the next n elements in row-major order, and advances `index` past them. */
-static void gather(const Tensor *x, int64_t *index, int n, char *out) {
+/* A place in a strided tensor, in row-major order. */
+typedef struct {
+    const Tensor *x;
+    int64_t index[MAX_AXES];
+    float *tile; /* of a transposed matrix, some rows the right way round */
+    const char *tile_from;
+} Cursor;
+
+static void seek(Cursor *cursor, int64_t start) {
+    const Tensor *x = cursor->x;
+    for (int axis = x->axes - 1; axis >= 0; axis--) cursor->index[axis] = start % x->size[axis], start /= x->size[axis];
+}
+
+static void open_cursor(Cursor *cursor, const Tensor *x) {
+    const int last = x->axes - 1;
+    cursor->x = x;
+    cursor->tile = NULL;
+    cursor->tile_from = NULL;
+    if (use_avx2 && last > 0 && ITEM_BYTES[x->dtype] == 4 && x->stride_bytes[last - 1] == 4 &&
+        x->size[last - 1] >= TILE_ROWS && x->size[last] >= 8 && x->size[last] <= MAX_TILE_COLUMNS)
+        cursor->tile = malloc(TILE_ROWS * x->size[last] * sizeof(float));
+}
+
+#ifdef HAVE_AVX2
+/* Each column of the tile is one cache line of the tensor. */
+AVX2 static void fill_tile(const char *from, int64_t stride_bytes, int64_t columns, float *tile) {
+    for (int64_t next = 0; next < columns; next += 8) {
+        const int64_t column = next + 8 > columns ? columns - 8 : next;
+        for (int row = 0; row < TILE_ROWS; row += 4) {
+            const char *at = from + column * stride_bytes + 4 * row;
+            __m256 v[4];
+            for (int i = 0; i < 4; i++) {
+                if (!row) __builtin_prefetch(at + (i + 16) * stride_bytes), __builtin_prefetch(at + (i + 20) * stride_bytes);
+                v[i] = _mm256_loadu2_m128((const float *)(at + (i + 4) * stride_bytes), (const float *)(at + i * stride_bytes));
+            }
+            __m256 a = _mm256_unpacklo_ps(v[0], v[1]), b = _mm256_unpackhi_ps(v[0], v[1]);
+            __m256 c = _mm256_unpacklo_ps(v[2], v[3]), d = _mm256_unpackhi_ps(v[2], v[3]);
+            float *out = tile + row * columns + column;
+            _mm256_storeu_ps(out, _mm256_shuffle_ps(a, c, 0x44));
+            _mm256_storeu_ps(out + columns, _mm256_shuffle_ps(a, c, 0xEE));
+            _mm256_storeu_ps(out + 2 * columns, _mm256_shuffle_ps(b, d, 0x44));
+            _mm256_storeu_ps(out + 3 * columns, _mm256_shuffle_ps(b, d, 0xEE));
+        }
+    }
+}
+#endif
+
+/* Where the rest of the cursor's row lies, and with what stride. */
+static const char *rest_of_row(Cursor *cursor, int64_t *stride_bytes) {
+    const Tensor *x = cursor->x;
+    const int last = x->axes - 1;
+    const char *from = x->data;
+    for (int axis = 0; axis < last; axis++) from += cursor->index[axis] * x->stride_bytes[axis];
+    *stride_bytes = x->stride_bytes[last];
+#ifdef HAVE_AVX2
+    if (cursor->tile) {
+        int64_t row = cursor->index[last - 1], first = row - row % TILE_ROWS;
+        if (first + TILE_ROWS > x->size[last - 1]) first = x->size[last - 1] - TILE_ROWS;
+        from -= 4 * (row - first);
+        if (from != cursor->tile_from) fill_tile(cursor->tile_from = from, *stride_bytes, x->size[last], cursor->tile);
+        from = (const char *)(cursor->tile + (row - first) * x->size[last]);
+        *stride_bytes = 4;
+    }
+#endif
+    return from + cursor->index[last] * *stride_bytes;
+}
+
+/* The next n elements, side by side: where they lie if they are so already, or else in `staged`. */
+static const char *gather(Cursor *cursor, int n, char *staged) {
+    const Tensor *x = cursor->x;
     const int last = x->axes - 1, item = ITEM_BYTES[x->dtype];
-    const int64_t stride = x->stride_bytes[last];
-    while (n) {
-        const char *from = x->data;
-        for (int axis = 0; axis <= last; axis++) from += index[axis] * x->stride_bytes[axis];
+    int64_t *index = cursor->index, stride;
+    for (char *out = staged; n;) {
+        const char *from = rest_of_row(cursor, &stride);
         int count = x->size[last] - index[last] < n ? (int)(x->size[last] - index[last]) : n;
+        n -= count;
+        index[last] += count;
+        for (int axis = last; axis > 0 && index[axis] == x->size[axis]; axis--) index[axis] = 0, index[axis - 1]++;
 #define COPY(bytes) for (int i = 0; i < count; i++) memcpy(out + i * bytes, from + i * stride, bytes)
-        /* Of a transposed matrix, four rows at a time, which share their cache lines. */
-#define COPY_ROWS(bytes)                                                                                     \
-    for (int i = 0; i < count; i++)                                                                          \
-        for (int row = 0; row < 4; row++) memcpy(out + (row * count + i) * bytes, from + i * stride + row * bytes, bytes)
-        if (last && item >= 4 && x->stride_bytes[last - 1] == item && !index[last] && 4 * x->size[last] <= n &&
-            index[last - 1] + 4 <= x->size[last - 1]) {
-            if (item == 4) COPY_ROWS(4);
-            else COPY_ROWS(8);
-            out += 3 * count * item, n -= 3 * count, index[last - 1] += 3;
-        } else if (stride == item) memcpy(out, from, (size_t)count * item);
+        if (stride == item && !n && out == staged) return from;
+        else if (stride == item) memcpy(out, from, (size_t)count * item);
         else if (item == 4) COPY(4);
         else if (item == 2) COPY(2);
         else if (item == 8) COPY(8);
         else COPY(1);
         out += count * item;
-        n -= count;
-        index[last] += count;
-        for (int axis = last; axis > 0 && index[axis] == x->size[axis]; axis--) index[axis] = 0, index[axis - 1]++;
     }
+    return staged;
 }
 
-static Totals scan(const Tensor *x, double unit) {
-    Totals totals = NOTHING;
-    int64_t index[MAX_AXES];
-    double staged[BLOCK], doubles[BLOCK];
+static Totals scan_chunk(Cursor *cursor, int64_t chunk, double unit) {
+    const Tensor *x = cursor->x;
     const int item = ITEM_BYTES[x->dtype];
-    memset(index, 0, x->axes * sizeof *index);
+    const int64_t end = (chunk + 1) * CHUNK < x->numel ? (chunk + 1) * CHUNK : x->numel;
+    Totals totals = NOTHING;
+    double staged[BLOCK], doubles[BLOCK];
+    seek(cursor, chunk * CHUNK);
 #ifdef HAVE_AVX2
     _Alignas(32) Lanes lanes;
     if (use_avx2) clear_lanes(&lanes);
 #endif
-    for (int64_t start = 0; start < x->numel; start += BLOCK) {
-        int n = x->numel - start < BLOCK ? (int)(x->numel - start) : BLOCK, done = 0;
-        const char *data = x->axes ? (const char *)staged : x->data + start * item;
-        if (x->axes) gather(x, index, n, (char *)staged);
+    for (int64_t start = chunk * CHUNK; start < end; start += BLOCK) {
+        int n = end - start < BLOCK ? (int)(end - start) : BLOCK, done = 0;
+        const char *data = x->axes ? gather(cursor, n, (char *)staged) : x->data + start * item;
         uint32_t key = mix((uint32_t)(start / BLOCK) + 1);
         Signs signs = {SIGNS + 8 * (key % SIGN_OFFSETS), 1 - 2.0 * (key >> 31)};
 #ifdef HAVE_AVX2
@@ -345,6 +408,54 @@ static Totals scan(const Tensor *x, double unit) {
         merge(&totals, &fast, 1);
     }
 #endif
+    return totals;
+}
+
+/* ---- Threads ---- */
+
+/* The entry to the OpenMP that the framework has loaded, whose threads are awake; threads of our own would fight
+ * them for the cores. GNU's, LLVM's and Intel's all have it. */
+static void (*in_parallel)(void (*)(void *), void *, unsigned, unsigned);
+
+typedef struct {
+    const Tensor *x;
+    double unit;
+    int64_t chunks, next;
+    Totals *totals; /* of each chunk, to be added in order: the result does not depend on the threads */
+    int worst;
+} Job;
+
+static int64_t take_chunk(Job *job) { return __atomic_fetch_add(&job->next, 1, __ATOMIC_RELAXED); }
+
+static void run(void (*work)(void *), Job *job) {
+    /* Always the whole team: OpenMP ends the threads that a smaller one leaves out. */
+    job->x->threads > 1 && job->chunks > 1 && in_parallel ? in_parallel(work, job, job->x->threads, 0) : work(job);
+}
+
+static void scan_chunks(void *argument) {
+    Job *job = argument;
+    Cursor cursor;
+    open_cursor(&cursor, job->x);
+    for (int64_t chunk; (chunk = take_chunk(job)) < job->chunks;) job->totals[chunk] = scan_chunk(&cursor, chunk, job->unit);
+    free(cursor.tile);
+}
+
+static Totals scan(const Tensor *x, double unit) {
+    Totals totals = NOTHING;
+    Job job = {x, unit, (x->numel + CHUNK - 1) / CHUNK};
+    if (x->threads > 1 && job.chunks > 1 && (job.totals = malloc(job.chunks * sizeof totals))) {
+        run(scan_chunks, &job);
+        for (int64_t chunk = 0; chunk < job.chunks; chunk++) merge(&totals, job.totals + chunk, 1);
+        free(job.totals);
+        return totals;
+    }
+    Cursor cursor;
+    open_cursor(&cursor, x);
+    for (int64_t chunk = 0; chunk < job.chunks; chunk++) {
+        Totals part = scan_chunk(&cursor, chunk, unit);
+        merge(&totals, &part, 1);
+    }
+    free(cursor.tile);
     return totals;
 }
 
@@ -412,49 +523,47 @@ static int worst_of(const char *data, int dtype, int64_t n) {
     return worst_portable(data, dtype, n);
 }
 
-static int worst(const Tensor *x) {
-    if (!x->axes) return worst_of(x->data, x->dtype, x->numel);
-    int64_t index[MAX_AXES] = {0};
+static void classify_chunks(void *argument) {
+    Job *job = argument;
+    const Tensor *x = job->x;
+    Cursor cursor = {x};
     double staged[BLOCK];
-    int found = FINITE;
-    for (int64_t start = 0; start < x->numel; start += BLOCK) {
-        int n = x->numel - start < BLOCK ? (int)(x->numel - start) : BLOCK;
-        gather(x, index, n, (char *)staged);
-        int here = worst_of((const char *)staged, x->dtype, n);
-        found = here > found ? here : found;
+    for (int64_t chunk; (chunk = take_chunk(job)) < job->chunks;) {
+        const int64_t end = (chunk + 1) * CHUNK < x->numel ? (chunk + 1) * CHUNK : x->numel, most = x->axes ? BLOCK : CHUNK;
+        seek(&cursor, chunk * CHUNK);
+        for (int64_t start = chunk * CHUNK; start < end; start += most) {
+            int n = (int)(end - start < most ? end - start : most);
+            const char *data = x->axes ? gather(&cursor, n, (char *)staged) : x->data + start * ITEM_BYTES[x->dtype];
+            int found = worst_of(data, x->dtype, n);
+            if (found) __atomic_fetch_or(&job->worst, found, __ATOMIC_RELAXED);
+        }
     }
-    return found;
+}
+
+static int worst(const Tensor *x) {
+    Job job = {x, 1, (x->numel + CHUNK - 1) / CHUNK};
+    run(classify_chunks, &job);
+    return job.worst & HAS_NAN ? HAS_NAN : job.worst;
 }
 
 /* ---- Python ---- */
 
-/* Reads (address, dtype, shape, strides or None), merging the axes that lie evenly in memory.
+/* Merges the axes that lie evenly in memory. Strides count elements; without them the tensor is contiguous.
  * With `any_order`, the axes are put in the order of memory, and repeats of an element are left out. */
-static int parse_tensor(PyObject *const *args, int any_order, Tensor *x) {
-    x->data = PyLong_AsVoidPtr(args[0]);
-    x->dtype = (int)PyLong_AsLong(args[1]);
-    Py_ssize_t axes = PyTuple_Size(args[2]);
-    if (PyErr_Occurred()) return 0;
-    if (x->dtype < 0 || x->dtype >= DTYPE_COUNT || axes > MAX_AXES) {
-        PyErr_SetString(PyExc_ValueError, "unknown dtype, or too many axes");
-        return 0;
-    }
+static void lay_out(Tensor *x, int axes, const int64_t *shape, const int64_t *steps, int any_order) {
     int64_t sizes[MAX_AXES], strides[MAX_AXES];
     int count = 0;
     x->numel = 1;
-    for (Py_ssize_t axis = 0; axis < axes; axis++) {
-        int64_t size = PyLong_AsLongLong(PyTuple_GetItem(args[2], axis));
-        if (args[3] != Py_None && size > 1) {
-            PyObject *item = PyTuple_GetItem(args[3], axis);
-            if (!item) return 0;
-            int64_t stride = PyLong_AsLongLong(item) * ITEM_BYTES[x->dtype];
+    for (int axis = 0; axis < axes; axis++) {
+        if (steps && shape[axis] > 1) {
+            int64_t stride = steps[axis] * ITEM_BYTES[x->dtype];
             if (any_order && !stride) continue;
             int at = count++;
             for (; any_order && at && strides[at - 1] < stride; at--) sizes[at] = sizes[at - 1], strides[at] = strides[at - 1];
-            sizes[at] = size;
+            sizes[at] = shape[axis];
             strides[at] = stride;
         }
-        x->numel *= size;
+        x->numel *= shape[axis];
     }
     x->axes = 0;
     for (int axis = 0; axis < count; axis++) {
@@ -464,17 +573,48 @@ static int parse_tensor(PyObject *const *args, int any_order, Tensor *x) {
         x->stride_bytes[x->axes++] = strides[axis];
     }
     if (x->axes == 1 && x->stride_bytes[0] == ITEM_BYTES[x->dtype]) x->axes = 0;
+}
+
+/* Reads (address, dtype, shape, strides or None). */
+static int parse_tensor(PyObject *const *args, int any_order, Tensor *x) {
+    x->data = PyLong_AsVoidPtr(args[0]);
+    x->dtype = (int)PyLong_AsLong(args[1]);
+    x->threads = 1;
+    Py_ssize_t axes = PyTuple_Size(args[2]);
+    if (PyErr_Occurred()) return 0;
+    if (x->dtype < 0 || x->dtype >= DTYPE_COUNT || axes > MAX_AXES) {
+        PyErr_SetString(PyExc_ValueError, "unknown dtype, or too many axes");
+        return 0;
+    }
+    int64_t shape[MAX_AXES], steps[MAX_AXES];
+    for (Py_ssize_t axis = 0; axis < axes; axis++) {
+        shape[axis] = PyLong_AsLongLong(PyTuple_GetItem(args[2], axis));
+        PyObject *step = args[3] == Py_None ? Py_False : PyTuple_GetItem(args[3], axis);
+        if (!step) return 0;
+        steps[axis] = PyLong_AsLongLong(step);
+    }
+    lay_out(x, (int)axes, shape, args[3] == Py_None ? NULL : steps, any_order);
     return !PyErr_Occurred();
+}
+
+static int worst_without_gil(const Tensor *x) {
+    PyThreadState *thread = x->numel < KEEP_GIL_BELOW ? NULL : PyEval_SaveThread();
+    int result = worst(x);
+    if (thread) PyEval_RestoreThread(thread);
+    return result;
+}
+
+static Statistics statistics_without_gil(const Tensor *x, double divisor) {
+    PyThreadState *thread = x->numel < KEEP_GIL_BELOW ? NULL : PyEval_SaveThread();
+    Statistics result = statistics(x, divisor);
+    if (thread) PyEval_RestoreThread(thread);
+    return result;
 }
 
 static PyObject *classify(PyObject *self, PyObject *const *args, Py_ssize_t count) {
     Tensor x;
     if (count != 4) return PyErr_Format(PyExc_TypeError, "classify() takes 4 arguments");
-    if (!parse_tensor(args, 1, &x)) return NULL;
-    PyThreadState *thread = x.numel < KEEP_GIL_BELOW ? NULL : PyEval_SaveThread();
-    int result = worst(&x);
-    if (thread) PyEval_RestoreThread(thread);
-    return PyLong_FromLong(result);
+    return parse_tensor(args, 1, &x) ? PyLong_FromLong(worst_without_gil(&x)) : NULL;
 }
 
 static PyObject *measure(PyObject *self, PyObject *const *args, Py_ssize_t count) {
@@ -482,9 +622,7 @@ static PyObject *measure(PyObject *self, PyObject *const *args, Py_ssize_t count
     if (count != 5) return PyErr_Format(PyExc_TypeError, "measure() takes 5 arguments");
     double divisor = PyFloat_AsDouble(args[4]);
     if (!parse_tensor(args, 0, &x)) return NULL;
-    PyThreadState *thread = x.numel < KEEP_GIL_BELOW ? NULL : PyEval_SaveThread();
-    Statistics result = statistics(&x, divisor);
-    if (thread) PyEval_RestoreThread(thread);
+    Statistics result = statistics_without_gil(&x, divisor);
     return PyBytes_FromStringAndSize((const char *)&result, sizeof result);
 }
 
@@ -504,7 +642,163 @@ static PyObject *choose(PyObject *self, PyObject *allow_vectors) {
     return PyUnicode_FromString(use_avx2 ? "avx2" : "portable");
 }
 
+/* ---- PyTorch's tensors, with no Python between ---- */
+
+/* From dlpack.h, whose layout is fixed for major version 1. */
+typedef struct {
+    char *data;
+    int32_t device_type, device_number, axes;
+    uint8_t kind, bits;
+    uint16_t lanes;
+    int64_t *shape, *strides;
+    uint64_t offset_bytes;
+} DLTensor;
+typedef struct {
+    uint32_t major, minor;
+    void *older, *allocate, *export_owning, *import_owning;
+    int (*describe)(PyObject *, DLTensor *);
+} DLPackExchange;
+
+static struct {
+    const DLPackExchange *exchange;
+    PyObject *types, *dtype_names, *is_neg, *storage_offset;
+    int threads;
+} torch = {.threads = 1};
+static PyObject *IS_USUAL, *LEVEL, *NUMBER, *FORMS, *INDEX, *CPU;
+
+/* The latest tensor that was measured, while nothing can have written to it. */
+static struct {
+    int is_wanted, dtype;
+    const char *data;
+    double divisor;
+    Statistics statistics;
+} latest;
+
+static int dtype_of(const DLTensor *t) {
+    const int size = t->bits == 8 ? 0 : t->bits == 16 ? 1 : t->bits == 32 ? 2 : t->bits == 64 ? 3 : -1;
+    static const int KINDS[7][4] = {
+        {I8, I16, I32, I64}, {U8, U16, U32, U64}, {-1, F16, F32, F64}, {-1, -1, -1, -1},
+        {-1, BF16, -1, -1},  {-1, -1, -1, -1},    {BOOL, -1, -1, -1},
+    };
+    return size < 0 || t->kind > 6 || t->lanes != 1 ? -1 : KINDS[t->kind][size];
+}
+
+/* Takes over the reference. -1 after an error. */
+static int64_t integer(PyObject *value) {
+    int64_t found = value ? PyLong_AsLongLong(value) : -1;
+    Py_XDECREF(value);
+    return found;
+}
+
+/* Whether the values of `tensor` lie plainly in the CPU's memory. Any other is left to Python. */
+static int describe(PyObject *tensor, int any_order, DLTensor *t, Tensor *x) {
+    PyObject *type = (PyObject *)Py_TYPE(tensor);
+    if (!torch.exchange || (type != PyTuple_GetItem(torch.types, 0) && type != PyTuple_GetItem(torch.types, 1))) return 0;
+    int is_plain = !torch.exchange->describe(tensor, t) && t->device_type == 1 && t->data && t->axes <= MAX_AXES &&
+                   (x->dtype = dtype_of(t)) >= 0 && !integer(PyObject_CallFunctionObjArgs(torch.is_neg, tensor, NULL));
+    if (is_plain) { /* a tensor whose memory was freed has its offset for an address */
+        int64_t offset = integer(PyObject_CallFunctionObjArgs(torch.storage_offset, tensor, NULL));
+        x->data = t->data + t->offset_bytes;
+        is_plain = offset >= 0 && (intptr_t)x->data != offset * ITEM_BYTES[x->dtype];
+    }
+    if (!is_plain) {
+        PyErr_Clear();
+        return 0;
+    }
+    x->threads = torch.threads;
+    lay_out(x, t->axes, t->shape, t->strides, any_order);
+    return 1;
+}
+
+static int has_form(const DLTensor *t, int dtype, PyObject *form) {
+    PyObject *shape = PyTuple_GetItem(form, 0);
+    if (PyTuple_Size(shape) != t->axes || PyUnicode_Compare(PyTuple_GetItem(form, 2), CPU) ||
+        PyUnicode_Compare(PyTuple_GetItem(form, 1), PyTuple_GetItem(torch.dtype_names, dtype)))
+        return 0;
+    for (int axis = 0; axis < t->axes; axis++)
+        if (PyLong_AsLongLong(PyTuple_GetItem(shape, axis)) != t->shape[axis]) return 0;
+    return 1;
+}
+
+static Statistics statistics_or_latest(const Tensor *x, double divisor) {
+    if (latest.data == x->data && !x->axes && latest.statistics.numel == x->numel && latest.dtype == x->dtype &&
+        latest.divisor == divisor)
+        return latest.statistics;
+    Statistics found = statistics_without_gil(x, divisor);
+    if (latest.is_wanted && !x->axes)
+        latest.data = x->data, latest.dtype = x->dtype, latest.divisor = divisor, latest.statistics = found;
+    return found;
+}
+
+/* A row of `values`, as tables.py packs it. */
+typedef struct __attribute__((packed)) {
+    int64_t step;
+    int32_t position, node;
+    uint8_t phase;
+    int32_t output;
+    Statistics statistics;
+} Row;
+
+static PyObject *record_tensor(PyObject *self, PyObject *const *args, Py_ssize_t count) {
+    if (count != 8) return PyErr_Format(PyExc_TypeError, "record_tensor() takes 8 arguments");
+    PyObject *rows = args[0], *step = args[1], *node = args[2], *tensor = args[6];
+    DLTensor t;
+    Tensor x;
+    if (!PyFloat_CheckExact(args[7]) || integer(PyObject_GetAttr(step, IS_USUAL)) != 1 || !describe(tensor, 0, &t, &x))
+        return PyErr_Occurred() ? NULL : Py_NewRef(Py_False);
+    Row row = {.phase = (uint8_t)PyLong_AsLong(args[4])};
+    PyObject *forms = PyObject_GetAttr(node, FORMS), *of_phase = forms ? PyTuple_GetItem(forms, row.phase) : NULL;
+    PyObject *form = of_phase ? PyDict_GetItemWithError(of_phase, args[5]) : NULL;
+    int is_same = form && has_form(&t, x.dtype, form);
+    Py_XDECREF(forms);
+    if (is_same && integer(PyObject_GetAttr(step, LEVEL)) >= 1000) {
+        row.step = integer(PyObject_GetAttr(step, NUMBER));
+        row.position = (int32_t)PyLong_AsLong(args[3]);
+        row.node = (int32_t)integer(PyObject_GetAttr(node, INDEX));
+        row.output = (int32_t)PyLong_AsLong(args[5]);
+        row.statistics = statistics_or_latest(&x, PyFloat_AsDouble(args[7]));
+        Py_ssize_t size = PyByteArray_Size(rows);
+        if (PyErr_Occurred() || PyByteArray_Resize(rows, size + sizeof row)) return NULL;
+        memcpy(PyByteArray_AsString(rows) + size, &row, sizeof row);
+    }
+    return PyErr_Occurred() ? NULL : PyBool_FromLong(is_same);
+}
+
+static PyObject *classify_tensor(PyObject *self, PyObject *tensor) {
+    DLTensor t;
+    Tensor x;
+    return PyLong_FromLong(!describe(tensor, 1, &t, &x) ? -1 : x.dtype > F64 ? FINITE : worst_without_gil(&x));
+}
+
+static PyObject *forget_latest(PyObject *self, PyObject *keep_the_next) {
+    latest.data = NULL;
+    latest.is_wanted = keep_the_next == Py_True;
+    Py_RETURN_NONE;
+}
+
+static PyObject *know_torch(PyObject *self, PyObject *args) {
+    PyObject *capsule, *types, *names, *is_neg, *offset;
+    if (!PyArg_ParseTuple(args, "OO!O!OO", &capsule, &PyTuple_Type, &types, &PyTuple_Type, &names, &is_neg, &offset)) return NULL;
+    const DLPackExchange *exchange = PyCapsule_GetPointer(capsule, "dlpack_exchange_api");
+    if (!exchange) return NULL;
+    torch.exchange = exchange->major == 1 && exchange->describe ? exchange : NULL;
+    torch.types = Py_NewRef(types), torch.dtype_names = Py_NewRef(names);
+    torch.is_neg = Py_NewRef(is_neg), torch.storage_offset = Py_NewRef(offset);
+    in_parallel = dlsym(RTLD_DEFAULT, "GOMP_parallel");
+    return PyBool_FromLong(in_parallel != NULL);
+}
+
+static PyObject *use_threads(PyObject *self, PyObject *count) {
+    torch.threads = (int)PyLong_AsLong(count);
+    return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+}
+
 static PyMethodDef METHODS[] = {
+    {"know_torch", know_torch, METH_VARARGS, NULL},
+    {"use_threads", use_threads, METH_O, NULL},
+    {"record_tensor", (PyCFunction)(void (*)(void))record_tensor, METH_FASTCALL, NULL},
+    {"classify_tensor", classify_tensor, METH_O, NULL},
+    {"forget_latest", forget_latest, METH_O, NULL},
     {"measure", (PyCFunction)(void (*)(void))measure, METH_FASTCALL, "The packed statistics of a tensor."},
     {"classify", (PyCFunction)(void (*)(void))classify, METH_FASTCALL, "0 if all is finite, 2 if there is NaN, else 1."},
     {"address", address, METH_O, "Where an array's first element lies."},
@@ -515,5 +809,8 @@ static PyModuleDef MODULE = {PyModuleDef_HEAD_INIT, "_kernel", NULL, -1, METHODS
 
 PyMODINIT_FUNC PyInit__kernel(void) {
     for (uint32_t i = 0; i < sizeof SIGNS / sizeof *SIGNS; i++) SIGNS[i] = mix(i + 1) >> 31 ? -1 : 1;
+    IS_USUAL = PyUnicode_InternFromString("is_usual"), LEVEL = PyUnicode_InternFromString("level");
+    NUMBER = PyUnicode_InternFromString("number"), FORMS = PyUnicode_InternFromString("forms");
+    INDEX = PyUnicode_InternFromString("index"), CPU = PyUnicode_InternFromString("cpu");
     return PyModule_Create(&MODULE);
 }

@@ -22,7 +22,7 @@ from tracer.core.nodes import Names, Node, Site
 from tracer.core.notes import Notes
 from tracer.core.observers import Observers
 from tracer.core.rows import Row, RowBuffer
-from tracer.core.settings import STATISTICS, TENSORS, Settings
+from tracer.core.settings import TENSORS, Settings
 from tracer.core.steps import Step, Steps
 from tracer.protocol.tables import PHASES, TIMING, VALUE_KEY
 
@@ -176,7 +176,7 @@ class Recorder:
     def _equip(self, step: Step) -> None:
         step.level, step.timing = (self._level, self._timing) if step.is_sampled else (0, False)
         step.is_observed, step.reads = self.observing, self.observing or bool(step.level)
-        step.is_usual = STATISTICS <= step.level < TENSORS and not self.observing
+        step.is_usual = 0 < step.level < TENSORS and not (self.observing or self.gaps.marks)
         step.is_followed = step.reads or step.timing or self.checking
         self.is_resting = self.tracing and not (step.is_sampled or step.is_followed)
 

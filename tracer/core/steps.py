@@ -34,7 +34,7 @@ class Step:
         self.timing = False
         self.is_observed = False
         self.is_usual = False
-        """Whether statistics are all that is wanted of a tensor."""
+        """Whether its form and its plain statistics are the most that is wanted of a tensor."""
         self.reads = False
         """Whether the level or an observer wants the nodes' tensors."""
         self.is_followed = False

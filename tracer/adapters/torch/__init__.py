@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from numpy.typing import NDArray
 
-from tracer.adapters.torch import tensors
+from tracer.adapters.torch import direct, tensors
 from tracer.adapters.torch.checks import TorchChecks
 from tracer.adapters.torch.clocks import Clocks
 from tracer.adapters.torch.compiled.probe import Compiled, Parts
@@ -150,6 +150,8 @@ class TorchAdapter(Adapter):
             self._ops.apply()
             if recorder.is_resting and _is_long_rest(recorder):
                 self._parameters.forget_all()
+        direct.use_threads(torch.get_num_threads())
+        direct.forget_latest(False)
         self._gradients.remove_leaf_hooks()
         self._parameters.begin_step()
         self._checks.begin_step()

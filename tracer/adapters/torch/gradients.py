@@ -92,8 +92,7 @@ class Gradients:
             if prepare and not internals.is_wrapped(gradient) and not internals.is_legacy_batched(gradient):
                 gradient = prepare(gradient)
             assert gradient is not None
-            reading = self._values.read(gradient, step.level, self.divisor, targets[0][2] is not None)
-            self._write(step, targets, reading, gradient)
+            self._write(step, targets, None, gradient)
         except Exception as error:
             recorder.fault("values", error)
         if began_ns:
@@ -105,7 +104,8 @@ class Gradients:
         if step and step.level and not (self.provisional and step.has_backward):
             self._write(step, targets, reading, None)
 
-    def _write(self, step: Step, targets: list[Target], reading: Reading, gradient: torch.Tensor | None) -> None:
+    def _write(self, step: Step, targets: list[Target], reading: Reading | None, gradient: Any) -> None:
+        is_direct = reading is None and len(targets) == 1 and not (self.provisional or self._held)
         for node, index, call in targets:
             # A call of an earlier step keeps its gradient there, if this step has a node of the same name.
             own_step = call.step if call and call.step is not step and node.site in step.repeats else step
@@ -113,6 +113,11 @@ class Gradients:
                 position = next(step.positions)
             elif (position := call.backward_position) < 0:
                 position = call.backward_position = next(own_step.positions)
+            if is_direct and self._values.record_directly(
+                own_step, node, position, BACKWARD, index, gradient, self.divisor
+            ):
+                return
+            reading = reading or self._values.read(gradient, step.level, self.divisor, call is not None)
             if step.is_observed and gradient is not None:
                 self._recorder.observers.tensor(own_step, node, call, BACKWARD, index, gradient)
             if self.provisional:

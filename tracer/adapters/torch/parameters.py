@@ -157,7 +157,8 @@ class Parameters:
             self._unread.append((slot, internals.is_wrapped(tensor)))
             if internals.is_wrapped(tensor):
                 return
-        self._record(step, node, position, tensor)
+        if not self._values.record_directly(step, node, position, FORWARD, 0, tensor, 1.0):
+            self._record(step, node, position, tensor)
         if tensor._backward_hooks is not slot.hooks or tensor._cdata != slot.body:
             slot.unhook()
             if not tensor._backward_hooks:

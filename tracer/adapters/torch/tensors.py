@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from tracer.adapters.torch import device, internals
+from tracer.adapters.torch import device, direct, internals
 from tracer.core import statistics, twin
 from tracer.core.nodes import Form
 from tracer.core.settings import STATISTICS, TENSORS
@@ -20,8 +20,7 @@ MAX_DENSE_ELEMENTS = 1 << 28
 
 PLAIN = (torch.Tensor, torch.nn.Parameter)
 _KERNEL_DTYPES = {getattr(torch, name): (code, name) for name, code in statistics.DTYPE_CODES.items()}
-_FLOAT_CODES = {dtype: code for dtype, (code, _) in _KERNEL_DTYPES.items() if dtype.is_floating_point}
-_measure, _classify = statistics.measure, statistics.classify
+_measure = statistics.measure
 
 Reading = tuple[Form, bytes | None, NDArray[Any] | None]
 
@@ -77,9 +76,8 @@ def array_of(tensor: torch.Tensor) -> NDArray[Any] | None:
 
 def worst_in(tensor: torch.Tensor) -> int:
     """FINITE, INF or NAN. A tensor that cannot be read counts as finite."""
-    code = _FLOAT_CODES.get(tensor.dtype)
-    if code is not None and type(tensor) in PLAIN and tensor.is_cpu and (layout := _layout(tensor)):
-        return _classify(layout[0], code, layout[1], layout[2])
+    if (worst := direct.classify(tensor)) >= 0:
+        return worst
     if not (tensor.dtype.is_floating_point or tensor.dtype.is_complex):
         return twin.FINITE
     if (local := on_device(tensor)) is not None:

@@ -1,12 +1,13 @@
 """Turns tensors into rows: at once on the CPU, and from a device when its results are ready."""
 
 import contextlib
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tracer.adapters.torch import device, internals, tensors
+from tracer.adapters.torch import device, direct, internals, tensors
 from tracer.adapters.torch.device import totals
 from tracer.adapters.torch.device.inbox import Inbox
 from tracer.core.adapter import Reading
@@ -26,10 +27,13 @@ class Values:
     def __init__(self, recorder: Recorder, inbox: Inbox) -> None:
         self._recorder = recorder
         self._inbox = inbox
+        self.record_directly = partial(direct.record, recorder.rows.packed["values"])
+        """Given (step, node, position, phase, index, tensor, scale), records nearly any tensor, and says if it did."""
 
     def record_output(self, call: Call, position: int, index: int, tensor: Tensor) -> None:
         step = call.step
-        self._recorder.value(step, call.node, position, FORWARD, index, self.read(tensor, step.level, 1.0, True))
+        if not self.record_directly(step, call.node, position, FORWARD, index, tensor, 1.0):
+            self._recorder.value(step, call.node, position, FORWARD, index, self.read(tensor, step.level, 1.0, True))
 
     def read(self, tensor: Tensor, level: int, scale: Scale, may_have_gaps: bool) -> Reading:
         """An array in the reading is valid only until the program goes on."""

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from tracer.adapters.torch import internals, tensors
+from tracer.adapters.torch import direct, internals, tensors
 from tracer.adapters.torch.checks import errors, evidence
 from tracer.adapters.torch.checks.evidence import Saved, tensors_of
 from tracer.adapters.torch.checks.flags import Flags
@@ -73,13 +73,17 @@ class TorchChecks:
                 room_bytes -= size_bytes
         return saved
 
+    def is_clean(self, operator: Operator, result: Any) -> bool:
+        """A quick yes for nearly every op."""
+        if operator.written or type(result) is not torch.Tensor:
+            return False
+        if operator.is_harmless and result.is_cpu and not self.origins.tags and not self.flags.is_waiting:
+            return True
+        return not direct.classify(result)
+
     def after_op(
         self, event: Callable[[], Event], operator: Operator, args: Any, kwargs: Any, result: Any, saved: Saved | None
     ) -> None:
-        if type(result) is torch.Tensor and not operator.written and not self.flags.defers(result):
-            if (self.origins.tags or not operator.is_harmless) and (worst := worst_in(result)):
-                self.origins.trace(event(), operator, args, kwargs, [(0, result, worst)], saved)
-            return
         written = written_by(operator, args, kwargs) if operator.written else []
         outputs = tensors_of(result) + [tensor for tensor in written if tensor is not result]
         if any(map(self.flags.defers, outputs)):

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tracer.adapters.torch import internals, tensors
+from tracer.adapters.torch import device, direct, internals, tensors
 from tracer.adapters.torch.checks import evidence
 from tracer.adapters.torch.checks.evidence import tensors_of
 from tracer.adapters.torch.checks.origins import Origins, conduct_of, fills
@@ -43,14 +43,26 @@ class Flags:
         self._waiting: list[tuple[list[Tensor], Callable[[list[int]], None]]] = []
         self._is_reading = False
 
+    @property
+    def is_waiting(self) -> bool:
+        return bool(self._waiting)
+
     def defers(self, tensor: Tensor) -> bool:
-        return tensors.on_device(tensor) is not None and not self._is_reading and self._may_defer()
+        return (
+            (not tensor.is_cpu or "cpu" in device.TYPES)
+            and tensors.on_device(tensor) is not None
+            and not self._is_reading
+            and self._may_defer()
+        )
 
     def later(self, found: Sequence[Tensor], take: Callable[[list[int]], None]) -> None:
         """Calls `take` with the worst in each tensor as it is now: at once, or in its turn when the flags are read."""
-        if not (self._waiting or any(map(self.defers, found))):
-            take([tensors.worst_in(tensor) for tensor in found])
-            return
+        if not self._waiting:
+            worsts = list(map(direct.classify, found))
+            unread = [tensor for tensor, worst in zip(found, worsts, strict=True) if worst < 0]
+            if not any(map(self.defers, unread)):
+                take([tensors.worst_in(t) if worst < 0 else worst for t, worst in zip(found, worsts, strict=True)])
+                return
         with internals.unseen():
             self._waiting.append(([_flag(tensor) for tensor in found], take))
         if len(self._waiting) >= MAX_WAITING:

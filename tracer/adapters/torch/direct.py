@@ -1,0 +1,25 @@
+"""The kernel reads a plain CPU tensor by itself, through DLPack: asking PyTorch from Python would cost more than
+the statistics of a small tensor. Without the kernel, each of these declines, and Python does the work."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from tracer.core import statistics
+
+record: Callable[..., bool] = lambda *_: False  # noqa: E731
+classify: Callable[[Any], int] = lambda tensor: -1  # noqa: E731
+forget_latest: Callable[[bool], None] = lambda keep_the_next: None  # noqa: E731
+use_threads: Callable[[int], None] = lambda count: None  # noqa: E731
+has_threads = False
+
+if statistics.KERNEL != "numpy" and (_exchange := getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)):
+    from tracer.core import _kernel
+
+    _types = torch.Tensor, torch.nn.Parameter
+    has_threads = _kernel.know_torch(
+        _exchange, _types, statistics.DTYPES, torch.Tensor.is_neg, torch.Tensor.storage_offset
+    )
+    record, classify = _kernel.record_tensor, _kernel.classify_tensor
+    forget_latest, use_threads = _kernel.forget_latest, _kernel.use_threads
