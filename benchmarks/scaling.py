@@ -59,9 +59,11 @@ def by_nodes(folder: str, nodes: int, mode: str) -> list[list[float]]:
 
     import tracer
 
-    steps = [tiny(count)[1] for count in (2, nodes, 10 * nodes)]
+    models, steps = zip(*map(tiny, (2, nodes, 10 * nodes)), strict=True)
     plain = [min(seconds(step) for _ in range(5)) for step in steps]
     arm(folder, **MODES[mode])
+    for at, model in enumerate(models):
+        tracer.watch(model, f"model{at}")  # or a second Sequential would cost a collection of garbage
     first = [seconds(step) for step in steps]  # the smallest pays for the start
     later = [[seconds(step) for step in steps[1:]] for _ in range(7)]
     assert tracer.finish()

@@ -37,7 +37,9 @@ def structure(pairing: Pairing) -> tuple[list[str], list[str], int, pd.DataFrame
     a, b = a[a.kind.isin(b.kind)], b[b.kind.isin(a.kind)]
     ops = a.join(b.add_suffix("_b"), how="inner").dropna(subset=["op", "op_b"])
     changes = [(node, "op", op, op_b) for node, op, op_b in ops[["op", "op_b"]].itertuples() if op != op_b]
-    left, right = (source.sql(_FORMS, pairs=steps) for source, steps in _sides(pairing, _sample(pairing.steps, 50)))
+    # In a step that a run passed over, its latest shapes are those of another batch.
+    recorded = pairing.steps[(pairing.steps.level > 0) & (pairing.steps.level_b > 0)]
+    left, right = (source.sql(_FORMS, pairs=steps) for source, steps in _sides(pairing, _sample(recorded, 50)))
     for row in left.merge(right, on=["node", "output"], suffixes=("", "_b")).to_dict("records"):
         for what in ("shape", "dtype"):
             if list(row[what]) != list(row[f"{what}_b"]):

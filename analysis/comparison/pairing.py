@@ -8,7 +8,7 @@ from analysis.errors import NotFound
 from analysis.info import read_info
 from analysis.source import Source
 
-_COLUMNS = ["step", "rank", "train_step", "loss", "loss_scale"]
+_COLUMNS = ["step", "rank", "train_step", "loss", "loss_scale", "level"]
 
 
 @dataclass(frozen=True)

@@ -156,6 +156,16 @@ def test_no_hook_is_on_inside_a_step_that_is_passed_over(finished, nodes, is_tra
     assert not (_global_forward_pre_hooks or _global_forward_hooks)
 
 
+def test_ops_come_back_after_checked_mode_ends_in_a_step_that_is_passed_over(finished):
+    tracer.configure(every=2, nodes="op")
+    tracer.set_trace_level(1000)
+    tracer.set_checked_mode(True)
+    model = train(Net(), 2)
+    tracer.set_checked_mode(False)
+    train(model)
+    assert steps_of(finished(), "Net.act/tanh") == [0, 2]
+
+
 def test_inference_goes_on_after_an_error_whose_traceback_is_kept(finished):
     model = Net().eval()
     tracer.configure(every=3)
@@ -228,7 +238,7 @@ def test_diff_compares_the_training_steps_that_both_budgets_chose(finished, monk
         model = Net()
         optimizer = sgd(model)
         for _ in range(6):
-            train(model.train(), 10, optimizer)
+            train(model.train(), 10, optimizer, inputs=lambda: batch(int(torch.randint(1, 99, ()))))
             for _ in range(validates):
                 model.eval()(torch.ones(1, 4))
         return finished()

@@ -215,3 +215,13 @@ class TestCheckedMode:
             with pytest.raises(tracer.AlarmError):
                 pytensor.function([], [], updates={w: update})()
         assert w.get_value() == -1
+
+
+def test_steps_that_a_budget_passes_over_still_count_as_training(finished):
+    tracer.configure(budget=1e-12)
+    tracer.set_trace_level(1000)
+    function = regression()
+    for _ in range(20):
+        function(X)
+    steps = finished().steps()
+    assert list(steps.train_step) == list(range(20)) and list(steps.query("level > 0").step) == [0, 1, 2]

@@ -2,7 +2,6 @@
 
 import os
 import re
-import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
@@ -84,6 +83,8 @@ def table_files(root: Path, table: str, run: str) -> list[StoreFile]:
 
 def check_writable(directory: Path) -> None:
     """Raises OSError unless `directory` exists or can be made, and takes files. Leaves nothing behind."""
+    import tempfile  # a sixth of the time of `import tracer`
+
     try:
         nearest = next(path for path in (directory, *directory.parents) if os.path.lexists(path))
         os.rmdir(tempfile.mkdtemp(prefix=".probe-", dir=nearest))

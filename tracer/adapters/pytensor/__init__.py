@@ -178,6 +178,8 @@ class PyTensorAdapter(NumpyAdapter):
         name = self._name(function)
         self._record(gate, name)
         if not step.is_followed:
+            # So that train_step is the same whichever steps are recorded.
+            step.has_backward |= bool(gate.plan and gate.plan.has_backward and not parent and recorder.tracing)
             return gate.vm()
         if not gate.is_planned:
             gate.is_planned, gate.plan = True, self._plan(function, name)

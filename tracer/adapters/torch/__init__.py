@@ -63,10 +63,16 @@ class TorchAdapter(Adapter):
                 for handle in self._installed.pop(probe, ()):
                     handle.remove()
         self.modules.sentry.follow()
-        self._ops.apply()
+        self._follow_rest()
         if not (recorder.observing or (recorder.tracing and recorder.settings.level)):
             self._parameters.forget_all()
             self._gradients.remove_leaf_hooks()
+
+    def _follow_rest(self) -> None:
+        self._was_resting = self._recorder.is_resting
+        self._ops.apply()
+        if self._was_resting and _is_long_rest(self._recorder):
+            self._parameters.forget_all()
 
     def renamed(self, model: Any) -> None:
         if isinstance(model, torch.nn.Module):
@@ -142,10 +148,7 @@ class TorchAdapter(Adapter):
         self._was_traced = recorder.tracing and not recorder.is_resting
         self.modules.sentry.follow()
         if recorder.is_resting != self._was_resting:
-            self._was_resting = recorder.is_resting
-            self._ops.apply()
-            if recorder.is_resting and _is_long_rest(recorder):
-                self._parameters.forget_all()
+            self._follow_rest()
         self._gradients.remove_leaf_hooks()
         self._parameters.begin_step()
         self._checks.begin_step()

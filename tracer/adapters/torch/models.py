@@ -132,7 +132,7 @@ class Models:
         sole = None if is_alone else owners.sole_lineage(module, frame)
         line = [module] if is_alone else sole or owners.lineage(module)
         root = owners.unwrapped(next(filter(self._watched, line), line[-1]))
-        may_be_slice = root is module and not (sole or origin in self._ownerless)
+        may_be_slice = root is module and not (sole or is_alone)
         if may_be_slice and (whole := owners.sliced_from(module)) is not None:
             model = self._adopt(whole, frame).model
             if member := self._slice_of(module, [model]):
