@@ -59,7 +59,7 @@ def by_nodes(folder: str, nodes: int, mode: str) -> list[list[float]]:
 
     import tracer
 
-    models, steps = zip(*map(tiny, (2, nodes, 10 * nodes)), strict=True)
+    models, steps = zip(*(tiny(nodes=count) for count in (2, nodes, 10 * nodes)), strict=True)
     plain = [min(seconds(step) for _ in range(5)) for step in steps]
     arm(folder, **MODES[mode])
     for at, model in enumerate(models):
@@ -77,7 +77,7 @@ def by_steps(folder: str, steps: int) -> list[list[float]]:
 
     import tracer
 
-    step, marks = tiny(10)[1], []
+    step, marks = tiny(nodes=10)[1], []
     arm(folder, timing=True)
     step()
     began = time.process_time()

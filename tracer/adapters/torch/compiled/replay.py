@@ -3,7 +3,7 @@ checks, the first time for its shapes, and later only if something that is not f
 
 import contextlib
 import functools
-import re
+import itertools
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -14,20 +14,18 @@ from torch import Tensor, fx
 from tracer.adapters.torch import internals, tensors
 from tracer.adapters.torch.checks import TorchChecks
 from tracer.adapters.torch.checks.origins import fills
-from tracer.adapters.torch.compiled import markers
 from tracer.adapters.torch.compiled.calls import RegionCalls
-from tracer.adapters.torch.compiled.plan import body_of, graphs_in, is_checkpoint
+from tracer.adapters.torch.compiled.interpreter import Interpreter, at_line
+from tracer.adapters.torch.compiled.plan import graphs_in
+from tracer.adapters.torch.compiled.probe import Parts
 from tracer.adapters.torch.compiled.region import Region
-from tracer.adapters.torch.ops.follower import OpFollower
-from tracer.checks import origins
+from tracer.checks import origins, place_of
 from tracer.checks.alarms import Alarm, Place
 from tracer.checks.origins import KINDS, ON_PURPOSE, WORDS, Tag
 from tracer.core import source, twin
-from tracer.core.recorder import Recorder
 
 MAX_SAVED_BYTES = 1 << 30
 """Of the inputs that a region overwrites, which must be copied before each run."""
-_FRAME = re.compile(r'File "(.*)", line (\d+)')
 _NOT_AGAIN = "its ops give finite values when run one by one: suspect the compiler, or a random draw"
 
 
@@ -44,27 +42,20 @@ class Facts:
         """The worst in each result, when all of that last proved to be meant, as a mask of -inf is."""
 
 
-class Replays:
-    def __init__(self, recorder: Recorder, checks: TorchChecks, follower: OpFollower) -> None:
-        self.recorder = recorder
-        self.checks = checks
-        self.follower = follower
-        self._facts: weakref.WeakKeyDictionary[Region, Facts] = weakref.WeakKeyDictionary()
-
-    def prepare(self, region: Region, calls: RegionCalls, args: Any) -> "Replay":
-        if self.checks.padding.trails:
-            message = "padding leaks are not checked inside a compiled region."
-            self.recorder.notes.once("compiled leaks", message)
-        facts = self._facts.get(region) or self._facts.setdefault(region, Facts(region))
-        return Replay(self, region, facts, calls, args)
+_facts: weakref.WeakKeyDictionary[TorchChecks, dict[Region, Facts]] = weakref.WeakKeyDictionary()
 
 
 class Replay:
-    def __init__(self, replays: Replays, region: Region, facts: Facts, calls: RegionCalls, args: Any) -> None:
-        self._recorder, self._checks, self._follower = replays.recorder, replays.checks, replays.follower
+    def __init__(self, parts: Parts, region: Region, calls: RegionCalls, args: Any) -> None:
+        self._recorder, self._checks, self._follower = parts.recorder, parts.checks, parts.follower
+        known = _facts.setdefault(parts.checks, {})
+        facts = known.get(region) or known.setdefault(region, Facts(region))
         self._region, self._facts, self._calls, self._args = region, facts, calls, args
-        self._step = self._recorder.steps.current
+        self._gradient_inputs: list[int | None] = []
+        if self._checks.padding.trails:
+            self._recorder.notes.once("compiled leaks", "padding leaks are not checked inside a compiled region.")
         self._line = source.user_line()
+        self._is_updating = self._follower.op_lane(self._recorder.lanes.lane).is_updating
         self._has_grad = torch.is_grad_enabled()
         self._autocast = [
             (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)) for kind in ("cpu", "cuda")
@@ -80,9 +71,39 @@ class Replay:
             for number, copy in self._before.items():
                 self._checks.copy_tag(args[number], copy)
 
-    def run_for_real(self) -> Any:
+    def run_for_real(self, watch: Callable[[int, Tensor], None]) -> Any:
         """In place of a backend that would run the same ops one by one."""
-        return _Interpreter(self._region.marked, self._at_marks()).run(*self._args)
+        lane, slots = self._recorder.lanes.lane, self._region.plan.slots
+        first_owners = {slot.owners[0]: number for number, slot in enumerate(slots)}
+        top, at_marks, numbers = lane.top, self._at_marks(), itertools.count()
+
+        def at_mark(outputs: Any) -> None:
+            at_marks(outputs)
+            mark = next(numbers)
+            for index, tensor in enumerate(outputs if self._region.sink is not None else ()):
+                if (mark, index) in first_owners:
+                    watch(first_owners[mark, index], tensor)
+
+        try:
+            return Interpreter(self._region.marked, at_mark).run(*self._args)
+        finally:
+            lane.top = top
+
+    def note_error(self, error: Exception) -> None:
+        """Names the call in which the same ops, one by one, raise as well. The lane must be aside."""
+        lane, interpreter = self._recorder.lanes.lane, Interpreter(self._region.marked, self._at_marks(False))
+        top = lane.top
+        if self._obstacle or any(getattr(arg, "is_cuda", False) for arg in self._args):
+            return  # after a failed kernel, a GPU refuses all work
+        with self._as_it_was(), torch.no_grad():
+            try:
+                interpreter.run(*self._inputs(detached=False))
+            except Exception:
+                if (call := lane.top) and interpreter.latest:
+                    line, inputs = interpreter.latest.pop()
+                    place = place_of(call)._replace(**dict(zip(("file", "line"), line, strict=True)) if line[0] else {})
+                    self._checks.common.note_error_of_call(error, place, inputs)
+        lane.top = top
 
     def after_forward(self, results: Any) -> None:
         facts = self._facts
@@ -92,9 +113,20 @@ class Replay:
             self._again(self._forward, None)
         self._when_bad(found, list(self._before.values()), "forward", self._forward)
 
-    def after_backward(self, gradients: Any, tangents: Any, inputs: list[int | None]) -> None:
-        """`inputs` has the number of the input that each gradient is for."""
-        self._when_bad(gradients, [], "backward", functools.partial(self._backward, tangents, inputs))
+    def expect_backward(self, graph_node: internals.GraphNode) -> None:
+        """Finds the input that each of the node's gradients is for."""
+        edges = {}
+        for number, arg in enumerate(self._args):
+            if isinstance(arg, Tensor) and arg.requires_grad:
+                edges[(id(arg), 0) if arg.is_leaf else (tensors.graph_node_of(arg), arg.output_nr)] = number
+        self._gradient_inputs = [
+            edges.get((id(node.variable) if type(node) is internals.AccumulateGrad else node, slot))
+            for node, slot in graph_node.next_functions
+        ]
+
+    def after_backward(self, gradients: Any, tangents: Any) -> None:
+        known = [None if at is None else found for at, found in zip(self._gradient_inputs, gradients, strict=True)]
+        self._when_bad(known, [], "backward", functools.partial(self._backward, tangents, self._gradient_inputs))
 
     def _when_bad(self, found: Any, before: list[Tensor], phase: str, compute: Callable[[], list[Any]]) -> None:
         flags, facts = self._checks.flags, self._facts
@@ -135,7 +167,8 @@ class Replay:
             place = Place(f"{node}/compiled", module, "compiled region", *self._line, phase, 0)
             why = f"it could not be run again op by op, as {self._obstacle}" if self._obstacle else _NOT_AGAIN
             details = [("origin", why), ("modules", ", ".join(self._calls.names()[:8]))]
-            tags = dict.fromkeys(bad, origins.fault(Alarm(str(KINDS[worst]), place, f"{WORDS[worst]} born in", details))) | tags
+            alarm = Alarm(str(KINDS[worst]), place, f"{WORDS[worst]} born in", details)
+            tags = dict.fromkeys(bad, origins.fault(alarm)) | tags
         return tags
 
     def _again(self, compute: Callable[[], list[Any]], judge: Callable[[list[Any]], None] | None) -> None:
@@ -153,15 +186,16 @@ class Replay:
     def _forward(self) -> list[Any]:
         args = self._inputs(detached=False)
         with torch.autograd.graph.saved_tensors_hooks(lambda tensor: None, lambda nothing: nothing):
-            results = _Interpreter(self._region.marked, self._at_marks()).run(*args)
+            results = Interpreter(self._region.marked, self._at_marks()).run(*args)
         return [*results, *(args[number] for number in self._before)]
 
     def _backward(self, tangents: Any, inputs: list[int | None]) -> list[Any]:
         args = self._inputs(detached=True)
         leaves = {number: arg for number, arg in enumerate(args) if number in inputs and arg.requires_grad}
         with internals.unseen(), torch.enable_grad():  # an in-place op is not allowed on a leaf
-            args = [arg.clone() if number in leaves and number in self._before else arg for number, arg in enumerate(args)]
-        results = _Interpreter(self._region.marked, self._at_marks(checks_calls=False)).run(*args)
+            for number in leaves.keys() & self._before.keys():
+                args[number] = args[number].clone()
+        results = Interpreter(self._region.marked, self._at_marks(checks_calls=False)).run(*args)
         pairs = _with_tangents(results, tangents)
         with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
             found = internals.plain_grad(*zip(*pairs, strict=True), leaves.values()) if pairs and leaves else ()
@@ -187,7 +221,7 @@ class Replay:
             mark, call, module = next(marks)
             if call and not mark.is_entry and checks_calls:
                 is_training = mark.has_grad and getattr(module, "training", True)
-                _at_line(*mark.line or call.node.source)(self._checks.after_call, (call, outputs, is_training), {})
+                at_line(*mark.line or call.node.source)(self._checks.after_call, (call, outputs, is_training), {})
             if call:
                 lane.top = call if mark.is_entry else call.parent
 
@@ -204,39 +238,11 @@ class Replay:
             for kind, dtype, is_on in self._autocast:
                 if is_on or torch.is_autocast_enabled(kind):
                     stack.enter_context(torch.autocast(kind, dtype, is_on, cache_enabled=False))
-            stack.enter_context(self._follower.replaying())
+            stack.enter_context(self._follower.replaying(self._is_updating))
             stack.callback(setattr, lane, "top", lane.top)
             if step:
                 stack.callback(setattr, step, "repeats", dict(step.repeats))
             yield
-
-
-class _Interpreter(fx.Interpreter):
-    def __init__(self, module: fx.GraphModule, at_mark: Callable[[Any], None]) -> None:
-        super().__init__(module)
-        self.extra_traceback = False
-        self._at_mark = at_mark
-
-    def run_node(self, node: fx.Node) -> Any:
-        if not node.op.startswith("call_"):
-            return super().run_node(node)
-        args, kwargs = self.fetch_args_kwargs_from_env(node)
-        if node.target is markers.marker:
-            return None if isinstance(node.meta[markers.KEY], str) else self._at_mark(args)
-        if is_checkpoint(node.target):
-            return _Interpreter(body_of(node), self._at_mark).run(*args[1:])
-        lines = [(file, int(line)) for file, line in _FRAME.findall(node.meta.get("stack_trace") or "")]
-        line = next((line for line in reversed(lines) if not source.is_library(line[0])), (None, None))
-        return _at_line(*line)(getattr(self, node.op), (node.target, args, kwargs), {})
-
-
-@functools.lru_cache(4096)
-def _at_line(file: str | None, line: int | None) -> Callable[..., Any]:
-    """Makes a call from a frame that stands at this line, which is how the checks learn an op's line."""
-    call = lambda function, args, kwargs: function(*args, **kwargs)  # noqa: E731
-    if file and line:
-        call.__code__ = call.__code__.replace(co_filename=file, co_firstlineno=line)
-    return call
 
 
 def _may_be_written(placeholder: fx.Node) -> bool:
