@@ -159,7 +159,9 @@ class Steps:
         """`at_model_call` for the commonest of the quiet steps: `step` had one training call and one backward pass,
         and the same call has come again. Its object serves for the next step too. Returns whether it could."""
         with self._lock:
-            if step is not self.current or step.written or step.calls or self._by_hand or self.quiet_steps <= 0:
+            if step is not self.current or self._by_hand or self.quiet_steps <= 0:
+                return False
+            if step.written or step.calls or step.arrival:
                 return False
             now_ns = max(time.time_ns(), step.start_ns)
             self._write(step, now_ns, self._meter.take(), 0)
