@@ -84,7 +84,7 @@ def underflow_overflow(model: nn.Module, step: Step) -> Iterator[Step]:
 
 @contextlib.contextmanager
 def torchlens(model: nn.Module, step: Step) -> Iterator[Step]:
-    """`record`, its cheapest capture, of the modules' outputs and gradients."""
+    """`record`, its cheapest capture, of the outputs and gradients."""
     import torchlens as tl
     from torchlens.backends.torch.wrappers import unwrap_torch, wrap_torch
     from torchlens.fastlog import CaptureSpec
@@ -93,7 +93,7 @@ def torchlens(model: nn.Module, step: Step) -> Iterator[Step]:
 
     def both_passes(model: nn.Module, x: torch.Tensor, loss: Callable[..., torch.Tensor]) -> None:
         output, recording = tl.record(
-            model, x, default_module=kept, save_grads=True, backward_ready=True, return_output=True
+            model, x, default_op=kept, save_grads=True, backward_ready=True, return_output=True
         )
         recording.log_backward(loss(output))
         assert recording.records and recording.grad_records

@@ -19,7 +19,6 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
-from statistics import median
 from typing import Any
 
 import other_tools
@@ -41,8 +40,8 @@ OURS: dict[str, dict[str, Any]] = {
     "checked mode": dict(checked=True),
 }
 LABELS = ["plain", *OURS, *other_tools.CLOSE, *other_tools.SLOW]
-SHORT_BLOCK_S = 0.03
-"""A block is this long, after one step that is not timed; or, where one step is longer, it is `--steps` steps."""
+SHORT_BLOCK_S = 0.05
+"""A block is this long, after two steps that are not timed; or, where one step is longer, it is `--steps` steps."""
 SLOW_PAIRS = 5
 SHARES = dict(close=0.75, slow=0.17, sender=0.08)
 """Of a workload's seconds."""
@@ -101,7 +100,7 @@ def run_block(mode: Mode, warms_up: bool) -> tuple[float, int]:
     """Seconds a step, and how many of the steps a budget recorded."""
     elapsed_s, recorded = 0.0, 0
     with mode.context() as step:
-        if warms_up:
+        for _ in range(2 * warms_up):
             step()
         for number in range(mode.steps):
             began = time.perf_counter()
@@ -146,7 +145,7 @@ def measure_sender(mode: Mode, seconds: float) -> range:
 
 def set_blocks(modes: list[Mode], long_steps: int) -> tuple[float, bool]:
     """Warms each mode up. Returns the seconds of the first one's step, and whether its blocks are of short steps."""
-    times = [median(run_block(mode, False)[0] for _ in range(3)) for mode in modes]
+    times = [min(run_block(mode, False)[0] for _ in range(3)) for mode in modes]
     is_short = times[0] < SHORT_BLOCK_S
     for mode, step_s in zip(modes, times, strict=True):
         mode.steps = max(round(SHORT_BLOCK_S / step_s), 1) if is_short else long_steps

@@ -61,7 +61,7 @@ def test_what_costs_little_is_recorded_in_nearly_every_step():
 
 def test_a_budget_that_cannot_be_kept_says_so_and_still_records():
     recorded, cost, notes = simulate(0.01, clocked=0.1, fixed=0.05)
-    assert notes == ["over budget"] and cost == pytest.approx(0.0525, abs=0.0002) and recorded[-1] > 19_900
+    assert notes == ["over budget"] and cost == pytest.approx(0.051, abs=0.0002) and recorded[-1] > 19_800
 
 
 def test_a_slower_rank_records_only_steps_that_the_others_do():

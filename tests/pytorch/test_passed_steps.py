@@ -72,6 +72,12 @@ def twins_and_two_passes():
         loss.backward()
 
 
+def reentrant_checkpoint():
+    model = Net()
+    for _ in range(20):
+        checkpoint(model.head, model.fc(batch()), use_reentrant=True).sum().backward()
+
+
 def root_never_called():
     model = Net()
     optimizer = sgd(model)
@@ -108,7 +114,7 @@ def by_hand():
 
 
 LOOPS = [usual, accumulation, validation, inference, gan, twins_and_two_passes, root_never_called]
-LOOPS += [backward_inside_a_call, scaled, by_hand]
+LOOPS += [reentrant_checkpoint, backward_inside_a_call, scaled, by_hand]
 
 
 def run_loop(loop, finished, **options):

@@ -18,7 +18,7 @@ _LOOK_AHEAD = 100
 _MEMORY = 9
 _MIN_PAIRS, _ENOUGH_PAIRS = 3, 8
 _SENDER_WINDOW_NS = 2e9
-_LEAST_PART = 0.25
+_LEAST_PART = 0.1
 """Of the budget, what recording gets even if the rest has taken all."""
 
 
@@ -138,5 +138,5 @@ class Budget:
             self._notes.once(
                 "over budget",
                 f"budget={share:g} cannot be kept: the steps that are not recorded already cost {fixed:.1%}. "
-                "Recording goes on, within a quarter of the budget.",
+                "Recording goes on, within a tenth of the budget.",
             )

@@ -52,7 +52,8 @@ class Batcher:
         try:
             for name, table in TABLES.items():
                 if table.packed:
-                    self._put_packed(name)
+                    if self._rows.packed[name]:
+                        self._put_packed(name)
                 elif rows := self._rows.take(name):
                     self._put_json(name, rows)
             self._put_chunks()

@@ -26,6 +26,8 @@ from tracer.transport.outbox import Outbox
 from tracer.transport.spool import Spool
 
 _DRAIN_EVERY_S = 0.25
+_DRAIN_AT_REST_EVERY_S = 0.5
+"""In steps that are passed over, where waking up is most of this thread's work."""
 _SAMPLE_EVERY_S = 1.0
 _LAST_CHANCE_S = 1.0
 """Even for a collector that seems away: it may be we who were suspended."""
@@ -165,7 +167,7 @@ class Sender:
     def _run(self) -> None:
         try:
             while not self._stopping:
-                self._turn(_DRAIN_EVERY_S)
+                self._turn(_DRAIN_AT_REST_EVERY_S)
                 self._recorder.tick(time.thread_time_ns())
         except Exception as error:
             self._recorder.fault("tracing", error)
@@ -189,7 +191,7 @@ class Sender:
             self._sample_at = now + _SAMPLE_EVERY_S
             self._sample()
         if now >= self._drain_at:
-            self._drain_at = now + _DRAIN_EVERY_S
+            self._drain_at = now + (_DRAIN_AT_REST_EVERY_S if self._recorder.is_resting else _DRAIN_EVERY_S)
             self._destination.check(self._link, self._ending)
             if not self._is_away() or now - self._drained_at > _DRAIN_WHILE_AWAY_EVERY_S or self._has_piled_up():
                 self._drained_at = now

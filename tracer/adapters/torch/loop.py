@@ -70,13 +70,16 @@ class Loop:
         def traced_backward(roots: Any, *args: Any, **kwargs: Any) -> Any:
             if is_compiling():
                 return run_backward(roots, *args, **kwargs)
-            nested, final = internals.running_graph_node() is not None, kwargs.get("accumulate_grad", False)
-            is_usual = self.sentry.is_on_duty and final and not nested and self._scale is None
+            final = kwargs.get("accumulate_grad", False)
+            is_usual = self.sentry.is_on_duty and final and not self.passes and self._scale is None
             if is_usual and self.sentry.before_backward(roots):
+                self.passes += 1
                 try:
                     return run_backward(roots, *args, **kwargs)
                 finally:
+                    self.passes -= 1
                     self.sentry.after_backward()
+            nested = internals.running_graph_node() is not None
             if not self._recorder.works(PROBE):
                 return run_backward(roots, *args, **kwargs)
             self._guarded(self._before_backward, roots, args, nested, final)

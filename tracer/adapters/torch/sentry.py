@@ -105,7 +105,8 @@ class Sentry:
         recorder, meter = self._recorder, self._recorder.meter
         began_ns = perf_counter_ns() - meter.ns
         try:
-            if self.is_on_duty and recorder.tracing and internals.running_graph_node() is None:
+            is_recomputed = self._modules.loop.passes and internals.running_graph_node() is not None
+            if self.is_on_duty and recorder.tracing and not is_recomputed:
                 step, self._usual_step = self._usual_step, None
                 is_alike = module is self._leader() and module.training and torch.is_grad_enabled()
                 if step and is_alike and recorder.steps.pass_on(step):
