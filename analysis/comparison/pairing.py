@@ -8,7 +8,7 @@ from analysis.info import read_info
 from analysis.selection import check_rank
 from analysis.source import Source
 
-_COLUMNS = ["step", "rank", "train_step", "loss", "loss_scale"]
+_COLUMNS = ["step", "rank", "train_step", "loss", "loss_scale", "level"]
 
 
 @dataclass(frozen=True)

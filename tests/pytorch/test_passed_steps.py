@@ -72,6 +72,12 @@ def twins_and_two_passes():
         loss.backward()
 
 
+def reentrant_checkpoint():
+    model = Net()
+    for _ in range(20):
+        checkpoint(model.head, model.fc(batch()), use_reentrant=True).sum().backward()
+
+
 def root_never_called():
     model = Net()
     optimizer = sgd(model)
@@ -108,7 +114,7 @@ def by_hand():
 
 
 LOOPS = [usual, accumulation, validation, inference, gan, twins_and_two_passes, root_never_called]
-LOOPS += [backward_inside_a_call, scaled, by_hand]
+LOOPS += [reentrant_checkpoint, backward_inside_a_call, scaled, by_hand]
 
 
 def run_loop(loop, finished, **options):
@@ -154,6 +160,16 @@ def test_no_hook_is_on_inside_a_step_that_is_passed_over(finished, nodes, is_tra
     assert seen == [n % 10 == 0 for n in range(21)]
     assert steps_of(finished(), "Sequential.0") == [0, 10, 20]
     assert not (_global_forward_pre_hooks or _global_forward_hooks)
+
+
+def test_ops_come_back_after_checked_mode_ends_in_a_step_that_is_passed_over(finished):
+    tracer.configure(every=2, nodes="op")
+    tracer.set_trace_level(1000)
+    tracer.set_checked_mode(True)
+    model = train(Net(), 2)
+    tracer.set_checked_mode(False)
+    train(model)
+    assert steps_of(finished(), "Net.act/tanh") == [0, 2]
 
 
 def test_inference_goes_on_after_an_error_whose_traceback_is_kept(finished):
@@ -228,7 +244,7 @@ def test_diff_compares_the_training_steps_that_both_budgets_chose(finished, monk
         model = Net()
         optimizer = sgd(model)
         for _ in range(6):
-            train(model.train(), 10, optimizer)
+            train(model.train(), 10, optimizer, inputs=lambda: batch(int(torch.randint(1, 99, ()))))
             for _ in range(validates):
                 model.eval()(torch.ones(1, 4))
         return finished()

@@ -73,11 +73,17 @@ class TorchAdapter(Adapter):
                 for handle in self._installed.pop(probe, ()):
                     handle.remove()
         self.modules.sentry.follow()
-        self._ops.apply()
+        self._follow_rest()
         self._graph_records.apply()
         if not (recorder.observing or (recorder.tracing and recorder.settings.level)):
             self._parameters.forget_all()
             self._gradients.remove_leaf_hooks()
+
+    def _follow_rest(self) -> None:
+        self._was_resting = self._recorder.is_resting
+        self._ops.apply()
+        if self._was_resting and _is_long_rest(self._recorder):
+            self._parameters.forget_all()
 
     def renamed(self, model: Any) -> None:
         if isinstance(model, torch.nn.Module):
@@ -146,10 +152,7 @@ class TorchAdapter(Adapter):
         recorder = self._recorder
         self.modules.sentry.follow()
         if recorder.is_resting != self._was_resting:
-            self._was_resting = recorder.is_resting
-            self._ops.apply()
-            if recorder.is_resting and _is_long_rest(recorder):
-                self._parameters.forget_all()
+            self._follow_rest()
         direct.use_threads(torch.get_num_threads())
         direct.forget_latest(False)
         self._gradients.remove_leaf_hooks()
