@@ -12,6 +12,7 @@ from tracer.core import settings as options
 from tracer.core.nodes import checked_name
 
 if TYPE_CHECKING:
+    from tracer.adapters.jax.jitted import Jitted
     from tracer.core.observers import NodeView, Observer
     from tracer.session import Session
     from tracer.tools.gradcheck.report import Report
@@ -173,6 +174,21 @@ def node(function: Any = None, /, *, name: str | None = None) -> Any:
     return traced
 
 
+@overload
+def jax_jit(fn: Callable[..., Any], /, **options: Any) -> "Jitted": ...
+@overload
+def jax_jit(**options: Any) -> Callable[[Callable[..., Any]], "Jitted"]: ...
+def jax_jit(fn: Any = _UNCHANGED, /, **options: Any) -> Any:
+    """`jax.jit`, with the same options, whose calls are traced. While nothing is traced, it calls `jax.jit`'s code."""
+    if fn is _UNCHANGED:
+        return functools.partial(jax_jit, **options)
+    if not callable(fn):
+        raise TypeError(f"jax_jit() takes a function, not {fn!r:.100}: give options by name, as static_argnums=...")
+    from tracer.adapters.jax.jitted import Jitted
+
+    return Jitted(fn, options, _jax_adapter)
+
+
 def register_op_hook(callback: Callable[["NodeView", str, Any], object]) -> "OpHook":
     """Calls `callback(node, phase, value)` for each node's values and gradients. The handle has `remove()`."""
     from tracer.tools.op_hook import OpHook
@@ -264,6 +280,11 @@ def _settings(changes: dict[str, Any]) -> options.Settings:
 
 def _session() -> "Session | None":
     return getattr(sys.modules.get("tracer.session"), "current", None)
+
+
+def _jax_adapter() -> Any:
+    recorder = session.recorder if (session := _session()) else None
+    return recorder.adapters.get("jax") if recorder and (recorder.tracing or recorder.recording) else None
 
 
 def _is_compiling() -> bool:

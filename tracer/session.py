@@ -1,6 +1,5 @@
 """Joins the parts of an armed run: settings, recorder, adapters and sender."""
 
-import multiprocessing
 import os
 import sys
 import threading
@@ -10,10 +9,11 @@ from typing import Any
 
 import wrapt
 
+from tracer import workers
 from tracer.adapters.numpy import NumpyAdapter
 from tracer.checks import Checks
 from tracer.checks.alarms import Debug
-from tracer.core import launch, notebook, statistics
+from tracer.core import notebook, statistics
 from tracer.core.orders import Orders
 from tracer.core.recorder import Recorder
 from tracer.core.settings import Settings
@@ -22,8 +22,7 @@ from tracer.exits import Exits
 from tracer.transport.sender import Sender
 
 _DESTINATION = ("dir", "collector", "run")
-_FRAMEWORKS = dict(torch="PyTorch", pytensor="PyTensor")
-_WORKERS_KEY = "nodetrace workers"
+_FRAMEWORKS = dict(torch="PyTorch", pytensor="PyTensor", jax="JAX")
 _lock = threading.RLock()
 _watched: dict[int, tuple[weakref.ref[Any], str]] = {}
 _abandoned: list["Session"] = []
@@ -38,7 +37,7 @@ class Session:
 
     def __init__(self, settings: Settings, arm: bool, debug: Debug) -> None:
         self.sender: Sender | None = None
-        self.heir: _Heir | None = None
+        self.heir: workers.Heir | None = None
         self._debug = debug
         self._exits = self._watch_exits() if arm else None
         self.settings = settings
@@ -75,7 +74,12 @@ class Session:
     def _has_nothing_to_store(self) -> bool:
         return self.recorder.steps.current is None or not self.recorder.is_armed
 
+    def _catch_up(self) -> None:
+        for adapter in self.recorder.adapters.values():
+            adapter.catch_up()
+
     def flush(self, timeout_s: float | None) -> bool:
+        self._catch_up()
         if self.sender:
             self.sender.drain()  # first, so that the step's row counts what is dropped
         self.recorder.steps.settle(final=False)
@@ -91,7 +95,7 @@ class Session:
         return sender.close(state, reason, timeout_s) if sender else self._has_nothing_to_store()
 
     def detach(self) -> None:
-        _process_config().pop(_WORKERS_KEY, None)
+        workers.disinherit()
         if self._exits:
             self._exits.remove()
         for event, callback in self._cell_events.items() if self._shell else ():
@@ -117,6 +121,10 @@ class Session:
                 from tracer.adapters.torch import TorchAdapter
 
                 recorder.add(framework, TorchAdapter(recorder, self.checks, watched_name))
+            elif framework == "jax":
+                from tracer.adapters.jax.adapter import JaxAdapter
+
+                recorder.add(framework, JaxAdapter(recorder, self.checks))
             else:
                 from tracer.adapters.pytensor import PyTensorAdapter
 
@@ -127,7 +135,12 @@ class Session:
     def _expect_workers(self) -> None:
         """PyMC runs each chain's functions in a process of its own. Such a process joins this run as a rank."""
         if self._exits and not self.heir:
-            _process_config()[_WORKERS_KEY] = self.heir = _Heir(self)
+            self.heir = workers.Heir(self._legacy, apply)
+
+    def _legacy(self) -> workers.Legacy:
+        if self.recorder.tracing or self.recorder.recording:
+            self.recorder.steps.at_node()  # the run must be open to be joined
+        return self.recorder.settings, self.sender.place_for_worker() if self.sender else None, self._debug
 
     def _renew(self, settings: Settings) -> Recorder:
         with _lock:
@@ -168,6 +181,7 @@ class Session:
 
     def _after_cell(self, result: object) -> None:
         self.checks.blame(getattr(result, "error_in_exec", None))
+        self._catch_up()
         self.recorder.steps.settle(final=False)
 
 
@@ -207,35 +221,6 @@ def watched_name(model: Any) -> str | None:
     return _watched.get(id(model), (None, None))[1]
 
 
-class _Heir:
-    """multiprocessing pickles its configuration for each child that it spawns. Unpickling this arms the child."""
-
-    def __init__(self, session: Session) -> None:
-        self._session = session
-        self.legacy: tuple[Any, ...] = ()
-
-    def prepare(self) -> None:
-        """Once for each child."""
-        session = self._session
-        if session.recorder.tracing or session.recorder.recording:
-            session.recorder.steps.at_node()  # the run must be open to be joined
-        self.legacy = session.recorder.settings, session.sender and session.sender.place_for_worker(), session._debug
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        self.prepare()
-        return _inherit, self.legacy
-
-
-def _inherit(settings: Settings, place: launch.Launch | None, debug: Debug) -> None:
-    launch.inherited[:] = [place] if place else []
-    apply(settings, True, debug)
-
-
-def _process_config() -> dict[str, Any]:
-    process: Any = multiprocessing.current_process()
-    return process._config  # type: ignore[no-any-return]
-
-
 def _on_import(framework: Any) -> None:
     if current and framework.__name__ not in current.recorder.adapters:
         current.add_adapter(current.recorder, framework.__name__)
@@ -261,7 +246,7 @@ def _after_fork() -> None:
         session.recorder.apply(session.recorder.settings)
         session.detach()
         if session.heir:
-            _inherit(*session.heir.legacy)
+            session.heir.arrive()
 
 
 for _framework in _FRAMEWORKS:

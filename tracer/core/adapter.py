@@ -51,6 +51,9 @@ class Adapter(StepListener, abc.ABC):
     def apply(self) -> None:
         """Installs the hooks that the recorder's settings need, and removes the others."""
 
+    def catch_up(self) -> None:
+        """Waits for what a device is still computing, and records it."""
+
     def renamed(self, model: Any) -> None:
         """`watch` has given a model a name."""
 

@@ -59,6 +59,8 @@ class Step:
         """When the step before ended its training, if it trained."""
         self.wait_ns: int | None = None
         self.written = False
+        self.take_row: Callable[[dict[str, Any]], None] | None = None
+        """Takes the row for `steps`, to add it later, where the loss is still on a device."""
 
     @property
     def trained(self) -> bool:
@@ -293,6 +295,9 @@ class Steps:
             "overhead_ns": min(overhead_ns, end_ns - step.start_ns),
             "sender_ns": sender_ns,
         }
-        self._rows.add("steps", row)
+        if step.take_row:
+            step.take_row(row)
+        else:
+            self._rows.add("steps", row)
         self.train_steps += trained
         self._reported_drops = dropped

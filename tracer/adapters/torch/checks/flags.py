@@ -136,7 +136,9 @@ class Flags:
         def take(worsts: list[int]) -> None:
             worst, is_no_mask = worsts
             if worst and memory.tag.status is Status.FOREIGN:
-                self.write(memory, worst, origins.fault(_alarm(place, worst, forms)) if is_no_mask else ON_PURPOSE, True)
+                self.write(
+                    memory, worst, origins.fault(_alarm(place, worst, forms)) if is_no_mask else ON_PURPOSE, True
+                )
 
         with internals.unseen():
             local = tensors.on_device(tensor)

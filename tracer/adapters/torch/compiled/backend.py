@@ -96,7 +96,9 @@ def _prepare(region: Region, args: Any) -> Execution | None:
         message = f"modules that are called inside {name} in a compiled region are not traced as nodes."
         recorder.notes.once(f"compiled {name}", message)
     if recorder.settings.nodes == "op":
-        recorder.notes.once("compiled ops", "ops inside a compiled region are fused, and are no nodes; its modules are.")
+        recorder.notes.once(
+            "compiled ops", "ops inside a compiled region are fused, and are no nodes; its modules are."
+        )
     execution = Execution(parts, region, args, RegionCalls(recorder, parts.hooks, region, args, frame))
     lane.own_ns += perf_counter_ns() - began_ns
     return execution

@@ -135,7 +135,10 @@ class Replay:
             place = Place(f"{node}/compiled", module, "compiled region", *self._line, phase, 0)
             why = f"it could not be run again op by op, as {self._obstacle}" if self._obstacle else _NOT_AGAIN
             details = [("origin", why), ("modules", ", ".join(self._calls.names()[:8]))]
-            tags = dict.fromkeys(bad, origins.fault(Alarm(str(KINDS[worst]), place, f"{WORDS[worst]} born in", details))) | tags
+            tags = (
+                dict.fromkeys(bad, origins.fault(Alarm(str(KINDS[worst]), place, f"{WORDS[worst]} born in", details)))
+                | tags
+            )
         return tags
 
     def _again(self, compute: Callable[[], list[Any]], judge: Callable[[list[Any]], None] | None) -> None:
@@ -160,7 +163,9 @@ class Replay:
         args = self._inputs(detached=True)
         leaves = {number: arg for number, arg in enumerate(args) if number in inputs and arg.requires_grad}
         with internals.unseen(), torch.enable_grad():  # an in-place op is not allowed on a leaf
-            args = [arg.clone() if number in leaves and number in self._before else arg for number, arg in enumerate(args)]
+            args = [
+                arg.clone() if number in leaves and number in self._before else arg for number, arg in enumerate(args)
+            ]
         results = _Interpreter(self._region.marked, self._at_marks(checks_calls=False)).run(*args)
         pairs = _with_tangents(results, tangents)
         with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):

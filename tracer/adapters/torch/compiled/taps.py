@@ -112,7 +112,9 @@ def tap(tensor: Tensor, slot: int, is_overwritten: bool) -> None:
     # An in-place op on a view takes the view's node out of the graph. The gradient then reaches only the base.
     layout = base.shape, base.stride()
     window = tensor.shape, tensor.stride(), tensor.storage_offset() - base.storage_offset()
-    base.register_hook(lambda g: trace.measure(slot, BACKWARD, g.new_empty_strided(*layout).copy_(g).as_strided(*window)))
+    base.register_hook(
+        lambda g: trace.measure(slot, BACKWARD, g.new_empty_strided(*layout).copy_(g).as_strided(*window))
+    )
 
 
 def end(anchor: Tensor) -> Tensor:
