@@ -12,9 +12,9 @@ demo:
 test *args:
     ./dev test "$@"
 
-# The tests of the PyTensor adapter, on Python 3.12 with the newest PyTensor and PyMC
-test-pymc *args:
-    ./dev test-pymc "$@"
+# The tests of the PyTensor and JAX adapters, on Python 3.12 with the newest PyTensor, PyMC, JAX, Flax and Optax
+test-newest *args:
+    ./dev test-newest "$@"
 
 # ruff, mypy and import-linter
 lint:
@@ -93,6 +93,10 @@ bench-tensor *args:
 # Training speed while the collector is away, and what kill -9 of the job loses
 bench-outage *args:
     ./dev run python benchmarks/outage.py "$@"
+
+# A Flax transformer's step under jax_jit against jax.jit, and the time to compile
+bench-jax *args:
+    ./dev run python benchmarks/jax_step.py "$@"
 
 # PyTensor: recording, level 1000 beside its debugging modes, and an audit of 1,000 runs
 bench-pytensor *args:

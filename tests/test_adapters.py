@@ -58,11 +58,34 @@ class PyTensorProgram:
         self.run = pytensor.function([x], double(double(x)), name="Net")
 
 
+class JaxProgram:
+    root, inner = "Net", "Net.double"
+
+    def __init__(self, pause_s=0.0):
+        import jax
+
+        def pause():
+            time.sleep(pause_s)
+
+        @jax.named_scope("double")
+        def double(x):
+            if pause_s > 0:
+                jax.debug.callback(pause, ordered=True)
+            else:
+                pause()  # while JAX traces, where nearly all of its errors arise
+            return 2 * x
+
+        def Net(x):
+            return double(double(x))
+
+        self.run = tracer.jax_jit(Net)
+
+
 def notes(run):
     return run.notes().query("not topic.str.startswith('linker')")
 
 
-@pytest.fixture(params=[NumpyProgram, TorchProgram, PyTensorProgram])
+@pytest.fixture(params=[NumpyProgram, TorchProgram, PyTensorProgram, JaxProgram])
 def build(request):
     return request.param
 
@@ -125,10 +148,11 @@ def test_timing_at_level_0(build, finished):
     before_ns = time.time_ns()
     program.run(X)
     run = finished()
-    first, second, root = run.timings().itertuples()
-    assert min(first.self_ns, second.self_ns) >= 20e6
-    assert root.total_ns == root.self_ns + first.total_ns + second.total_ns
-    assert before_ns < root.start_ns < first.start_ns < second.start_ns < time.time_ns()
+    *inner, root = run.timings().itertuples()
+    assert len(inner) == (0 if build is JaxProgram else 2)  # XLA fuses, so only the whole call has a time
+    assert root.total_ns >= 40e6 and all(row.self_ns >= 20e6 for row in inner)
+    assert root.total_ns == root.self_ns + sum(row.total_ns for row in inner)
+    assert (np.diff([before_ns, root.start_ns, *(row.start_ns for row in inner), time.time_ns()]) > 0).all()
     assert run.values().empty and run.shapes().empty
 
 
@@ -189,7 +213,7 @@ def test_our_own_fault_switches_one_probe_off(build, finished, monkeypatch, caps
     run = finished()
     assert capsys.readouterr().err.count("values switched off") == 1
     assert "ZeroDivisionError" in notes(run).message.item()
-    assert len(run.timings()) == 9
+    assert len(run.timings()) == (3 if build is JaxProgram else 9)
 
 
 def test_our_own_fault_raises_when_strict(build, finished, monkeypatch):

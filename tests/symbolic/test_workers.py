@@ -51,7 +51,7 @@ def test_workers_are_ranks(tmp_path, method):
     assert json.loads(collector("audit", "--json").stdout)[0]["verdict"] == "clear"
 
 
-@pytest.mark.skipif(not importlib.util.find_spec("pymc"), reason="PyMC needs Python 3.12: ./dev test-pymc")
+@pytest.mark.skipif(not importlib.util.find_spec("pymc"), reason="PyMC needs Python 3.12: ./dev test-newest")
 @pytest.mark.parametrize("method", ["fork", "spawn"])
 def test_pymc_samples_as_it_does_untraced(tmp_path, method):
     python(write_script(tmp_path, SAMPLING), method)
