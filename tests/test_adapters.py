@@ -48,7 +48,7 @@ class TorchProgram:
 
 
 class CompiledTorchProgram(TorchProgram):
-    fused_into = "Net/compiled"
+    fused_into = ("Net/compiled",)
 
     def __init__(self, pause_s=0.0):
         import torch
@@ -71,15 +71,39 @@ class PyTensorProgram:
         self.run = pytensor.function([x], double(double(x)), name="Net")
 
 
+class JaxProgram:
+    root, inner = "Net", "Net.double"
+    fused_into = ()
+
+    def __init__(self, pause_s=0.0):
+        import jax
+
+        def pause():
+            time.sleep(pause_s)
+
+        @jax.named_scope("double")
+        def double(x):
+            if pause_s > 0:
+                jax.debug.callback(pause, ordered=True)
+            else:
+                pause()  # while JAX traces, where nearly all of its errors arise
+            return 2 * x
+
+        def Net(x):
+            return double(double(x))
+
+        self.run = tracer.jax_jit(Net)
+
+
 def notes(run):
     return run.notes().query("not topic.str.contains('^linker|timing$')")
 
 
 def timed_parts(program):
-    return [program.fused_into] if hasattr(program, "fused_into") else [program.inner, f"{program.inner}#2"]
+    return getattr(program, "fused_into", [program.inner, f"{program.inner}#2"])
 
 
-@pytest.fixture(params=[NumpyProgram, TorchProgram, CompiledTorchProgram, PyTensorProgram])
+@pytest.fixture(params=[NumpyProgram, TorchProgram, CompiledTorchProgram, PyTensorProgram, JaxProgram])
 def build(request):
     return request.param
 
@@ -143,10 +167,10 @@ def test_timing_at_level_0(build, finished):
     program.run(X)
     run = finished()
     *parts, root = run.timings().itertuples()
-    assert [part.node for part in parts] == timed_parts(program)
-    assert min(part.self_ns for part in parts) >= 40e6 / len(parts)
+    assert [part.node for part in parts] == list(timed_parts(program))
+    assert root.total_ns >= 40e6 and all(part.self_ns >= 40e6 / len(parts) for part in parts)
     assert root.total_ns == root.self_ns + sum(part.total_ns for part in parts)
-    assert before_ns < root.start_ns < parts[0].start_ns <= parts[-1].start_ns < time.time_ns()
+    assert (np.diff([before_ns, root.start_ns, *(part.start_ns for part in parts), time.time_ns()]) > 0).all()
     assert run.values().empty and run.shapes().empty
 
 

@@ -13,10 +13,12 @@ def use_threads(count: int, /) -> None: ...
 def record_tensor(
     rows: bytearray, step: object, node: object, position: int, phase: int, index: int, tensor: object, scale: object, /
 ) -> bool:
-    """Does all that `Recorder.value` would, if the step is usual and the tensor is plain and has the node's last form."""
+    """Does what `Recorder.value` would, if the step is usual, and the tensor is plain and has the node's last form."""
 
 def classify_tensor(tensor: object, /) -> int:
     """As `classify`; -1 if the tensor is not plain."""
 
 def forget_latest(keep_the_next: bool, /) -> None:
     """Until the next call, a tensor that is the same memory as the one before it may have that one's statistics."""
+
+def xla_handlers() -> tuple[object, object]: ...

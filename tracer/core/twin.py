@@ -1,4 +1,4 @@
-"""The statistics of a tensor, defined in NumPy. kernel.c computes the same, faster."""
+"""The statistics of a tensor, defined in NumPy. kernel/ computes the same, faster."""
 
 import math
 from typing import Any
