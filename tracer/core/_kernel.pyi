@@ -18,7 +18,4 @@ def record_tensor(
 def classify_tensor(tensor: object, /) -> int:
     """As `classify`; -1 if the tensor is not plain."""
 
-def forget_latest(keep_the_next: bool, /) -> None:
-    """Until the next call, a tensor that is the same memory as the one before it may have that one's statistics."""
-
 def xla_handlers() -> tuple[object, object]: ...

@@ -93,7 +93,7 @@ class JaxAdapter(Adapter):
         if lane.is_aside:  # inside another jax_jit function, of which this is a part, or in an observer's code
             return jitted.plain(*args, **kwargs)
         name = self._name(jitted)
-        if internals.is_transforming() or jax.config.jax_disable_jit:
+        if internals.is_transforming() or internals.is_jit_disabled():
             message = f"{name} is not traced under another transform, or while jit is disabled. "
             recorder.notes.once(f"untraced {name}", message + "Put tracer.jax_jit outermost, around grad and vmap.")
             return jitted.plain(*args, **kwargs)
@@ -212,8 +212,8 @@ class JaxAdapter(Adapter):
         if not report:
             call.position = next(step.positions)
         if step.is_followed and not call.node.announced:
-            facts = dict(parent=call.parent and call.parent.node.name, inputs=[], file=call.line[0], line=call.line[1])
-            recorder.announce(call.node, step, call.position, facts)
+            parent, (file, line) = call.parent and call.parent.node.name, call.line
+            recorder.announce(call.node, step, call.position, dict(parent=parent, inputs=[], file=file, line=line))
         if time_ns[1]:
             recorder.time(step, call.node, call.position, FORWARD, *time_ns, time_ns[1])
             if call.parent:

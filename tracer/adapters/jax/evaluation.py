@@ -60,7 +60,8 @@ class _Evaluation:
             else:
                 outputs = task.run(given)
             values.update(zip(task.outputs, outputs, strict=True))
-        for at in (*block.tasks, block):
+        places: list[Task | Block] = [*block.tasks, block]
+        for at in places:
             found.update((probe, self._take(probe, read(probe.value))) for probe in layout.after.get(at, ()))
         return list(map(read, block.outputs)), found
 

@@ -9,14 +9,14 @@ import jax
 from tracer.core import source
 
 try:
-    from jax._src import api, source_info_util
+    from jax._src import api, config, source_info_util
     from jax._src.core import trace_state_clean
-    from jax._src.sharding_impls import UnspecifiedValue
+    from jax._src.named_sharding import UnspecifiedValue
 
     VJP = (api, "vjp"), (jax, "vjp")
     """`grad`, `value_and_grad` and `jacrev` all go through the first."""
     NamedScope: Any = source_info_util.ExtendNameStackContextManager
-    _Transform = source_info_util.Transform
+    _Transform: Any = source_info_util.Transform
 except (ImportError, AttributeError) as error:
     raise ImportError(f"nodetrace knows jax 0.10 to 0.12, and this is {jax.__version__}: {error}") from error
 
@@ -25,6 +25,10 @@ NO_LINE: Line = None, None
 CALLS = dict.fromkeys(("custom_jvp_call", "custom_vjp_call", "closed_call", "core_call", "call"), "call_jaxpr")
 CALLS |= dict.fromkeys(("jit", "remat2", "checkpoint"), "jaxpr")
 """The primitives that only call a jaxpr, and the parameter that holds it."""
+
+
+def is_jit_disabled() -> bool:
+    return bool(config.disable_jit.value)
 
 
 def is_transforming() -> bool:

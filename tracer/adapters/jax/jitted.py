@@ -11,7 +11,7 @@ import jax
 
 class Jitted:
     def __init__(self, fn: Callable[..., Any], options: dict[str, Any], find_adapter: Callable[[], Any]) -> None:
-        self.plain = jax.jit(fn, **options)
+        self.plain: Any = jax.jit(fn, **options)
         functools.update_wrapper(self, fn, updated=())
         self.fn, self.options, self._find_adapter = fn, options, find_adapter
         self.describe: Callable[..., Any] | None = None
@@ -31,9 +31,9 @@ class Jitted:
 
     def __reduce__(self) -> Any:
         name = getattr(self, "__qualname__", "")
-        found = functools.reduce(
-            lambda at, part: getattr(at, part, None), name.split("."), sys.modules.get(self.__module__)
-        )
+        found: Any = sys.modules.get(self.__module__)
+        for part in name.split("."):
+            found = getattr(found, part, None)
         return name if found is self else (Jitted, (self.fn, self.options, self._find_adapter))
 
     def __repr__(self) -> str:

@@ -112,11 +112,11 @@ def _marked(value: Any, label: Label, indices: Iterator[int]) -> Any:
         parts, structure = jax.tree.flatten(value, is_leaf=lambda part: part is not value)
         marked = [part if part is value else _marked(part, label, indices) for part in parts]
         if any(new is not old for new, old in zip(marked, parts, strict=True)):
-            return structure.unflatten(marked)
+            return jax.tree.unflatten(structure, marked)
     return value
 
 
-def _subclasses(cls: type) -> Iterator[type]:
+def _subclasses(cls: type[Any]) -> Iterator[type[Any]]:
     for subclass in cls.__subclasses__():
         yield subclass
         yield from _subclasses(subclass)

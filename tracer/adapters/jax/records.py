@@ -72,8 +72,9 @@ class _Listing:
             signature = f"{task.op}[{', '.join(f'{k}={v}' for k, v in shown.items())}]".removesuffix("[]")[:1000]
             phase, (file, line) = "backward" if context.is_backward else "forward", context.line
             types = list(map(_type_text, task.outputs))
-            at = self._add(node, parent, task.op, types, inputs, signature=signature, phase=phase, file=file, line=line)
-            places.update((value, f"{at}.{index}" if index else at) for index, value in enumerate(task.outputs))
+            facts = dict(signature=signature, phase=phase, file=file, line=line)
+            row = self._add(node, parent, task.op, types, inputs, **facts)
+            places.update((value, f"{row}.{index}" if index else row) for index, value in enumerate(task.outputs))
         for value in block.outputs:
             self.rows[int(place(value).partition(".")[0])]["is_output"] = True
 

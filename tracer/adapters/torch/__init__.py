@@ -28,6 +28,7 @@ from tracer.core.gaps import Mark
 from tracer.core.nodes import Form, Node
 from tracer.core.recorder import Recorder
 from tracer.core.steps import Step
+from tracer.protocol.tables import FORWARD
 
 _MAX_SEARCHED_OPS = 200
 _LONG_REST_STEPS = 8
@@ -65,8 +66,9 @@ class TorchAdapter(Adapter):
         recorder = self._recorder
         self.modules.sentry.stand_down()
         counts_steps = recorder.tracing or (recorder.is_armed and not recorder.closed)
-        probes = dict.fromkeys([self._loop, self._capture], counts_steps)
-        for probe, wanted in (probes | dict.fromkeys([self.modules, self._compiled], recorder.tracing)).items():
+        probes: dict[Any, bool] = dict.fromkeys([self._loop, self._capture], counts_steps)
+        probes[self.modules] = probes[self._compiled] = recorder.tracing
+        for probe, wanted in probes.items():
             if wanted and probe not in self._installed:
                 self._installed[probe] = probe.install()
             elif not wanted:
@@ -90,8 +92,9 @@ class TorchAdapter(Adapter):
             self.modules.models.forget(model)
 
     def output(self, call: Call, position: int, index: int, tensor: torch.Tensor) -> None:
-        self._values.record_output(call, position, index, tensor)
-        if tensor.requires_grad and torch.is_grad_enabled() and call.node.site.kind != "op":
+        if not self._values.record_directly(call.step, call.node, position, FORWARD, index, tensor, 1.0):
+            self._values.record_output(call, position, index, tensor)
+        if call.node.site.kind != "op" and tensor.requires_grad and torch.is_grad_enabled():
             self._gradients.watch(call, index, tensor)
 
     def to_array(self, tensor: torch.Tensor) -> NDArray[Any] | None:
@@ -154,7 +157,6 @@ class TorchAdapter(Adapter):
         if recorder.is_resting != self._was_resting:
             self._follow_rest()
         direct.use_threads(torch.get_num_threads())
-        direct.forget_latest(False)
         self._gradients.remove_leaf_hooks()
         self._parameters.begin_step()
         self._checks.begin_step()

@@ -10,7 +10,6 @@ from tracer.core import statistics
 
 record: Callable[..., bool] = lambda *_: False  # noqa: E731
 classify: Callable[[Any], int] = lambda tensor: -1  # noqa: E731
-forget_latest: Callable[[bool], None] = lambda keep_the_next: None  # noqa: E731
 use_threads: Callable[[int], None] = lambda count: None  # noqa: E731
 has_threads = False
 
@@ -22,4 +21,4 @@ if statistics.KERNEL != "numpy" and (_exchange := getattr(torch.Tensor, "__dlpac
         _exchange, _types, statistics.DTYPES, torch.Tensor.is_neg, torch.Tensor.storage_offset
     )
     record, classify = _kernel.record_tensor, _kernel.classify_tensor
-    forget_latest, use_threads = _kernel.forget_latest, _kernel.use_threads
+    use_threads = _kernel.use_threads

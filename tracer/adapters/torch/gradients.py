@@ -39,9 +39,10 @@ class Gradients:
         self._last: tuple[Any, int, list[Target]] = (None, 0, [])
 
     def watch(self, call: Call, index: int, tensor: torch.Tensor) -> None:
-        graph_node, target = tensors.graph_node_of(tensor), (call.node, index, call)
+        base, target = tensor._base, (call.node, index, call)
+        graph_node = tensor.grad_fn if base is None else tensors.graph_node_of(tensor)
         if graph_node is None:
-            if tensor._base is None:
+            if base is None:
                 hook = transient(partial(self.record, [target]))
                 self._leaf_hooks.append(tensor.register_hook(hook))
             return
@@ -51,7 +52,6 @@ class Gradients:
             return
         targets: list[Target] = [target]
         self._last = graph_node, slot, targets
-        base = tensor._base
         if base is not None and _is_plain_view(tensor, base):
             self._watch_view(tensor, base, targets)
         else:
@@ -89,10 +89,20 @@ class Gradients:
             return
         began_ns = step.timing and perf_counter_ns()
         try:
-            if prepare and not internals.is_wrapped(gradient) and not internals.is_legacy_batched(gradient):
-                gradient = prepare(gradient)
-            assert gradient is not None
-            self._write(step, targets, None, gradient)
+            node, index, call = targets[0]
+            is_usual = step.is_usual and len(targets) == 1 and not (prepare or self.provisional or self._held)
+            if is_usual and (call is None or call.step is step):
+                if call is None:
+                    position = next(step.positions)
+                elif (position := call.backward_position) < 0:
+                    position = call.backward_position = next(step.positions)
+                if not self._values.record_directly(step, node, position, BACKWARD, index, gradient, self.divisor):
+                    reading = self._values.read(gradient, step.level, self.divisor, call is not None)
+                    recorder.value(step, node, position, BACKWARD, index, reading)
+            elif prepare and not internals.is_wrapped(gradient) and not internals.is_legacy_batched(gradient):
+                self._write(step, targets, None, prepare(gradient))
+            else:
+                self._write(step, targets, None, gradient)
         except Exception as error:
             recorder.fault("values", error)
         if began_ns:
@@ -105,7 +115,6 @@ class Gradients:
             self._write(step, targets, reading, None)
 
     def _write(self, step: Step, targets: list[Target], reading: Reading | None, gradient: Any) -> None:
-        is_direct = reading is None and len(targets) == 1 and not (self.provisional or self._held)
         for node, index, call in targets:
             # A call of an earlier step keeps its gradient there, if this step has a node of the same name.
             own_step = call.step if call and call.step is not step and node.site in step.repeats else step
@@ -113,10 +122,6 @@ class Gradients:
                 position = next(step.positions)
             elif (position := call.backward_position) < 0:
                 position = call.backward_position = next(own_step.positions)
-            if is_direct and self._values.record_directly(
-                own_step, node, position, BACKWARD, index, gradient, self.divisor
-            ):
-                return
             reading = reading or self._values.read(gradient, step.level, self.divisor, call is not None)
             if step.is_observed and gradient is not None:
                 self._recorder.observers.tensor(own_step, node, call, BACKWARD, index, gradient)

@@ -25,7 +25,7 @@ try:
     is_batched: Callable[[torch.Tensor], bool] = _c._functorch.is_batchedtensor
     is_legacy_batched: Callable[[torch.Tensor], bool] = _c._functorch.is_legacy_batchedtensor
     unwrap: Callable[[torch.Tensor], torch.Tensor] = _c._functorch.get_unwrapped
-    AccumulateGrad: type = _c._functions.AccumulateGrad
+    AccumulateGrad: Any = _c._functions.AccumulateGrad
     CustomBackward: type = torch.autograd.function.BackwardCFunction
     FUNCTION_BASE: Any = torch.autograd.function._SingleLevelFunction
     """Each custom function's `apply` ends by looking up this class's."""

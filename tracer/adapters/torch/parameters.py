@@ -61,7 +61,7 @@ class Parameters:
         if model in self._read:
             return
         self._read.add(model)
-        if any(map(_has_changed, model.members.values())):
+        if _has_changed(model):
             models.index(model)
         slots = self._slots.get(model)
         if slots is None or next(iter(slots)) is not next(iter(model.members.values())):
@@ -69,7 +69,7 @@ class Parameters:
             slots = self._slots[model] = {member: {} for member in model.members.values()}
         seen: dict[int, Slot] = {}
         for member, owned in slots.items():
-            if (module := member.ref()) is None:
+            if (module := member.ref()) is None or not (module._parameters or owned):
                 continue
             visited = 0
             for attribute, tensor in module._parameters.items():
@@ -190,6 +190,9 @@ class Parameters:
             self._gradients.record(slot.targets, gradient)
 
 
-def _has_changed(member: Member) -> bool:
-    module = member.ref()
-    return module is None or (bool(module._modules or member.child_ids) and child_ids(module) != member.child_ids)
+def _has_changed(model: Model) -> bool:
+    for member in model.members.values():
+        module = member.ref()
+        if module is None or ((module._modules or member.child_ids) and child_ids(module) != member.child_ids):
+            return True
+    return False

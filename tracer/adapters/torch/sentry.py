@@ -150,10 +150,10 @@ class Sentry:
         if type(loss := roots[0]) is not torch.Tensor or not loss.is_cpu or loss.ndim:
             return False
         try:
-            step.loss = loss.tolist().real  # `item` would go through the dispatcher, and any mode of the program's
+            number: Any = loss.tolist()  # `item` would go through the dispatcher, and any mode of the program's
         except RuntimeError:  # it has no plain memory
             return False
-        step.has_backward = True
+        step.loss, step.has_backward = number.real, True
         self._usual_step = step if step.began_training and step.follows_training else None
         recorder.meter.ns += perf_counter_ns() - began_ns
         return True

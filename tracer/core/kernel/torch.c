@@ -23,14 +23,6 @@ static struct {
 } torch = {.threads = 1};
 static PyObject *IS_USUAL, *LEVEL, *NUMBER, *FORMS, *INDEX, *CPU;
 
-/* The latest tensor that was measured, while nothing can have written to it. */
-static struct {
-    int is_wanted, dtype;
-    const char *data;
-    double divisor;
-    Statistics statistics;
-} latest;
-
 static int dtype_of(const DLTensor *t) {
     const int size = t->bits == 8 ? 0 : t->bits == 16 ? 1 : t->bits == 32 ? 2 : t->bits == 64 ? 3 : -1;
     static const int KINDS[7][4] = {
@@ -77,16 +69,6 @@ static int has_form(const DLTensor *t, int dtype, PyObject *form) {
     return 1;
 }
 
-static Statistics statistics_or_latest(const Tensor *x, double divisor) {
-    if (latest.data == x->data && !x->axes && latest.statistics.numel == x->numel && latest.dtype == x->dtype &&
-        latest.divisor == divisor)
-        return latest.statistics;
-    Statistics found = statistics_without_gil(x, divisor);
-    if (latest.is_wanted && !x->axes)
-        latest.data = x->data, latest.dtype = x->dtype, latest.divisor = divisor, latest.statistics = found;
-    return found;
-}
-
 /* A row of `values`, as tables.py packs it. */
 typedef struct __attribute__((packed)) {
     int64_t step;
@@ -113,7 +95,7 @@ static PyObject *record_tensor(PyObject *self, PyObject *const *args, Py_ssize_t
         row.position = (int32_t)PyLong_AsLong(args[3]);
         row.node = (int32_t)integer(PyObject_GetAttr(node, INDEX));
         row.output = (int32_t)PyLong_AsLong(args[5]);
-        row.statistics = statistics_or_latest(&x, PyFloat_AsDouble(args[7]));
+        row.statistics = statistics_without_gil(&x, PyFloat_AsDouble(args[7]));
         Py_ssize_t size = PyByteArray_Size(rows);
         if (PyErr_Occurred() || PyByteArray_Resize(rows, size + sizeof row)) return NULL;
         memcpy(PyByteArray_AsString(rows) + size, &row, sizeof row);
@@ -125,12 +107,6 @@ static PyObject *classify_tensor(PyObject *self, PyObject *tensor) {
     DLTensor t;
     Tensor x;
     return PyLong_FromLong(!describe(tensor, 1, &t, &x) ? -1 : x.dtype > F64 ? FINITE : worst_without_gil(&x));
-}
-
-static PyObject *forget_latest(PyObject *self, PyObject *keep_the_next) {
-    latest.data = NULL;
-    latest.is_wanted = keep_the_next == Py_True;
-    Py_RETURN_NONE;
 }
 
 static PyObject *know_torch(PyObject *self, PyObject *args) {
@@ -157,6 +133,5 @@ PyMethodDef TORCH_METHODS[] = {
     {"use_threads", use_threads, METH_O, NULL},
     {"record_tensor", (PyCFunction)(void (*)(void))record_tensor, METH_FASTCALL, NULL},
     {"classify_tensor", classify_tensor, METH_O, NULL},
-    {"forget_latest", forget_latest, METH_O, NULL},
     {NULL},
 };

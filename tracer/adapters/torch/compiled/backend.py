@@ -135,7 +135,8 @@ class _Backend:
 
 
 def _run(region: Region, args: Any) -> Any:
-    execution = _installed and _installed[-1].parts.recorder.guarded(PROBE, _installed[-1].prepare, region, args)
+    latest = _installed[-1] if _installed else None
+    execution = latest.parts.recorder.guarded(PROBE, latest.prepare, region, args) if latest else None
     if not execution:
         return region.compiled(*args) if region.sink is None else region.compiled(*args, region.sink)[:-2]
     results = execution.run(args)

@@ -102,7 +102,7 @@ def add_input(module: fx.GraphModule, inputs: list[Any], example: torch.Tensor) 
     with graph.inserting_after(placeholders[-1]) if placeholders else graph.inserting_before(next(iter(graph.nodes))):
         node = graph.placeholder("nodetrace_sink")
     fake = torch._guards.detect_fake_mode(inputs).from_tensor(example, static_shapes=True)  # type: ignore[union-attr]
-    node._dynamo_source, node.meta["example_value"] = None, fake  # type: ignore[attr-defined]
+    node._dynamo_source, node.meta["example_value"] = None, fake
     inputs.append(example)
     return node
 
@@ -113,7 +113,7 @@ def clone(module: fx.GraphModule) -> fx.GraphModule:
     graph.output(graph.graph_copy(module.graph, nodes))
     for old, new in nodes.items():
         if hasattr(old, "_dynamo_source"):
-            new._dynamo_source = old._dynamo_source  # type: ignore[attr-defined]
+            new._dynamo_source = old._dynamo_source
     twin = fx.GraphModule(module, graph)
     twin.meta = copy.copy(module.meta)
     for name, child in module.named_children():
@@ -161,7 +161,7 @@ def _output(example: torch.Tensor) -> Output:
 def _user_line(tx: Any) -> tuple[str, int] | None:
     while tx and source.is_library(tx.f_code.co_filename):
         tx = getattr(tx, "parent", None)
-    return tx and (tx.f_code.co_filename, tx.lineno)  # type: ignore[no-any-return]
+    return tx and (tx.f_code.co_filename, tx.lineno)
 
 
 def _tensors_in(tx: Any, variable: Any, depth: int) -> Iterator[Any]:

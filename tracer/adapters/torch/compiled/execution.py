@@ -106,8 +106,8 @@ class Execution:
         if region.is_fused and not region.is_eager:
             for slot, packed in enumerate(self._parts.values.of_totals(extras[1], 1.0)):
                 for number, index, call in self._owners(slot):
-                    reading = self._forms[number][index], packed, None
-                    recorder.value(call.step, call.node, call.position, FORWARD, index, reading)
+                    form = self._forms[number][index]
+                    recorder.value(call.step, call.node, call.position, FORWARD, index, (form, packed, None))
         for result, makers in zip(results, region.plan.output_makers, strict=False):
             maker = max((maker for maker in makers if maker.is_call), default=None)
             call = maker and self._calls.at_marks[maker.number]
@@ -183,7 +183,7 @@ class Execution:
 
     def _targets(self, slot: int) -> list[Target]:
         """A parent's gradient comes before its child's."""
-        return [(call.node, index, call) for _, index, call in self._owners(slot)][::-1]
+        return [(call.node, index, call) for _, index, call in reversed(list(self._owners(slot)))]
 
 
 def _backward_node(results: list[Any], sequence: int) -> internals.GraphNode:

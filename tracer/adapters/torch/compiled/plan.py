@@ -121,7 +121,7 @@ class Plan:
                 self._read_marker(node)
             elif is_checkpoint(node.target):
                 for inner, outer in zip(body_of(node).graph.find_nodes(op="placeholder"), node.args[1:], strict=False):
-                    self._made[inner] = self._made.get(outer, (0, frozenset()))  # type: ignore[arg-type]
+                    self._made[inner] = self._made.get(outer, (0, frozenset()))
                 inner_outputs[node] = self._read(body_of(node))
             elif node.op == "call_function" and node.all_input_nodes[:1] and node.all_input_nodes[0] in inner_outputs:
                 if (inner := inner_outputs[node.all_input_nodes[0]][node.args[1]]) in self._made:

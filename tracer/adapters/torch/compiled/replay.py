@@ -100,8 +100,8 @@ class Replay:
                 interpreter.run(*self._inputs(detached=False))
             except Exception:
                 if (call := lane.top) and interpreter.latest:
-                    line, inputs = interpreter.latest.pop()
-                    place = place_of(call)._replace(**dict(zip(("file", "line"), line, strict=True)) if line[0] else {})
+                    (file, line), inputs = interpreter.latest.pop()
+                    place = place_of(call)._replace(file=file, line=line) if file else place_of(call)
                     self._checks.common.note_error_of_call(error, place, inputs)
         lane.top = top
 
@@ -197,8 +197,9 @@ class Replay:
                 args[number] = args[number].clone()
         results = Interpreter(self._region.marked, self._at_marks(checks_calls=False)).run(*args)
         pairs = _with_tangents(results, tangents)
+        roots, seeds = [root for root, _ in pairs], [seed for _, seed in pairs]
         with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
-            found = internals.plain_grad(*zip(*pairs, strict=True), leaves.values()) if pairs and leaves else ()
+            found = internals.plain_grad(roots, seeds, leaves.values()) if pairs and leaves else ()
         gradients = dict(zip(leaves, found, strict=False))
         return [gradients.get(number) for number in inputs]  # type: ignore[arg-type]
 

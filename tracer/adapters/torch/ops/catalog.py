@@ -93,8 +93,6 @@ class Operator:
         self.is_view = changes_layout or (getattr(func, "is_view", False) and not internals.is_composite(func))
         self.is_unwritten = name in _UNWRITTEN
         self.makes_values = not self.is_unwritten and (not self.is_view or name == "tensor")
-        self.keeps_memory = self.is_view and not self.makes_values and name not in ("detach", "set", "resize")
-        """Nothing is written by it, or through it: `numpy()` begins with a `detach`."""
         self.is_reshape = name in _RESHAPES
         self.moves = name in _MOVERS
         self.is_harmless = name in _HARMLESS

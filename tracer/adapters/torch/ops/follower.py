@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from tracer.adapters.torch import direct, internals
+from tracer.adapters.torch import internals
 from tracer.adapters.torch.backward_timing import tape_of
 from tracer.adapters.torch.checks import TorchChecks
 from tracer.adapters.torch.gradients import Gradients
@@ -50,7 +50,6 @@ class OpFollower:
         self._wants_nodes = recorder.settings.nodes == "op"
         is_wanted = recorder.tracing and (recorder.checking or self._wants_nodes) and recorder.works(PROBE)
         self.mode.handler = self._run if is_wanted and not (recorder.is_resting and recorder.has_model) else None
-        direct.forget_latest(False)
         self.mode.enter_thread()
         self.mode.after_outermost()
 
@@ -90,8 +89,6 @@ class OpFollower:
 
     def _run(self, operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
         graph_node = running_graph_node() if self._loop.passes else None
-        if not operator.keeps_memory:
-            direct.forget_latest(self._wants_nodes)  # so a view, or a module that returns an op's result, costs nothing
         if graph_node is self._replaying_in:
             graph_node = None
         if graph_node is not None and not operator.makes_values and not torch.is_grad_enabled():
