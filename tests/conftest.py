@@ -1,5 +1,6 @@
 import gc
 import os
+import sys
 import tempfile
 
 import hypothesis
@@ -42,6 +43,8 @@ def isolated(tmp_path, runtime_dir, monkeypatch):
     monkeypatch.chdir(tmp_path)
     yield
     tracer.finish(timeout=5)
+    if (frames := sys.modules.get("torch._dynamo.convert_frame")) and frames.input_codes.seen:
+        sys.modules["torch"].compiler.reset()  # or a later run's records would have this test's regions
 
 
 @pytest.fixture(scope="session")

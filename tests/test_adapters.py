@@ -270,7 +270,7 @@ def test_an_error_gets_a_note_and_a_row(build, finished):
     tracer.set_trace_level(1)
     with pytest.raises(ValueError, match="non-negative") as caught:
         program.run(X)
-    (note,) = caught.value.__notes__
+    (note,) = [note for note in caught.value.__notes__ if note.startswith("tracer:")]
     assert f"forward pass of {program.inner}, step 0" in note and "float32[1, 3] = [1, -2, 0]" in note
     assert finished().alarms().kind.item() == "error"
 

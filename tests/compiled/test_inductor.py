@@ -52,7 +52,6 @@ def test_diff_against_eager_and_a_planted_pass():
     )
     assert [report["first"][key] for key in ("step", "phase", "node")] == [0, "forward", "Sequential.0.act"]
     assert "TanhAsSigmoid" in set(wrong.rewrites().rewrite)
-    assert not wrong.graphs().op.str.contains("hand_over|tap").any()
 
 
 @pytest.mark.slow

@@ -12,9 +12,13 @@ DDP = """
 import torch
 from torch import nn
 
+class Sequential(nn.Sequential):
+    def forward(self, x):  # Dynamo begins no region in PyTorch's own code
+        return super().forward(x)
+
 torch.distributed.init_process_group("gloo")
 torch.manual_seed(0)
-model = nn.Sequential(*(nn.Sequential(nn.Linear(512, 512), nn.Tanh(), nn.Linear(512, 512)) for _ in range(2)))
+model = Sequential(*(nn.Sequential(nn.Linear(512, 512), nn.Tanh(), nn.Linear(512, 512)) for _ in range(2)))
 wrapped = nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1)
 wrapped = torch.compile(wrapped, backend="aot_eager")
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1)

@@ -84,6 +84,7 @@ def test_steps_that_are_not_recorded_still_train(finished):
     assert list(steps.train_step) == [0, 1, 2, 3, 4] and list(steps.updates) == [1, 2, 3, 4, 4]
 
 
+@pytest.mark.skipif(jax.__version_info__ >= (0, 12), reason="this JAX itself waits for a program that has a callback")
 @pytest.mark.parametrize("by_hand", [False, True])
 def test_the_host_does_not_wait_for_the_device(finished, by_hand):
     """The batch is not ready until the host, some steps ahead, says so."""

@@ -28,7 +28,7 @@ def test_a_nan_born_in_a_scan(finished):
     alarm = only_alarm(run)
     assert (alarm.kind, alarm.phase, alarm.node, alarm.step) == ("nan", "forward", "step.cell/sqrt", 1)
     assert (alarm.code, alarm.reached, list(alarm["index"])) == ("root = jnp.sqrt(x - h)", "the loss", [2])
-    assert "iteration      2" in alarm.message and run.evidence(0)["input 0"][2] < 0
+    assert "iteration 2 " in " ".join(alarm.message.split()) and run.evidence(0)["input 0"][2] < 0
     assert list(run.alarms()["count"]) == [1, 2, 4]
 
 
@@ -44,6 +44,17 @@ def test_a_nan_born_in_backward(finished, wrap):
     assert alarm.code == 'distance = jnp.linalg.norm(w["a"] - W)'
 
 
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.checkpoint], ids=["plain", "remat"])
+def test_a_discarded_value_that_ruins_a_gradient_is_of_the_forward_pass(finished, wrap):
+    def loss_of(w):
+        root = jnp.sqrt(w)
+        return jnp.where(w > 0, root, 0).sum()
+
+    tracer.jax_jit(sgd(wrap(loss_of)))(W)
+    alarm = only_alarm(finished())
+    assert (alarm.kind, alarm.phase, alarm.op, alarm.code) == ("nan", "forward", "sqrt", "root = jnp.sqrt(w)")
+
+
 def test_a_nan_born_in_a_custom_backward_rule(finished):
     @jax.custom_vjp
     def faulty(x):
@@ -57,7 +68,8 @@ def test_a_nan_born_in_a_custom_backward_rule(finished):
 
     tracer.jax_jit(sgd(loss_of))(W)
     alarm = only_alarm(finished())
-    assert (alarm.kind, alarm.phase, alarm.op, alarm.code) == ("nan", "backward", "log", "y = faulty(w)")
+    assert (alarm.kind, alarm.phase, alarm.op) == ("nan", "backward", "log")
+    assert alarm.code.startswith("faulty.defvjp" if jax.__version_info__ >= (0, 12) else "y = faulty(w)")
 
 
 def healthy(w):

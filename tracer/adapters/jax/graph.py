@@ -146,12 +146,14 @@ class Graph:
     def _context(self, equation: Any, outer: Context, block: Block, regions: dict[Any, Region]) -> Context:
         transforms, scopes = internals.name_stack(equation)
         is_backward, region = outer.is_backward or "transpose" in transforms, outer.region
-        labels = [scope.label for scope in scopes if isinstance(scope, marks.ScopeName)]
-        if equation.primitive is marks.mark_p:
-            labels.append(equation.params["label"])
-        for label in labels:
-            if not (region and any(around.label is label for around in region.chain())):  # remat repeats the stack
-                key = label, region, is_backward
+        calls: tuple[int, ...] = ()
+        for scope in [*scopes, *([equation.params["label"]] if equation.primitive is marks.mark_p else [])]:
+            label = getattr(scope, "label", scope)
+            if isinstance(scope, marks.CallName):
+                calls += (id(scope),)
+            # remat repeats the stack
+            elif isinstance(label, Label) and not (region and any(at.label is label for at in region.chain())):
+                key = label, region, is_backward, calls
                 if key not in regions:
                     regions[key] = Region(label, region, block, is_backward)
                     self.regions.append(regions[key])

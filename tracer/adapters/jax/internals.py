@@ -52,6 +52,10 @@ def user_line(equation: Any) -> Line:
     return next(((f.file_name, f.start_line) for f in frames if not source.is_library(f.file_name)), NO_LINE)
 
 
+def have_one_source(a: Any, b: Any) -> bool:
+    return bool(a.source_info.traceback == b.source_info.traceback)
+
+
 def is_of_a_library(jaxpr: Any) -> bool:
     return source.is_library(opened(jaxpr)[0].debug_info.func_filename or "")
 

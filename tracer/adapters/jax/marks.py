@@ -14,7 +14,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Primitive
+from jax.extend.core import Primitive, primitives
 from jax.interpreters import ad, batching, mlir
 
 from tracer.adapters.jax import internals
@@ -42,6 +42,10 @@ class ScopeName(str):
     """A name in JAX's name stack that remembers its label."""
 
     label: Label
+
+
+class CallName(str):
+    """Tells apart the calls of a checkpointed function, which JAX traces once and then inlines with the same labels."""
 
 
 mark_p = Primitive("nodetrace_mark")
@@ -111,6 +115,7 @@ class Marking:
                 stack.enter_context(Patch(*place, self._wrap_vjp))
             stack.enter_context(Patch(internals.NamedScope, "__enter__", self._wrap_enter))
             stack.enter_context(Patch(internals.NamedScope, "__exit__", self._wrap_exit))
+            stack.enter_context(Patch(primitives.remat_p, "bind", _wrap_remat))
             stack.callback(self.parameters.clear)
             yield stack
 
@@ -171,6 +176,14 @@ class Marking:
             return vjp(marked_fun, *primals, **options)
 
         return marking_vjp
+
+
+def _wrap_remat(bind: Any) -> Any:
+    def named_bind(*args: Any, **params: Any) -> Any:
+        with jax.named_scope(CallName("remat")) if is_marking() else contextlib.nullcontext():
+            return bind(*args, **params)
+
+    return named_bind
 
 
 def _is_the_user_s(frame: Any) -> bool:

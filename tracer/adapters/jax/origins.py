@@ -151,14 +151,15 @@ class Search:
         conduct = origins.Conduct(moves and bool(inputs), task.op in _KEEPS_MASKS, False, True, True, is_backward)
 
         def accuse(_: str | None = None) -> Tag:
-            return origins.fault(self._accuse(task, given, x, worst, is_backward))
+            return origins.fault(self._accuse(task, given, x, worst))
 
         tag = origins.judge(worst, inputs, conduct, accuse)
         if worst == twin.NAN and not tag.origin and task.op == "select_n":
             tag = accuse()._replace(status=origins.Status.ON_PURPOSE)  # as where `var` has too few elements
         return x, worst, tag
 
-    def _accuse(self, task: Task, given: list[Held], x: Any, worst: int, is_backward: bool) -> Alarm:
+    def _accuse(self, task: Task, given: list[Held], x: Any, worst: int) -> Alarm:
+        is_backward = self._program.serves_only_gradients(task)
         region = next((r for r in task.context.regions() if r.label.kind in ("module", "scope")), None)
         phase = "backward" if is_backward else "update" if task in self._program.update else "forward"
         name = f"{name_of(region, self._function.node)}/{task.op}"

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from tracer.adapters.jax import marks, scopes
+from tracer.adapters.jax import internals, marks, scopes
 from tracer.adapters.jax.graph import Graph, Region, Task, Value, reach
 from tracer.adapters.jax.marks import Label, Marking
 from tracer.adapters.jax.models import Models
@@ -46,6 +46,21 @@ class Program:
     def is_state(self, output: Value) -> bool:
         """Whether an output may be a parameter, its gradient, or the optimizer's state for it."""
         return output.aval.shape in self._state_shapes
+
+    def serves_only_gradients(self, task: Task) -> bool:
+        """JAX computes a part of each derivative during the forward pass, as 0.5 / sqrt(x) for sqrt(x)."""
+        context = task.context
+        if context.is_backward and not context.is_recomputed:
+            return True
+        if not (context.derivatives or context.is_recomputed):
+            return False
+        twins = [task]
+        if context.is_recomputed:
+            alike = (other for other in self.graph.tasks if other.op == task.op and not other.context.is_backward)
+            twins = [other for other in alike if internals.have_one_source(task.equation, other.equation)]
+        later = reach((value for twin in twins for value in twin.outputs), lambda user: not user.context.is_backward)
+        results = [value for r in self.graph.regions if r.label.kind == "loss" for value in r.outputs.values()]
+        return bool(results) and later.isdisjoint(results + self.graph.top.outputs)
 
     def returned_loss(self) -> int | None:
         outputs, losses = self.graph.top.outputs, [region.outputs[0] for region in self.losses]
