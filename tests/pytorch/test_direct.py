@@ -1,12 +1,15 @@
 """The kernel's own way to a tensor, with its threads and tiles, against the NumPy twin."""
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
-from torch_support import Apply
+from torch import nn
+from torch_support import Apply, Net, batch, sgd
 
 import tracer
 from tracer.adapters.torch import direct, tensors
+from tracer.adapters.torch.gradients import Gradients
 from tracer.core import twin
 from tracer.core.statistics import Statistics
 
@@ -82,3 +85,44 @@ def test_a_write_that_passes_by_the_dispatcher_is_seen(finished):
         module()
     values = finished().values()
     assert list(values.query("node == 'Apply'").abs_sum) == [1, 2, 3]
+
+
+def train_with_surprises():
+    """Shared and split outputs, a loss scale, and in later steps a new size, an inner gradient and a second pass."""
+    torch.manual_seed(0)
+    net = Net()
+    model = nn.Sequential(net, Apply(lambda x: torch.cat([x, x], 1)), net, Apply(lambda x: (x + 1, x * x)))
+    optimizer, scaler = sgd(model), torch.amp.GradScaler("cpu", init_scale=8)
+    for number in range(10):
+        x = batch(3 if number == 6 else 5).requires_grad_()
+        loss = sum(model(x)).mean()
+        if number == 7:
+            loss = loss + torch.autograd.grad(loss, x, create_graph=True)[0].square().sum()
+        if number == 8:
+            scaler.scale(loss).backward(retain_graph=True)
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+
+
+@pytest.mark.parametrize("nodes", ["module", "op"])
+def test_the_kernel_takes_gradients_as_python_does(finished, monkeypatch, nodes):
+    def run():
+        tracer.configure(nodes=nodes)
+        tracer.set_trace_level(1000)
+        calls.append(0)
+        train_with_surprises()
+        return finished()
+
+    def counted(*args):
+        calls[-1] += 1
+        record(*args)
+
+    calls, record = [], Gradients.record
+    monkeypatch.setattr(Gradients, "record", counted)
+    quick = run()
+    monkeypatch.setattr(direct, "record_gradient", lambda usual_pass, otherwise, *args: otherwise(*args))
+    slow = run()
+    assert calls[0] < 0.8 * calls[1]
+    for table in ("values", "shapes"):
+        pd.testing.assert_frame_equal(getattr(quick, table)(), getattr(slow, table)())

@@ -15,6 +15,12 @@ def record_tensor(
 ) -> bool:
     """Does what `Recorder.value` would, if the step is usual, and the tensor is plain and has the node's last form."""
 
+def record_gradient(usual_pass: object, otherwise: object, targets: object, gradient: object, /) -> None:
+    """Does what `Gradients.record` would in the usual case, and in any other calls `otherwise(targets, gradient)`."""
+
+def note_time(log: object, clock: object, lane: object, call: object, /, *ignored: object) -> None:
+    """Appends `(call, clock(), lane.own_ns)` to `log`."""
+
 def classify_tensor(tensor: object, /) -> int:
     """As `classify`; -1 if the tensor is not plain."""
 

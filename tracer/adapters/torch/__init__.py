@@ -157,6 +157,7 @@ class TorchAdapter(Adapter):
         if recorder.is_resting != self._was_resting:
             self._follow_rest()
         direct.use_threads(torch.get_num_threads())
+        self._gradients.usual_pass.clear()
         self._gradients.remove_leaf_hooks()
         self._parameters.begin_step()
         self._checks.begin_step()

@@ -5,12 +5,12 @@ backward pass falls into stretches that each belong to one call, and one hook at
 """
 
 from bisect import bisect_right
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 from time import perf_counter_ns
 from typing import Any, Generic, TypeVar
 
-from tracer.adapters.torch import internals
+from tracer.adapters.torch import direct, internals
 from tracer.adapters.torch.device.timeline import Spent, Timeline
 from tracer.adapters.torch.internals import GraphNode
 from tracer.core.calls import Call, Lane
@@ -72,6 +72,11 @@ class Stopwatch:
         self._handles: list[Any] = []
         self._last_ns = perf_counter_ns()
         self._last_own_ns = lane.own_ns
+        self._log: list[tuple[Call | None, int, int]] = []
+        self._at_end: Callable[..., None] = self.credit
+        # Python that runs between two ops finds the caches cold, and takes several times as long as in a loop after.
+        if direct.note_time and not (timeline or builds_graph or step.reads):
+            self._at_end = partial(direct.note_time, self._log, perf_counter_ns, lane)
 
     def hook(self, roots: Iterable[GraphNode], every_node: bool) -> None:
         """`every_node` is for a pass that runs only a part of the graph."""
@@ -82,37 +87,44 @@ class Stopwatch:
             if every_node or at + 1 == len(nodes) or owners[at + 1] is not call:
                 # A leaf accumulates its gradient right after its last consumer has run.
                 last = leaves.get(sequence, [])
-                credit = partial(self.credit, call)
+                credit = partial(self._at_end, call)
                 self._handles += [
                     end.register_hook(credit) for end in ([node, *last] if every_node else last or [node])
                 ]
 
     def credit(self, call: Call | None, *_: Any) -> None:
         """The time since the last credit belongs to `call`."""
-        now_ns, own_ns = perf_counter_ns(), self._lane.own_ns
         if self._timeline:
             self._timeline.mark(call, BACKWARD)
             if call and call.backward_position < 0:
                 self._place(call)
-        elif call is not None:
-            elapsed_ns = max(now_ns - self._last_ns - (own_ns - self._last_own_ns), 0)
-            if spent := self._spent.get(call):
-                spent[1] += elapsed_ns
-            else:
-                self._spent[call] = [self._last_ns, elapsed_ns]
-                if call.backward_position < 0:
-                    self._place(call)
+        else:
+            self._log.append((call, perf_counter_ns(), self._lane.own_ns))
+            self.read_log()
         if self._sequence is not None:  # the nodes that this pass makes, for a double backward
             self.tape.mark(self._sequence, call)
             self._sequence = internals.next_sequence()
-        self._last_own_ns = own_ns
         self._last_ns = perf_counter_ns()
+
+    def read_log(self) -> None:
+        for call, now_ns, own_ns in self._log:
+            if call is not None:
+                elapsed_ns = max(now_ns - self._last_ns - (own_ns - self._last_own_ns), 0)
+                if spent := self._spent.get(call):
+                    spent[1] += elapsed_ns
+                else:
+                    self._spent[call] = [self._last_ns, elapsed_ns]
+                    if call.backward_position < 0:
+                        self._place(call)
+            self._last_ns, self._last_own_ns = now_ns, own_ns
+        self._log.clear()
 
     def credit_running_node(self) -> None:
         if (node := internals.running_graph_node()) is not None:
             self.credit(self.tape.owner(node._sequence_nr()))
 
     def stop(self) -> None:
+        self.read_log()
         for handle in self._handles:
             handle.remove()
         if self._sequence is not None:

@@ -9,6 +9,8 @@ import torch
 from tracer.core import statistics
 
 record: Callable[..., bool] = lambda *_: False  # noqa: E731
+record_gradient: Callable[..., None] = lambda usual_pass, otherwise, *args: otherwise(*args)  # noqa: E731
+note_time: Callable[..., None] | None = None
 classify: Callable[[Any], int] = lambda tensor: -1  # noqa: E731
 use_threads: Callable[[int], None] = lambda count: None  # noqa: E731
 has_threads = False
@@ -20,5 +22,5 @@ if statistics.KERNEL != "numpy" and (_exchange := getattr(torch.Tensor, "__dlpac
     has_threads = _kernel.know_torch(
         _exchange, _types, statistics.DTYPES, torch.Tensor.is_neg, torch.Tensor.storage_offset
     )
-    record, classify = _kernel.record_tensor, _kernel.classify_tensor
-    use_threads = _kernel.use_threads
+    record, classify, note_time = _kernel.record_tensor, _kernel.classify_tensor, _kernel.note_time
+    record_gradient, use_threads = _kernel.record_gradient, _kernel.use_threads

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from tracer.adapters.torch import internals, tensors
+from tracer.adapters.torch import direct, internals, tensors
 from tracer.adapters.torch.values import Scale, Values
 from tracer.core.adapter import Reading
 from tracer.core.calls import Call
@@ -37,6 +37,20 @@ class Gradients:
         self._held: dict[tuple[Node, int], tuple[int, Reading]] = {}
         self._leaf_hooks: list[Any] = []
         self._last: tuple[Any, int, list[Target]] = (None, 0, [])
+        self.usual_pass: list[tuple[bytearray, Step, float]] = []
+        """Has one entry while the kernel may take gradients from the engine by itself, with no Python between."""
+
+    def begin_pass(self, step: Step, final: bool, scale: Scale | None) -> None:
+        self.provisional, self.divisor = not final, 1.0 if scale is None else scale
+        self.usual_pass.clear()
+        is_clocked = step.timing or self._recorder.meter.is_on
+        if final and isinstance(self.divisor, float) and not (is_clocked or self._held or step.has_gradless_call):
+            self.usual_pass.append((self._recorder.rows.packed["values"], step, self.divisor))
+
+    def end_pass(self) -> None:
+        self.provisional = False
+        self.usual_pass.clear()
+        self.after_forward()
 
     def watch(self, call: Call, index: int, tensor: torch.Tensor) -> None:
         base, target = tensor._base, (call.node, index, call)
@@ -55,11 +69,13 @@ class Gradients:
         if base is not None and _is_plain_view(tensor, base):
             self._watch_view(tensor, base, targets)
         else:
-            internals.on_gradient(tensor, graph_node, partial(self.record, targets))
+            hook = partial(direct.record_gradient, self.usual_pass, self.record, targets)
+            internals.on_gradient(tensor, graph_node, hook)
 
     def watch_op(self, call: Call, index: int, tensor: torch.Tensor) -> None:
         if (graph_node := tensors.graph_node_of(tensor)) is not None:
-            internals.on_gradient(tensor, graph_node, partial(self.record, [(call.node, index, call)]))
+            hook = partial(direct.record_gradient, self.usual_pass, self.record, [(call.node, index, call)])
+            internals.on_gradient(tensor, graph_node, hook)
 
     def _watch_view(self, view: torch.Tensor, base: torch.Tensor, targets: list[Target]) -> None:
         """An in-place op on a view takes the view's node out of the graph. The gradient then reaches only the base."""
@@ -89,20 +105,9 @@ class Gradients:
             return
         began_ns = step.timing and perf_counter_ns()
         try:
-            node, index, call = targets[0]
-            is_usual = step.is_usual and len(targets) == 1 and not (prepare or self.provisional or self._held)
-            if is_usual and (call is None or call.step is step):
-                if call is None:
-                    position = next(step.positions)
-                elif (position := call.backward_position) < 0:
-                    position = call.backward_position = next(step.positions)
-                if not self._values.record_directly(step, node, position, BACKWARD, index, gradient, self.divisor):
-                    reading = self._values.read(gradient, step.level, self.divisor, call is not None)
-                    recorder.value(step, node, position, BACKWARD, index, reading)
-            elif prepare and not internals.is_wrapped(gradient) and not internals.is_legacy_batched(gradient):
-                self._write(step, targets, None, prepare(gradient))
-            else:
-                self._write(step, targets, None, gradient)
+            if prepare and not internals.is_wrapped(gradient) and not internals.is_legacy_batched(gradient):
+                gradient = prepare(gradient)
+            self._write(step, targets, None, gradient)
         except Exception as error:
             recorder.fault("values", error)
         if began_ns:
@@ -115,6 +120,7 @@ class Gradients:
             self._write(step, targets, reading, None)
 
     def _write(self, step: Step, targets: list[Target], reading: Reading | None, gradient: Any) -> None:
+        is_direct = reading is None and len(targets) == 1 and not (self.provisional or self._held)
         for node, index, call in targets:
             # A call of an earlier step keeps its gradient there, if this step has a node of the same name.
             own_step = call.step if call and call.step is not step and node.site in step.repeats else step
@@ -122,6 +128,10 @@ class Gradients:
                 position = next(step.positions)
             elif (position := call.backward_position) < 0:
                 position = call.backward_position = next(own_step.positions)
+            if is_direct and self._values.record_directly(
+                own_step, node, position, BACKWARD, index, gradient, self.divisor
+            ):
+                return
             reading = reading or self._values.read(gradient, step.level, self.divisor, call is not None)
             if step.is_observed and gradient is not None:
                 self._recorder.observers.tensor(own_step, node, call, BACKWARD, index, gradient)

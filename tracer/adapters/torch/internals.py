@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, ClassVar, TypeVar
 
 import torch
@@ -38,7 +39,9 @@ try:
         torch.nn.modules.module._global_forward_pre_hooks,
         torch.nn.modules.module._global_forward_hooks,
     )
-    getattr(*ENGINE), getattr(*HAS_GLOBAL_HOOK)
+    is_in_compiler: Callable[[], bool] = partial(getattr, torch.compiler, "_is_compiling_flag")
+    """`torch.compiler.is_compiling` without its two Python calls, for code that Dynamo does not trace."""
+    getattr(*ENGINE), getattr(*HAS_GLOBAL_HOOK), is_in_compiler()
     _frames = _c._dynamo.eval_frame
     _SKIP = _frames._FrameExecStrategy(_frames._FrameAction.SKIP, _frames._FrameAction.SKIP)
 except AttributeError as error:

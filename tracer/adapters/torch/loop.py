@@ -91,6 +91,8 @@ class Loop:
                 while self.on_failure:
                     self.on_failure.pop()()
                 if not nested:
+                    if stopwatch := self.stopwatch():
+                        stopwatch.read_log()  # which shows how far the pass came
                     self.boundaries.backward_failed(error, _graph_nodes(roots))
                 raise
             finally:
@@ -111,8 +113,7 @@ class Loop:
         if not nested:
             self.backward_lane = self._recorder.lanes.lane
             self.boundaries.before_backward(roots, final)
-            self._gradients.provisional = not final
-            self._gradients.divisor = 1.0 if self._scale is None else self._scale
+            self._gradients.begin_pass(step, final, self._scale)
         if final and not nested:
             scale, self._scale = self._scale, None
             step.recorded_level = max(step.recorded_level, step.level)
@@ -136,8 +137,7 @@ class Loop:
     def _after_backward(self, final: bool) -> None:
         if stopwatch := self.stopwatches.pop(threading.get_ident(), None):
             stopwatch.stop()
-        self._gradients.provisional = False
-        self._gradients.after_forward()
+        self._gradients.end_pass()
         self.boundaries.after_backward(final)
         if final and (step := self._recorder.steps.current):
             self._parameters.after_backward()

@@ -8,7 +8,7 @@ from types import FrameType
 from typing import Any
 
 import torch
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
 
 from tracer.adapters.torch import internals, owners
@@ -16,7 +16,7 @@ from tracer.adapters.torch.backward_timing import tape_of
 from tracer.adapters.torch.clocks import Clocks
 from tracer.adapters.torch.compiled import markers
 from tracer.adapters.torch.gradients import Gradients
-from tracer.adapters.torch.internals import is_jit_tracing, next_sequence
+from tracer.adapters.torch.internals import is_in_compiler, is_jit_tracing, next_sequence
 from tracer.adapters.torch.loop import Loop
 from tracer.adapters.torch.models import Member, Model, Models
 from tracer.adapters.torch.ops.boundaries import Boundaries
@@ -61,7 +61,7 @@ class ModuleHooks:
 
     @internals.never_compiled
     def _before(self, module: Module, args: Any) -> None:
-        if is_compiling():
+        if is_dynamo_compiling() or is_in_compiler():
             markers.entry(module)
             return
         try:
@@ -131,7 +131,7 @@ class ModuleHooks:
 
     @internals.never_compiled
     def _after(self, module: Module, args: Any, result: Any) -> None:
-        if is_compiling():
+        if is_dynamo_compiling() or is_in_compiler():
             markers.exit(module, result)
             return
         began_ns, recorder = perf_counter_ns(), self._recorder

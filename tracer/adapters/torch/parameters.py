@@ -4,9 +4,9 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch.nn.parameter import is_lazy
+from torch.nn.parameter import Parameter, is_lazy
 
-from tracer.adapters.torch import internals
+from tracer.adapters.torch import direct, internals
 from tracer.adapters.torch.gradients import Gradients, Target, transient
 from tracer.adapters.torch.models import Member, Model, Models, child_ids
 from tracer.adapters.torch.values import Values
@@ -68,18 +68,23 @@ class Parameters:
             self.forget(model)
             slots = self._slots[model] = {member: {} for member in model.members.values()}
         seen: dict[int, Slot] = {}
+        record_directly = self._values.record_directly
         for member, owned in slots.items():
-            if (module := member.ref()) is None or not (module._parameters or owned):
+            if (module := member.ref()) is None or not ((parameters := module._parameters) or owned):
                 continue
             visited = 0
-            for attribute, tensor in module._parameters.items():
+            for attribute, tensor in parameters.items():
                 if tensor is None:
                     continue
                 if first := seen.get(id(tensor)):
                     first.is_tied = True
                     continue
                 slot = seen[id(tensor)] = owned.get(attribute) or self._add(owned, member, attribute)
-                self._visit(slot, tensor, step)
+                node, position = slot.node, next(step.positions)
+                is_hooked = tensor._backward_hooks is slot.hooks and tensor._cdata == slot.body
+                is_usual = is_hooked and node.selected and type(tensor) is Parameter
+                if not (is_usual and record_directly(step, node, position, FORWARD, 0, tensor, 1.0)):
+                    self._visit(slot, tensor, step, position)
                 visited += 1
             if visited < len(owned):  # pruning and parametrizations rename parameters
                 for attribute in [name for name in owned if seen.get(id(owned[name].tensor())) is not owned[name]]:
@@ -90,7 +95,7 @@ class Parameters:
         waiting, self._lazy = self._lazy, []
         for slot in waiting:
             if step.reads and (tensor := slot.tensor()) is not None:
-                self._visit(slot, tensor, step)
+                self._visit(slot, tensor, step, next(step.positions))
 
     def after_backward(self) -> None:
         sums, self._sums = self._sums, {}
@@ -142,29 +147,30 @@ class Parameters:
         owned[attribute] = Slot(member, attribute, names.node(site))
         return owned[attribute]
 
-    def _visit(self, slot: Slot, tensor: torch.Tensor, step: Step) -> None:
-        recorder, node, position = self._recorder, slot.node, next(step.positions)
+    def _visit(self, slot: Slot, tensor: torch.Tensor, step: Step, position: int) -> None:
+        recorder, node = self._recorder, slot.node
         if not node.announced:
             facts = dict(parent=slot.owner.site.name, inputs=[], trainable=tensor.requires_grad)
             recorder.announce(node, step, position, facts)
         if not node.selected:
             slot.unhook()
             return
-        if type(tensor) is not torch.nn.Parameter:
+        if type(tensor) is not Parameter:
             if is_lazy(tensor):
                 self._lazy.append(slot)
                 return
             self._unread.append((slot, internals.is_wrapped(tensor)))
             if internals.is_wrapped(tensor):
                 return
-        if not self._values.record_directly(step, node, position, FORWARD, 0, tensor, 1.0):
-            self._record(step, node, position, tensor)
+        self._record(step, node, position, tensor)
         if tensor._backward_hooks is not slot.hooks or tensor._cdata != slot.body:
             slot.unhook()
             if not tensor._backward_hooks:
                 tensor._backward_hooks = None  # after `swap_tensors`, the old table is tied to the old body
             if tensor.requires_grad:
-                slot.handle = tensor.register_hook(transient(partial(self._on_gradient, slot)))
+                usual_pass = self._gradients.usual_pass if type(tensor) is Parameter else []
+                hook = partial(direct.record_gradient, usual_pass, partial(self._on_gradient, slot), slot.targets)
+                slot.handle = tensor.register_hook(transient(hook))
                 slot.hooks, slot.body = tensor._backward_hooks, tensor._cdata
 
     def _record(self, step: Step, node: Node, position: int, tensor: torch.Tensor) -> None:
@@ -173,7 +179,7 @@ class Parameters:
         if step.is_observed:
             recorder.observers.tensor(step, node, None, FORWARD, 0, tensor)
 
-    def _on_gradient(self, slot: Slot, gradient: torch.Tensor | None) -> None:
+    def _on_gradient(self, slot: Slot, targets: list[Target], gradient: torch.Tensor | None) -> None:
         step = self._recorder.steps.current
         if step is None or not step.reads or gradient is None:
             return
@@ -187,7 +193,7 @@ class Parameters:
             with torch.no_grad():
                 self._sums[slot] = gradient + self._sums[slot] if slot in self._sums else gradient.clone()
         else:
-            self._gradients.record(slot.targets, gradient)
+            self._gradients.record(targets, gradient)
 
 
 def _has_changed(model: Model) -> bool:

@@ -21,7 +21,9 @@ static struct {
     PyObject *types, *dtype_names, *is_neg, *storage_offset;
     int threads;
 } torch = {.threads = 1};
-static PyObject *IS_USUAL, *LEVEL, *NUMBER, *FORMS, *INDEX, *CPU;
+static PyObject *IS_USUAL, *LEVEL, *NUMBER, *FORMS, *INDEX, *CPU, *STEP, *POSITIONS, *BACKWARD_POSITION, *OWN_NS;
+static const uint64_t MAX_OFFSET_BYTES = 1ull << 44;
+enum { BACKWARD = 1 };
 
 static int dtype_of(const DLTensor *t) {
     const int size = t->bits == 8 ? 0 : t->bits == 16 ? 1 : t->bits == 32 ? 2 : t->bits == 64 ? 3 : -1;
@@ -45,9 +47,9 @@ static int describe(PyObject *tensor, int any_order, DLTensor *t, Tensor *x) {
     if (!torch.exchange || (type != PyTuple_GetItem(torch.types, 0) && type != PyTuple_GetItem(torch.types, 1))) return 0;
     int is_plain = !torch.exchange->describe(tensor, t) && t->device_type == 1 && t->data && t->axes <= MAX_AXES &&
                    (x->dtype = dtype_of(t)) >= 0 && !integer(PyObject_CallFunctionObjArgs(torch.is_neg, tensor, NULL));
-    if (is_plain) { /* a tensor whose memory was freed has its offset for an address */
+    if (is_plain) x->data = t->data + t->offset_bytes;
+    if (is_plain && (uint64_t)(uintptr_t)x->data < MAX_OFFSET_BYTES) { /* freed memory has its offset for an address */
         int64_t offset = integer(PyObject_CallFunctionObjArgs(torch.storage_offset, tensor, NULL));
-        x->data = t->data + t->offset_bytes;
         is_plain = offset >= 0 && (intptr_t)x->data != offset * ITEM_BYTES[x->dtype];
     }
     if (!is_plain) {
@@ -78,29 +80,78 @@ typedef struct __attribute__((packed)) {
     Statistics statistics;
 } Row;
 
+/* Whether the step is usual, and the tensor is plain and has the node's last form. */
+static int is_usual(PyObject *step, PyObject *node, int phase, PyObject *index, PyObject *tensor, Tensor *x) {
+    DLTensor t;
+    if (integer(PyObject_GetAttr(step, IS_USUAL)) != 1 || !describe(tensor, 0, &t, x)) return 0;
+    PyObject *forms = PyObject_GetAttr(node, FORMS), *of_phase = forms ? PyTuple_GetItem(forms, phase) : NULL;
+    PyObject *form = of_phase ? PyDict_GetItemWithError(of_phase, index) : NULL;
+    int is_same = form && has_form(&t, x->dtype, form);
+    Py_XDECREF(forms);
+    return is_same;
+}
+
+static void add_row(PyObject *rows, PyObject *step, PyObject *node, Row *row, const Tensor *x, PyObject *scale) {
+    if (PyErr_Occurred() || integer(PyObject_GetAttr(step, LEVEL)) < 1000) return;
+    row->step = integer(PyObject_GetAttr(step, NUMBER));
+    row->node = (int32_t)integer(PyObject_GetAttr(node, INDEX));
+    row->statistics = statistics_without_gil(x, PyFloat_AsDouble(scale));
+    Py_ssize_t size = PyByteArray_Size(rows);
+    if (!PyErr_Occurred() && !PyByteArray_Resize(rows, size + sizeof *row))
+        memcpy(PyByteArray_AsString(rows) + size, row, sizeof *row);
+}
+
 static PyObject *record_tensor(PyObject *self, PyObject *const *args, Py_ssize_t count) {
     if (count != 8) return PyErr_Format(PyExc_TypeError, "record_tensor() takes 8 arguments");
-    PyObject *rows = args[0], *step = args[1], *node = args[2], *tensor = args[6];
-    DLTensor t;
+    PyObject *rows = args[0], *step = args[1], *node = args[2], *index = args[5], *scale = args[7];
+    Row row = {.position = PyLong_AsLong(args[3]), .phase = PyLong_AsLong(args[4]), .output = PyLong_AsLong(index)};
     Tensor x;
-    if (!PyFloat_CheckExact(args[7]) || integer(PyObject_GetAttr(step, IS_USUAL)) != 1 || !describe(tensor, 0, &t, &x))
-        return PyErr_Occurred() ? NULL : Py_NewRef(Py_False);
-    Row row = {.phase = (uint8_t)PyLong_AsLong(args[4])};
-    PyObject *forms = PyObject_GetAttr(node, FORMS), *of_phase = forms ? PyTuple_GetItem(forms, row.phase) : NULL;
-    PyObject *form = of_phase ? PyDict_GetItemWithError(of_phase, args[5]) : NULL;
-    int is_same = form && has_form(&t, x.dtype, form);
-    Py_XDECREF(forms);
-    if (is_same && integer(PyObject_GetAttr(step, LEVEL)) >= 1000) {
-        row.step = integer(PyObject_GetAttr(step, NUMBER));
-        row.position = (int32_t)PyLong_AsLong(args[3]);
-        row.node = (int32_t)integer(PyObject_GetAttr(node, INDEX));
-        row.output = (int32_t)PyLong_AsLong(args[5]);
-        row.statistics = statistics_without_gil(&x, PyFloat_AsDouble(args[7]));
-        Py_ssize_t size = PyByteArray_Size(rows);
-        if (PyErr_Occurred() || PyByteArray_Resize(rows, size + sizeof row)) return NULL;
-        memcpy(PyByteArray_AsString(rows) + size, &row, sizeof row);
+    int is_done = PyFloat_CheckExact(scale) && is_usual(step, node, row.phase, index, args[6], &x);
+    if (is_done) add_row(rows, step, node, &row, &x, scale);
+    return PyErr_Occurred() ? NULL : PyBool_FromLong(is_done);
+}
+
+static int is_of_step(PyObject *call, PyObject *step) {
+    PyObject *own = call == Py_None ? Py_NewRef(step) : PyObject_GetAttr(call, STEP);
+    Py_XDECREF(own);
+    return own == step;
+}
+
+/* All of a call's gradients have the position of its first. */
+static int64_t backward_position(PyObject *call, PyObject *step) {
+    int64_t known = call == Py_None ? -1 : integer(PyObject_GetAttr(call, BACKWARD_POSITION));
+    if (known >= 0 || PyErr_Occurred()) return known;
+    PyObject *counter = PyObject_GetAttr(step, POSITIONS), *position = counter ? PyIter_Next(counter) : NULL;
+    Py_XDECREF(counter);
+    if (position && call != Py_None) PyObject_SetAttr(call, BACKWARD_POSITION, position);
+    return integer(position);
+}
+
+static PyObject *record_gradient(PyObject *self, PyObject *const *args, Py_ssize_t count) {
+    if (count != 4) return PyErr_Format(PyExc_TypeError, "record_gradient() takes 4 arguments");
+    PyObject *targets = args[2], *gradient = args[3];
+    int is_done = 0;
+    if (PyList_Size(args[0]) == 1 && PyList_Size(targets) == 1) {
+        PyObject *pass = Py_NewRef(PyList_GetItem(args[0], 0)), *target = PyList_GetItem(targets, 0);
+        PyObject *step = PyTuple_GetItem(pass, 1), *node = PyTuple_GetItem(target, 0);
+        PyObject *index = PyTuple_GetItem(target, 1), *call = PyTuple_GetItem(target, 2);
+        Tensor x;
+        if ((is_done = is_of_step(call, step) && is_usual(step, node, BACKWARD, index, gradient, &x))) {
+            Row row = {.position = backward_position(call, step), .phase = BACKWARD, .output = PyLong_AsLong(index)};
+            add_row(PyTuple_GetItem(pass, 0), step, node, &row, &x, PyTuple_GetItem(pass, 2));
+        }
+        Py_DECREF(pass);
     }
-    return PyErr_Occurred() ? NULL : PyBool_FromLong(is_same);
+    if (PyErr_Occurred()) return NULL;
+    return is_done ? Py_NewRef(Py_None) : PyObject_CallFunctionObjArgs(args[1], targets, gradient, NULL);
+}
+
+static PyObject *note_time(PyObject *self, PyObject *const *args, Py_ssize_t count) {
+    if (count < 4) return PyErr_Format(PyExc_TypeError, "note_time() takes at least 4 arguments");
+    PyObject *entry = Py_BuildValue("ONN", args[3], PyObject_CallNoArgs(args[1]), PyObject_GetAttr(args[2], OWN_NS));
+    int has_failed = !entry || PyList_Append(args[0], entry);
+    Py_XDECREF(entry);
+    return has_failed ? NULL : Py_NewRef(Py_None);
 }
 
 static PyObject *classify_tensor(PyObject *self, PyObject *tensor) {
@@ -120,6 +171,8 @@ static PyObject *know_torch(PyObject *self, PyObject *args) {
     IS_USUAL = PyUnicode_InternFromString("is_usual"), LEVEL = PyUnicode_InternFromString("level");
     NUMBER = PyUnicode_InternFromString("number"), FORMS = PyUnicode_InternFromString("forms");
     INDEX = PyUnicode_InternFromString("index"), CPU = PyUnicode_InternFromString("cpu");
+    STEP = PyUnicode_InternFromString("step"), POSITIONS = PyUnicode_InternFromString("positions");
+    BACKWARD_POSITION = PyUnicode_InternFromString("backward_position"), OWN_NS = PyUnicode_InternFromString("own_ns");
     return PyBool_FromLong(find_threads());
 }
 
@@ -132,6 +185,8 @@ PyMethodDef TORCH_METHODS[] = {
     {"know_torch", know_torch, METH_VARARGS, NULL},
     {"use_threads", use_threads, METH_O, NULL},
     {"record_tensor", (PyCFunction)(void (*)(void))record_tensor, METH_FASTCALL, NULL},
+    {"record_gradient", (PyCFunction)(void (*)(void))record_gradient, METH_FASTCALL, NULL},
+    {"note_time", (PyCFunction)(void (*)(void))note_time, METH_FASTCALL, NULL},
     {"classify_tensor", classify_tensor, METH_O, NULL},
     {NULL},
 };

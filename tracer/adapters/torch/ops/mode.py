@@ -4,9 +4,8 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from torch.compiler import is_compiling
-
 from tracer.adapters.torch import internals
+from tracer.adapters.torch.internals import is_in_compiler
 from tracer.adapters.torch.ops.catalog import Operator, describe, known_operator
 
 Handler = Callable[[Operator, Any, dict[str, Any]], Any]
@@ -30,7 +29,7 @@ class OpMode(internals.TorchDispatchMode):
     @internals.never_compiled
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         operator, handler = known_operator(id(func)) or describe(func), self.handler
-        if handler is None or operator.is_bookkeeping or is_compiling():
+        if handler is None or operator.is_bookkeeping or is_in_compiler():
             return operator.run(*args, **kwargs or {})
         return handler(operator, args, kwargs or {})
 
