@@ -16,13 +16,13 @@ class Output(NamedTuple):
     shape: tuple[int | None, ...]
     """None is an axis whose size varies."""
 
-    @classmethod
-    def parse(cls, text: str) -> "Output":
-        dtype, _, sizes = text.rstrip("]").partition("[")
-        return cls(dtype, tuple(None if size == "?" else int(size) for size in sizes.replace(",", " ").split()))
-
     def __str__(self) -> str:
         return f"{self.dtype}[{', '.join('?' if size is None else str(size) for size in self.shape)}]"
+
+
+def parse_output(text: str) -> Output:
+    dtype, _, sizes = text.rstrip("]").partition("[")
+    return Output(dtype, tuple(None if size == "?" else int(size) for size in sizes.replace(",", " ").split()))
 
 
 @dataclass

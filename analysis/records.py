@@ -6,7 +6,7 @@ from typing import Any
 import pyarrow.dataset as ds
 
 from analysis.errors import NotFound, near
-from analysis.graph import Graph, Node, Output
+from analysis.graph import Graph, Node, parse_output
 from analysis.graph_text import code_at
 from analysis.source import Source
 
@@ -57,7 +57,7 @@ class Records:
             op = row["signature"] or row["op"] + (f" {row['value']}" if row["value"] else "")
             facts = {name: row[name] for name in ("position", "module", "parent", "file", "line")}
             kind = "op" if row["signature"] else row["op"]
-            return Node(row["node"], kind, op, inputs=inputs, outputs=list(map(Output.parse, row["outputs"])), **facts)
+            return Node(row["node"], kind, op, inputs=inputs, outputs=list(map(parse_output, row["outputs"])), **facts)
 
         return Graph(f"run {self._run}, {stage} rewriting,", [*functions.values(), *map(node, rows)])
 

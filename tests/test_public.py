@@ -1,12 +1,13 @@
 """What a release promises to keep: a name may be added here, but never changed or removed. test_api.py has `tracer`."""
 
 import dataclasses
+import importlib.metadata
 import inspect
 import re
 
 import pytest
 import typer
-from support import ROOT
+from support import ROOT, collector
 
 import analysis
 from analysis.comparison.result import Diff, Divergence
@@ -73,7 +74,7 @@ COMMANDS = dict(
     prune="--older-than --max-size --tensors --graphs --dry-run --dir --json",
     deliver="--collector --dir --force",
 )
-NOT_FOR_USERS = {Output: {"parse", "count", "index"}, OpHook: {"observe", "wants_inputs"}}
+NOT_FOR_USERS = {Output: {"count", "index"}, OpHook: {"observe", "wants_inputs"}}
 
 
 def parameters(function):
@@ -116,3 +117,7 @@ def test_the_manual_spells_each_name():
         spelled |= {f"--{flag}", f"--no-{flag}" if negation else ""}
     names = " ".join([*analysis.__all__, *RESULTS.values(), *COMMANDS, *COMMANDS.values()])
     assert set(names.split()) - spelled - {"-o"} == set()
+
+
+def test_the_version():
+    assert collector("--version").stdout == f"nodetrace {importlib.metadata.version('nodetrace')}\n"

@@ -5,7 +5,7 @@ import fnmatch
 from collections.abc import Iterable
 from typing import Any
 
-from analysis.graph import Output
+from analysis.graph import parse_output
 
 Expression = dict[str, Any]
 """`op` and `type`, and perhaps `signature`, `value` and `inputs`."""
@@ -28,7 +28,7 @@ def meets(root: Expression, conditions: Iterable[dict[str, Any]]) -> Answer:
 
 
 def _meets(part: Expression, condition: dict[str, Any], root: Expression) -> Answer:
-    dtype, shape = Output.parse(part["type"])
+    dtype, shape = parse_output(part["type"])
     texts = dict(op=part["op"], dtype=dtype, signature=part.get("signature") or _leaf_signature(part))
     tests = [_is_like(text, condition[key]) for key, text in texts.items() if text and key in condition]
     is_untold = any(key in condition and not text for key, text in texts.items())
@@ -42,7 +42,7 @@ def _meets(part: Expression, condition: dict[str, Any], root: Expression) -> Ans
     sizes = [(size, actual) for size, actual in zip(wanted, shape, strict=False) if size != "*"]
     tests.append(all(actual in (size, None) for size, actual in sizes))
     if "broadcast" in condition:
-        pairs = zip(reversed(shape), reversed(Output.parse(root["type"]).shape), strict=False)
+        pairs = zip(reversed(shape), reversed(parse_output(root["type"]).shape), strict=False)
         tests.append(any(size == 1 != whole for size, whole in pairs) == condition["broadcast"])
     is_untold |= any(actual is None for _, actual in sizes)
     return Answer.NO if not all(tests) else Answer.MAYBE if is_untold else Answer.YES

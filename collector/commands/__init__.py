@@ -1,6 +1,7 @@
 """The `collector` command. Each subcommand imports what it needs only when it runs, so that help is quick."""
 
 import sys
+from typing import Annotated
 
 import typer
 
@@ -33,6 +34,21 @@ for command in (
     *(audit.audit, set.set, status.status, prune.prune, deliver.deliver),
 ):
     app.command()(command)
+
+
+def _print_version(is_wanted: bool) -> None:
+    if is_wanted:
+        from importlib.metadata import version
+
+        typer.echo(f"nodetrace {version('nodetrace')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    pass
 
 
 def _expected_errors() -> tuple[type[Exception], ...]:

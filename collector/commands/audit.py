@@ -25,7 +25,7 @@ def audit(
     ] = None,
     json: JsonOption = False,
 ) -> None:
-    """Search the graph records of past runs for rewrites that are known to give wrong numbers."""
+    """Search past runs for rewrites that are known to give wrong numbers."""
     from analysis import audit as audits
     from analysis import catalog
     from analysis.audit.advisories import SHIPPED, read_advisories

@@ -18,7 +18,7 @@ def export(
     nodes: Annotated[list[str] | None, typer.Option(metavar="GLOB", help="Only these nodes; may be repeated.")] = None,
     json: JsonOption = False,
 ) -> None:
-    """Write a trace that Perfetto opens: each rank's steps, nested nodes and alarms."""
+    """Write a trace that Perfetto opens. It has each rank's steps, nested nodes and alarms."""
     import analysis
     from analysis.export import Trace
 

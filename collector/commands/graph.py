@@ -36,7 +36,7 @@ def graph(
     dir: DirOption = None,
     json: JsonOption = False,
 ) -> None:
-    """Print a graph as a tree with types and shapes, or as DOT; or one node with its inputs, clients and line."""
+    """Print a graph, as a tree or as DOT, or one node. A node comes with its inputs, clients and line."""
     import analysis
     from analysis import graph_text
     from analysis.graph_view import View

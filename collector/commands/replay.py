@@ -14,7 +14,7 @@ def replay(
     dir: DirOption = None,
     json: JsonOption = False,
 ) -> None:
-    """Run an alarm's op again on the inputs that it had, without the program."""
+    """Run an alarm's op again, without the program. It gets the inputs that it had."""
     import analysis
 
     opened = analysis.open_run(dir, run)

@@ -38,7 +38,7 @@ def set(
     run: Annotated[
         str | None, typer.Argument(metavar="[RUN]", help="An id or a name. [default: the latest live run]")
     ] = None,
-    level: Annotated[int | None, typer.Option(help="0 off, 1 shapes, 1000 statistics, 1000000 full tensors.")] = None,
+    level: Annotated[int | None, typer.Option(help="0 steps, 1 shapes, 1000 statistics, 1000000 tensors.")] = None,
     timing: Annotated[bool | None, typer.Option("--timing/--no-timing", help="Time each node.")] = None,
     checked: Annotated[bool | None, typer.Option("--checked/--no-checked", help="Raise alarms.")] = None,
     include: Annotated[_Globs, typer.Option(metavar="GLOBS", help="Record only these nodes; '' for all.")] = None,

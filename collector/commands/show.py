@@ -45,7 +45,7 @@ def show(
     json: JsonOption = False,
     top: Annotated[int, typer.Option(min=0, help="How many nodes to list; 0 for all. JSON has all.")] = 30,
 ) -> None:
-    """Show one run: its alarms and findings, each node's mean time, slowest first, and what could not be seen."""
+    """Show one run. That is its alarms and findings, each node's mean time, and what could not be seen."""
     import analysis
 
     opened = analysis.open_run(dir, run)

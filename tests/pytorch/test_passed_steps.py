@@ -267,3 +267,16 @@ def test_each_step_stores_its_overhead_and_show_prints_it(finished, options):
     shown = json.loads(collector("show", run.id, "--dir", run.dir, "--json").stdout)["overhead"]
     assert shown["share"] == pytest.approx((steps.overhead_ns + steps.sender_ns).sum() / steps.duration_ns.sum())
     assert f"overhead {shown['share']:.2%} of step time" in collector("show", run.id, "--dir", run.dir).stdout
+
+
+def test_each_window_of_full_tensors_is_recorded_under_a_budget(finished):
+    model, windows = Net(), [30, 31, 32, 60, 61, 62]
+    optimizer = sgd(model)
+    tracer.configure(budget=0.001)
+    for number in range(70):
+        tracer.set_trace_level(1_000_000 if number in windows else 1000)
+        model(batch()).sum().backward()
+        optimizer.step()
+    run = finished()
+    assert all(run.tensor("Net.fc", step).shape == (5, 8) for step in windows)
+    assert (run.steps().level > 0).sum() < 20

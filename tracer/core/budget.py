@@ -35,7 +35,9 @@ class _Costs:
         self.call_ns: deque[float] = deque(maxlen=3)
 
     def usual_ns(self) -> int:
-        return _median(self.recent_ns)
+        """The mean but for the largest, in which the thread may have been off the CPU."""
+        kept = sorted(self.recent_ns)[:-1] or self.recent_ns
+        return sum(kept) // max(len(kept), 1)
 
 
 class _Kind:
@@ -61,6 +63,8 @@ class _Kind:
 class Budget:
     def __init__(self, meter: Meter, notes: Notes) -> None:
         self.share: float | None = None
+        self.owed_steps = 0
+        """So many of the next steps are recorded at any cost."""
         self._meter = meter
         self._notes = notes
         self._kinds: dict[Hashable, _Kind] = defaultdict(_Kind)
@@ -82,7 +86,9 @@ class Budget:
         The steps of a lower rate are among those of any higher one, so ranks and runs agree without talking.
         """
         own = self._kind = self._kinds[kind]
-        if is_due and self.share and own.recorded.count >= FIRST_STEPS:
+        if is_due and self.owed_steps:
+            self.owed_steps -= 1
+        elif is_due and self.share and own.recorded.count >= FIRST_STEPS:
             self._bar = int(own.rate / (1 + in_pairs) * 2**64)
             is_chosen = count * _GOLDEN % 2**64 < self._bar
             is_due, self._needs_next = is_chosen or self._needs_next, is_chosen and in_pairs

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from tracer.core import source
 from tracer.core.adapter import Adapter, Reading, StepListener
-from tracer.core.budget import Budget
+from tracer.core.budget import FIRST_STEPS, Budget
 from tracer.core.calls import Call, Lane, Lanes
 from tracer.core.gaps import Gaps
 from tracer.core.later import Later
@@ -90,6 +90,8 @@ class Recorder:
     def apply(self, settings: Settings) -> None:
         if (settings.include, settings.exclude) != (self.settings.include, self.settings.exclude):
             self.names.select(settings.selects)
+        if settings.level < TENSORS or self.settings.level < TENSORS:  # full tensors are asked for in short windows
+            self.budget.owed_steps = FIRST_STEPS * (settings.level >= TENSORS)
         self.settings, self.observers.are_stale = settings, False
         self._refresh()
         if not self.tracing:

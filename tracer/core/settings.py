@@ -1,5 +1,6 @@
 """The settings of a run: their names, their checks, and how variables and flags spell them."""
 
+import numbers
 import operator
 import os
 import re
@@ -29,9 +30,9 @@ def _switch(value: Any) -> bool:
 
 
 def _share(value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, int | float):
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"must be a number, not {value!r}")
-    if not 0 < value < 1:
+    if not 0 < float(value) < 1:
         raise ValueError(f"must be a share between 0 and 1, such as 0.01 for 1%, not {value}")
     return float(value)
 
@@ -113,7 +114,7 @@ def _option(default: Any, check: Callable[[Any], Any], help: str, read: Callable
 
 @dataclass(frozen=True)
 class Settings:
-    level: int = _option(0, whole_number, "0 off, 1 shapes, 1000 statistics, 1000000 full tensors", _read_integer)
+    level: int = _option(0, whole_number, "0 steps, 1 shapes, 1000 statistics, 1000000 tensors", _read_integer)
     timing: bool = _option(False, _switch, "time each node", _read_switch)
     checked: bool = _option(False, _switch, "raise alarms for NaN, Inf, shapes and padding", _read_switch)
     record: bool = _option(False, _switch, "record graphs before and after rewriting", _read_switch)
