@@ -284,7 +284,7 @@ def _session() -> "Session | None":
 
 def _jax_adapter() -> Any:
     recorder = session.recorder if (session := _session()) else None
-    return recorder.adapters.get("jax") if recorder and (recorder.tracing or recorder.recording) else None
+    return recorder.adapters.get("jax") if recorder and (recorder.is_armed or recorder.tracing) else None
 
 
 def _is_compiling() -> bool:

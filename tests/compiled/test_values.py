@@ -92,6 +92,35 @@ def test_the_same_rows_as_eager(traced, build, how):
     assert list(compiled.values(phase="forward").node) == list(eager.values(phase="forward").node)
 
 
+class Hidden(nn.Module):
+    """Returns values that it also uses: a child's, its own, and one that was changed in place."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Linear(4, 4), nn.Linear(4, 4)
+
+    def forward(self, x):
+        a = self.first(x)
+        b, c = a.sin(), 2 * a
+        c.relu_()
+        return a, b, c, self.second(b + c)
+
+
+@pytest.mark.parametrize("how", WAYS)
+@pytest.mark.parametrize("used", [slice(None), slice(3, None)], ids=["all", "the last"])
+def test_an_output_that_the_region_uses_too_has_its_whole_gradient(finished, how, used):
+    def run(how):
+        torch.manual_seed(0)
+        model = how(Hidden(), **AOT)
+        tracer.set_trace_level(1000)
+        sum(output.square().sum() for output in model(batch())[used]).backward()
+        return finished()
+
+    compiled = run(how)
+    assert_same_values(compiled, run(lambda model, **_: model))
+    assert len(compiled.values(nodes="Hidden", phase="backward")) == 4
+
+
 def test_the_edges_of_the_graph(traced):
     found, expected = (
         run.nodes().set_index("node").inputs.map(sorted) for run in (traced(Net, compile_module), traced(Net))

@@ -43,7 +43,7 @@ def test_options_decorators_and_methods(level, finished):
     assert result == {"y": 4, "nothing": None} and result["y"].weak_type
     assert raised.lower(W).as_text() == jax.jit(raised.fn, donate_argnames="x").lower(W).as_text()
     assert raised.eval_shape(W).shape == (3,) and pickle.loads(pickle.dumps(tracer.jax_jit(jnp.sum)))(W) == 1.5
-    assert len(finished().steps()) == 4 if level else tracer.current_run() is None
+    assert len(finished().steps()) == 4
 
 
 def test_bad_arguments_get_jax_s_own_errors(finished):
@@ -188,3 +188,24 @@ def test_sharded_arrays(tmp_path):
     run = analysis.open_run("traces")
     assert rows(run, column="fingerprint")["step.layer"] == float(output)
     assert list(run.notes().topic) == ["opaque shard_map"]
+
+
+def test_calls_at_level_0_are_steps(finished):
+    step, w = tracer.jax_jit(sgd(loss_of)), W
+    for level in (0, 0, 1000, 0, 1000):
+        tracer.set_trace_level(level)
+        w, _ = step(w)
+    run = finished()
+    assert list(run.values().step.unique()) == [2, 4] and list(run.steps().step) == [0, 1, 2, 3, 4]
+    assert list(run.steps().train_step[2:]) == [2, 3, 4] and list(run.steps().updates[2:]) == [3, 4, 5]
+
+
+def test_a_scope_with_the_name_of_a_parameter(finished):
+    def loss_of(w):
+        with jax.named_scope("out"):
+            y = 2 * w["out"]
+        return y.sum()
+
+    tracer.set_trace_level(1000)
+    tracer.jax_jit(sgd(loss_of))({"out": W})
+    assert rows(finished(), "backward") == {"step.out": 3, "step.out.parameter": 6}

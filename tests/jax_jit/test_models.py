@@ -128,3 +128,61 @@ def test_nnx_modules_and_parameters_have_their_paths(finished):
     assert set(rows(run, "backward")) == {"Mlp", *layers} and nnx.Linear.__call__ is call
     expected = np.abs(gradients["layers"][0]["kernel"][...]).sum()
     assert rows(run, "backward")["Mlp.layers.0.kernel"] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("cast", [lambda x: x, lambda x: x.astype(jnp.bfloat16)], ids=["plain", "cast"])
+def test_models_of_one_class_are_told_apart(finished, cast):
+    model = nn.Dense(3, use_bias=False)
+    a, b, constant = ({"params": {"kernel": size * jnp.eye(3)}} for size in (1.0, 2.0, 4.0))
+
+    def chain(*params):
+        x = jnp.ones(3)
+        for own in params:
+            x = model.apply(jax.tree.map(cast, own), x)
+        return x.sum()
+
+    tracer.set_trace_level(1000)
+    tracer.jax_jit(lambda a, b: jax.grad(lambda a: chain(b, a, constant, b))(a))(a, b)
+    tracer.jax_jit(lambda a, b: jax.grad(lambda both: chain(both["b"], both["a"]))(dict(a=a, b=b)))(a, b)
+    tracer.jax_jit(lambda a: nn.Dense(3, use_bias=False, name="critic").apply(a, X))(a)
+    run = finished()
+    found = rows(run, steps=0, nodes="Dense*")
+    assert {name: found[name] for name in ("Dense@2", "Dense", "Dense@2#2")} == {
+        "Dense@2": 6,
+        "Dense": 6,
+        "Dense@2#2": 48,
+    }
+    for step in (0, 1):
+        assert rows(run, steps=step, nodes="*.kernel") == {"Dense.kernel": 3, "Dense@2.kernel": 6}
+    assert rows(run, "backward", steps=1, nodes="*.kernel") == {"Dense.kernel": 18, "Dense@2.kernel": 9}
+    assert "Dense@2 has b['params']['kernel']" in run.notes().message[0] and "critic.kernel" in rows(run, steps=2)
+
+
+def test_nnx_copies_under_remat_and_scan_keep_their_names(finished):
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+
+    class Block(nnx.Module):
+        def __init__(self, rngs):
+            self.fc = nnx.Linear(3, 3, rngs=rngs)
+
+        def __call__(self, x):
+            return self.fc(x)
+
+    class Net(nnx.Module):
+        def __init__(self, rngs):
+            self.a, self.b = Block(rngs), Block(rngs)
+            self.stack = nnx.vmap(lambda key: Block(nnx.Rngs(key)))(jax.random.split(rngs(), 2))
+
+        def __call__(self, x):
+            again = nnx.remat(lambda block, x: block(x))
+            x = again(self.a, again(self.b, x))
+            return nnx.scan(lambda x, block: block(x), in_axes=(nnx.Carry, 0), out_axes=nnx.Carry)(x, self.stack)
+
+    model = Net(nnx.Rngs(0))
+    tracer.set_trace_level(1000)
+    tracer.jax_jit(lambda model: nnx.grad(lambda model: model(X).sum())(model))(model)
+    run = finished()
+    found = rows(run, nodes="*.fc")
+    assert list(found) == ["Net.b.fc", "Net.a.fc", "Net.stack.fc"] and "Net.stack.fc#2" in rows(run, "backward")
+    assert found["Net.b.fc"] == pytest.approx(np.abs(model.b(X)).sum())
+    assert run.nodes().set_index("node").module["Net.a.fc"] == "a.fc"

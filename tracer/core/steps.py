@@ -231,6 +231,11 @@ class Steps:
         self._updates += 1
         self.last_event_ns = time.time_ns()
 
+    def count_earlier(self, calls: int, have_updated: bool) -> None:
+        """For calls in steps that have ended, of which we learn only now that they trained."""
+        self._updates += calls * have_updated
+        self.train_steps += 0 if self._by_hand else calls
+
     def begin_by_hand(self, number: int | None) -> None:
         with self._lock:
             step, counted_by_itself = self.current, not self._by_hand

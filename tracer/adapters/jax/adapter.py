@@ -59,6 +59,8 @@ class JaxAdapter(Adapter):
     def __init__(self, recorder: Recorder, checks: Checks) -> None:
         self._recorder, self._checks, self._watch = recorder, checks, Watch(checks)
         self._names: weakref.WeakKeyDictionary[Jitted, str] = weakref.WeakKeyDictionary()
+        self._latest: weakref.WeakKeyDictionary[Jitted, Program] = weakref.WeakKeyDictionary()
+        self._unseen_calls: weakref.WeakKeyDictionary[Jitted, int] = weakref.WeakKeyDictionary()
         self._opaque: weakref.WeakSet[Jitted] = weakref.WeakSet()
         self._recorded: weakref.WeakSet[Program] = weakref.WeakSet()
         self._record_names: set[str] = set()
@@ -92,6 +94,9 @@ class JaxAdapter(Adapter):
         recorder, lane = self._recorder, self._recorder.lanes.lane
         if lane.is_aside:  # inside another jax_jit function, of which this is a part, or in an observer's code
             return jitted.plain(*args, **kwargs)
+        if not (recorder.tracing or recorder.recording):
+            recorder.guarded("step counting", self._count, jitted)
+            return jitted.plain(*args, **kwargs)
         name = self._name(jitted)
         if internals.is_transforming() or internals.is_jit_disabled():
             message = f"{name} is not traced under another transform, or while jit is disabled. "
@@ -113,6 +118,23 @@ class JaxAdapter(Adapter):
             report()
         self._checks.alarms.raise_pending()
         return result
+
+    def _count(self, jitted: Jitted) -> None:
+        """At level 0, where the function is not looked into. It is taken to do what it did when it last was."""
+        if not (self._recorder.has_model or internals.is_transforming()):
+            step = self._recorder.steps.at_call()
+            if program := self._latest.get(jitted):
+                self._count_training(jitted, program, step)
+            else:
+                self._unseen_calls[jitted] = self._unseen_calls.get(jitted, 0) + 1
+
+    def _count_training(self, jitted: Jitted, program: Program, step: Step) -> None:
+        steps, earlier = self._recorder.steps, self._unseen_calls.pop(jitted, 0)
+        self._latest[jitted] = program
+        if program.trains:
+            step.has_backward = True
+            steps.count_earlier(earlier, program.updates)
+            steps.after_update(id(jitted)) if program.updates else steps.after_backward()
 
     def _run(self, jitted: Jitted, call: Call, args: Any, kwargs: Any) -> tuple[Any, Callable[[], None] | None]:
         recorder, step = self._recorder, call.step
@@ -233,12 +255,8 @@ class JaxAdapter(Adapter):
             recorder.guarded("observers", report.observe)
         if layout and report and layout.wants.checks:
             self._checks.guarded(self._check, call, layout.program, report, readings.worst, inputs)
-        if program and program.trains and call.parent is None and not recorder.has_model:
-            step.has_backward = True
-            if program.updates:
-                recorder.steps.after_update(id(jitted))
-            else:
-                recorder.steps.after_backward()
+        if program and call.parent is None and not recorder.has_model:
+            self._count_training(jitted, program, step)
 
     def _check(self, call: Call, program: Program, report: Report, worst: Any, inputs: Any) -> None:
         report.fetch()
@@ -319,6 +337,10 @@ class JaxAdapter(Adapter):
         for label in program.unclear_scopes[:1]:
             message = f"the gradients of the scope {label.name[1:]} in {name} cannot be matched with its outputs"
             notes.once("unclear scope", message + ", so some have no rows. Give each output a scope of its own.")
+        if program.twins:
+            which = ", ".join(f"{model} has {argument}" for model, argument in program.twins.items())
+            message = f"models of one class are named in the order of their parameters among the arguments: in {name}, "
+            notes.once(f"models in {name}", message + f"{which}.")
         if self._recorder.gaps.marks:
             notes.once("gaps in JAX", f"the statistics and the checks of {name} do not leave marked padding out.")
 

@@ -45,6 +45,8 @@ class Region:
     outputs: dict[int, Value] = field(default_factory=dict)
     """In the backward pass, their gradients."""
     is_differentiated: bool = False
+    original: tuple[str, str] | None = None
+    """The name and the path of the module, if a copy of it was called."""
 
     def chain(self) -> Iterator["Region"]:
         region: Region | None = self
@@ -237,6 +239,18 @@ def reach(seeds: Iterable[Value], passes: Callable[[Task], bool] = lambda task: 
             stack += value.becomes
             stack += [out for t in value.users if not (t.blocks or t.copy) and passes(t) for out in t.outputs]
     return found
+
+
+def origin_of(value: Value) -> Value:
+    """What it was before marks, casts and loops."""
+    while True:
+        maker = value.maker
+        if maker and (maker.is_mark or maker.op == "convert_element_type"):
+            value = maker.inputs[0]
+        elif value.was and not (maker and maker.blocks):
+            value = value.was
+        else:
+            return value
 
 
 def _join(values: list[Value], later: list[Value]) -> None:

@@ -257,6 +257,8 @@ def name_of(region: Region | None, function: str) -> str:
     """Without the number of the call."""
     if region is None:
         return function
+    if region.original:
+        return region.original[0]
     label = region.label
     if label.kind == "scope":
         return name_of(region.parent, function) + label.name
@@ -264,6 +266,8 @@ def name_of(region: Region | None, function: str) -> str:
 
 
 def module_of(region: Region | None) -> str | None:
+    if region and region.original:
+        return region.original[1]
     if region is None or region.label.kind != "scope":
         return region.label.module if region else None
     return ((module_of(region.parent) or "") + region.label.name).removeprefix(".")

@@ -25,6 +25,17 @@ VALUE, DIFFERENTIATED, TANGENT, GRADIENT = "value", "differentiated", "tangent",
 
 
 @dataclass(eq=False)
+class Model:
+    """One outermost call of a Flax module. Only its parameters tell which of its class it is."""
+
+    name: str
+    first: "Label | int | None" = None
+    """Its first parameter; the `id` of one that is a constant."""
+    paths: tuple[tuple[str, ...], ...] = ()
+    """Of its parameters, if it is the copy of a part of another model."""
+
+
+@dataclass(eq=False)
 class Label:
     """One call of a module or a scope, a parameter, or a loss. A name that begins with "." follows its parent's."""
 
@@ -36,6 +47,7 @@ class Label:
     path: tuple[str, ...] = ()
     """A parameter's keys in its tree."""
     is_trainable: bool = False
+    model: Model | None = None
 
 
 class ScopeName(str):

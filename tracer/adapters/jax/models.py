@@ -10,7 +10,7 @@ from typing import Any
 import jax
 
 from tracer.adapters.jax import marks
-from tracer.adapters.jax.marks import Label, Marking
+from tracer.adapters.jax.marks import Label, Marking, Model
 from tracer.core import source
 from tracer.core.patch import Patch
 
@@ -21,8 +21,8 @@ class Models:
     def __init__(self, marking: Marking) -> None:
         self._marking = marking
         self._callers: list[Any] = []
-        self._known: dict[int, tuple[Any, str, tuple[str, ...]]] = {}
-        """For each NNX module of the running model: itself, its model's name and its path."""
+        self._known: dict[int, tuple[Any, Model, tuple[str, ...]]] = {}
+        """For each NNX module of the running model: itself, its model and its path."""
 
     def install(self, stack: contextlib.ExitStack) -> None:
         if linen := sys.modules.get("flax.linen"):
@@ -41,7 +41,7 @@ class Models:
         path, top = tuple(module.path), self._callers[-1] if self._callers else None
         # A lifted transform, such as nn.remat, calls a copy of the module that has lost its ancestors.
         is_outermost = not isinstance(top, tuple) or (root is module and not path and top[2] is not type(module))
-        model = type(root).__name__ if is_outermost else top[0]  # type: ignore[index]
+        model = Model((root.name or type(root).__name__).replace("#", "_")) if is_outermost else top[0]  # type: ignore[index]
         if not is_outermost and top[:2] == (model, path):  # type: ignore[index]
             return method(*args, **kwargs)
         if is_outermost:
@@ -71,7 +71,7 @@ class Models:
         root = next(o for o in reversed(owners) if any(part is module for _, part in nnx.iter_graph(o)))
         outer = next((label for label in reversed(self._marking.open) if label.kind == "module"), None)
         # Within a model, this is a module made on the fly, or the copy that nnx.scan or nnx.remat works on.
-        model = f"{outer.name}/{type(root).__name__}" if outer else type(root).__name__
+        model = Model(f"{outer.name}/{type(root).__name__}" if outer else type(root).__name__)
         for keys, part in nnx.iter_graph(root):
             path = tuple(map(str, keys))
             if isinstance(part, nnx.Module):
@@ -79,16 +79,21 @@ class Models:
             elif isinstance(part, nnx.Param) and not outer:
                 for x in jax.tree.leaves(part):
                     self._parameter(x, model, path)
+            elif isinstance(part, nnx.Param):
+                model.paths += (path,)
 
-    def _parameter(self, x: Any, model: str, path: tuple[str, ...]) -> None:
+    def _parameter(self, x: Any, model: Model, path: tuple[str, ...]) -> None:
         name, module = _named(model, path), ".".join(path[:-1])
-        if not (found := self._marking.parameters.get(id(x))):
-            marks.mark(x, Label("parameter", name, module, line=source.user_line(), path=path))
-        elif found[1].module is None:
-            found[1].name, found[1].module = name, module
+        if found := self._marking.parameters.get(id(x)):
+            if (label := found[1]).module is None:
+                label.name, label.module, label.model = name, module, model
+        else:
+            marks.mark(x, label := Label("parameter", name, module, line=source.user_line(), path=path, model=model))
+        model.first = model.first or (label if marks.can_mark(x) else id(x))
 
-    def _call(self, caller: Any, module: Any, model: str, path: tuple[str, ...], run: Callable[[], Any]) -> Any:
+    def _call(self, caller: Any, module: Any, model: Model, path: tuple[str, ...], run: Callable[[], Any]) -> Any:
         label = Label("module", _named(model, path), ".".join(path), type(module).__name__, source.user_line())
+        label.model = model
         self._callers.append(caller)
         try:
             with self._marking.scope(label):
@@ -97,8 +102,8 @@ class Models:
             self._callers.pop()
 
 
-def _named(model: str, path: tuple[str, ...]) -> str:
-    return ".".join((model, *path)).replace("#", "_")
+def _named(model: Model, path: tuple[str, ...]) -> str:
+    return ".".join((model.name, *path)).replace("#", "_")
 
 
 def _marked(value: Any, label: Label, indices: Iterator[int]) -> Any:

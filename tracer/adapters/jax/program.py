@@ -5,8 +5,8 @@ from typing import Any
 
 import jax
 
-from tracer.adapters.jax import internals, marks, scopes
-from tracer.adapters.jax.graph import Graph, Region, Task, Value, reach
+from tracer.adapters.jax import internals, marks, naming, scopes
+from tracer.adapters.jax.graph import Graph, Task, Value, origin_of, reach
 from tracer.adapters.jax.marks import Label, Marking
 from tracer.adapters.jax.models import Models
 from tracer.core import source
@@ -26,6 +26,8 @@ class Program:
         self.variants: dict[Any, Any] = {}
         """The layout and its executable, for each choice of settings so far."""
         self._read_marks()
+        self.twins = naming.name_all(graph, self.input_names)
+        """For each model that shares its class with another, the argument that has its first parameter."""
         self.unclear_scopes = scopes.find_outputs(graph)
         found = [region for region in graph.regions if region.outputs]
         parameters = [region for region in found if region.label.kind == "parameter" and region.label.is_trainable]
@@ -33,8 +35,8 @@ class Program:
         self.update = {task for task in graph.tasks if _is_plain(task) and not after_gradients.isdisjoint(task.inputs)}
         """The optimizer's tasks, and whatever else is computed from a gradient."""
         self.trains = bool(after_gradients)
-        stored = {_origin(region.outputs[0]) for region in parameters if not region.is_backward}
-        self.updates = any(_origin(value) in stored for task in self.update for value in task.inputs)
+        stored = {origin_of(region.outputs[0]) for region in parameters if not region.is_backward}
+        self.updates = any(origin_of(value) in stored for task in self.update for value in task.inputs)
         self.losses = [r for r in found if r.label.kind == "loss" and not r.is_backward and not r.outputs[0].aval.shape]
         self._state_shapes = {value.aval.shape for value in stored} | {r.outputs[0].aval.shape for r in parameters}
 
@@ -80,22 +82,6 @@ class Program:
                 accepted.add(label)
                 region.outputs[task.params["index"]] = task.outputs[0]
                 region.is_differentiated |= role == marks.DIFFERENTIATED
-        self._name_parameters([r for r in self.graph.regions if r.label.kind == "parameter" and r.outputs])
-
-    @staticmethod
-    def _name_parameters(regions: list[Region]) -> None:
-        """A model may get a cast or a copy of what was differentiated. It then has the same keys."""
-        seen = {region.label.path: region.label for region in reversed(regions) if not region.label.is_trainable}
-        trainable = [region.label for region in regions if region.label.is_trainable]
-        for label in (label for label in trainable if label.module is None):
-            ends = (label.path[start:] for start in range(len(label.path)))
-            if twin := next((seen[end] for end in ends if end in seen), None):
-                label.name, label.module = twin.name, twin.module
-        names = {label.name for label in trainable}
-        for region in (region for region in regions if not region.label.is_trainable):
-            if region.label.name in names:
-                region.outputs.clear()
-            names.add(region.label.name)
 
 
 def capture(plain: Any, args: Any, kwargs: Any, marking: Marking) -> Program:
@@ -113,15 +99,3 @@ def _is_plain(task: Task) -> bool:
     context = task.context
     in_model = any(region.label.kind == "module" for region in context.regions())
     return not (context.derivatives or context.is_backward or in_model or task.blocks)
-
-
-def _origin(value: Value) -> Value:
-    """What it was before marks, casts and loops."""
-    while True:
-        maker = value.maker
-        if maker and (maker.is_mark or maker.op == "convert_element_type"):
-            value = maker.inputs[0]
-        elif value.was and not (maker and maker.blocks):
-            value = value.was
-        else:
-            return value

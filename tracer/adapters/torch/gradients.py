@@ -37,6 +37,7 @@ class Gradients:
         self._held: dict[tuple[Node, int], tuple[int, Reading]] = {}
         self._leaf_hooks: list[Any] = []
         self._last: tuple[Any, int, list[Target]] = (None, 0, [])
+        self._diverted: dict[tuple[Any, int], list[Target]] = {}
         self.usual_pass: list[tuple[bytearray, Step, float]] = []
         """Has one entry while the kernel may take gradients from the engine by itself, with no Python between."""
 
@@ -61,6 +62,9 @@ class Gradients:
                 self._leaf_hooks.append(tensor.register_hook(hook))
             return
         slot = tensor.output_nr
+        if self._diverted and (diverted := self._diverted.get((graph_node, slot))) is not None:
+            diverted.insert(0, target)
+            return
         if self._last[0] is graph_node and self._last[1] == slot:
             self._last[2].insert(0, target)  # a parent returns its child's output: one reading serves both
             return
@@ -71,6 +75,10 @@ class Gradients:
         else:
             hook = partial(direct.record_gradient, self.usual_pass, self.record, targets)
             internals.on_gradient(tensor, graph_node, hook)
+
+    def divert(self, tensor: torch.Tensor, targets: list[Target]) -> None:
+        """A call that returns `tensor` joins `targets`, whose owner knows its whole gradient."""
+        self._diverted[tensors.graph_node_of(tensor), tensor.output_nr] = targets
 
     def watch_op(self, call: Call, index: int, tensor: torch.Tensor) -> None:
         if (graph_node := tensors.graph_node_of(tensor)) is not None:
@@ -145,6 +153,7 @@ class Gradients:
 
     def after_forward(self) -> None:
         self._last = (None, 0, [])  # holding a graph node would keep the whole graph alive
+        self._diverted.clear()
 
     def release(self, step: Step) -> None:
         held, self._held = self._held, {}

@@ -142,11 +142,11 @@ def _add_marker(tx: Any) -> None:
         tx.output.root_tracer.create_node("call_function", markers.marker, (), {}).meta[markers.KEY] = name
         return
     proxies = [] if result is None else [tensor.as_proxy() for tensor in _tensors_in(tx, result, 0)]
-    mark.outputs = [_output(proxy.node.meta["example_value"]) for proxy in proxies]
+    mark.outputs = [output_of(proxy.node.meta["example_value"]) for proxy in proxies]
     tx.output.create_proxy("call_function", markers.marker, tuple(proxies), {}).node.meta[markers.KEY] = mark
 
 
-def _output(example: torch.Tensor) -> Output:
+def output_of(example: torch.Tensor) -> Output:
     unreadable = None
     if internals.is_wrapped(example):
         unreadable = "compiled torch.func"

@@ -16,6 +16,7 @@ from tracer.adapters.torch.compiled.replay import Replay
 from tracer.adapters.torch.gradients import Target
 from tracer.checks import wants_note
 from tracer.core.calls import Call
+from tracer.core.nodes import Form
 from tracer.protocol.tables import FORWARD
 
 
@@ -28,6 +29,8 @@ class Execution:
         self._forms = region.plan.forms(args)
         self._replay: Replay | None = None
         self._was_aside = False
+        self._outer: dict[int, tuple[Form, list[Target]]] = {}
+        """For a slot that is a result, the calls around the region that return it."""
 
     def run(self, args: Any) -> Any:
         recorder, region, lane = self._recorder, self._region, self._recorder.lanes.lane
@@ -116,6 +119,10 @@ class Execution:
         if (graph_node := _backward_node([*extras, *results], sequence)) is not None:
             if self._replay:
                 self._replay.expect_backward(graph_node)
+            for at, slot in region.plan.shared_results.items() if region.sink is not None else ():
+                if self._calls.outer and isinstance(result := results[at], Tensor):
+                    targets = self._outer.setdefault(slot, (tensors.form_of(result), []))[1]
+                    self._parts.gradients.divert(result, targets)
             graph_node.register_prehook(self._before_backward)
             graph_node.register_hook(self._after_backward)
             edges = enumerate(graph_node.next_functions)
@@ -142,10 +149,9 @@ class Execution:
         slots = range(len(region.plan.slots))
         packed = [None for _ in slots] if found is None else self._parts.values.of_totals(found, gradients.divisor)
         for slot in reversed(slots):
-            owners = list(self._owners(slot))
-            if owners and region.plan.slots[slot].output.requires_grad:
-                number, index, _ = owners[0]
-                gradients.record_reading(self._targets(slot), (self._forms[number][index], packed[slot], None))
+            if (targets := self._targets(slot)) and region.plan.slots[slot].output.requires_grad:
+                forms = (self._forms[number][index] for number, index, _ in self._owners(slot))
+                gradients.record_reading(targets, (next(forms, None) or self._outer[slot][0], packed[slot], None))
 
     def _take(self, slot: int, phase: int, tensor: Tensor) -> None:
         recorder, lane, began_ns = self._recorder, self._recorder.lanes.lane, perf_counter_ns()
@@ -183,7 +189,8 @@ class Execution:
 
     def _targets(self, slot: int) -> list[Target]:
         """A parent's gradient comes before its child's."""
-        return [(call.node, index, call) for _, index, call in reversed(list(self._owners(slot)))]
+        outer = self._outer[slot][1] if slot in self._outer else []
+        return outer + [(call.node, index, call) for _, index, call in reversed(list(self._owners(slot)))]
 
 
 def _backward_node(results: list[Any], sequence: int) -> internals.GraphNode:

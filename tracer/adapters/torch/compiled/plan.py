@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -73,7 +73,7 @@ def graphs_in(module: fx.GraphModule) -> Iterator[fx.GraphModule]:
 
 
 class Plan:
-    def __init__(self, module: fx.GraphModule) -> None:
+    def __init__(self, module: fx.GraphModule, describe: Callable[[torch.Tensor], Output]) -> None:
         self.marks: list[Mark] = []
         self.slots: list[Slot] = []
         self.unseen: set[str] = set()
@@ -90,6 +90,9 @@ class Plan:
             sizes = enumerate(example.shape) if isinstance(example, torch.Tensor) else [(None, example)]
             self._symbols |= {size.node.expr: (number, axis) for axis, size in sizes if isinstance(size, torch.SymInt)}
         self.output_makers = [self._made.get(value, (0, frozenset()))[1] for value in self._read(module)]
+        self.shared_results: dict[int, int] = {}
+        """The slot of each result that the graph itself uses too: autograd outside sees only a part of its gradient."""
+        self._add_shared_results(module.graph, describe)
         self._forms = functools.lru_cache(256)(self._evaluate_forms)
         del self._slot_of, self._made
 
@@ -130,6 +133,24 @@ class Plan:
                 self._made[node] = len(self.marks), self._use(node)
         return []
 
+    def _add_shared_results(self, graph: fx.Graph, describe: Callable[[torch.Tensor], Output]) -> None:
+        end = graph.output_node()
+        users = (node for node in graph.nodes if node is not end and node.target is not markers.marker)
+        used = {id(value.meta.get("example_value")) for node in users for value in node.all_input_nodes}
+        for number, value in enumerate(end.args[0] if isinstance(end.args[0], tuple | list) else ()):
+            example = value.meta.get("example_value") if isinstance(value, fx.Node) else None
+            if not (isinstance(example, torch.Tensor) and example.requires_grad and id(example) in used):
+                continue
+            if not (output := describe(example)).unreadable:
+                assert isinstance(value, fx.Node)
+                slot = self._slot(value, output, end)
+                self.shared_results[number] = next(at for at, other in enumerate(self.slots) if other is slot)
+
+    def _slot(self, value: fx.Node, output: Output, marker: fx.Node) -> Slot:
+        if (value, output.version) not in self._slot_of:
+            self.slots.append(self._slot_of.setdefault((value, output.version), Slot(output, value, marker)))
+        return self._slot_of[value, output.version]
+
     def _use(self, node: fx.Node) -> frozenset[Maker]:
         used = [self._made[value] for value in node.all_input_nodes if value in self._made]
         for entry in self._open:
@@ -153,8 +174,6 @@ class Plan:
             if entries:
                 self._made[value] = number, frozenset([Maker(True, self._open[entries[-1]])])
             if not output.unreadable:
-                if (value, output.version) not in self._slot_of:
-                    self.slots.append(self._slot_of.setdefault((value, output.version), Slot(output, value, node)))
-                self._slot_of[value, output.version].owners.append((number, index))
+                self._slot(value, output, node).owners.append((number, index))
         if entries:  # with any calls above it that an exception ended
             del self._open[entries[-1] :]

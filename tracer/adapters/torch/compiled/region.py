@@ -26,7 +26,7 @@ class Region:
         self.marked = dynamo.clone(module)
         """With its markers, for checked mode to run op by op."""
         self._tapped = dynamo.clone(module)  # Dynamo goes on using its own
-        self.plan = Plan(self._tapped)
+        self.plan = Plan(self._tapped, dynamo.output_of)
         self.variant = variant
         self.is_eager = False
         self.compiled: Callable[..., Any]

@@ -74,7 +74,7 @@ class Replay:
     def run_for_real(self, watch: Callable[[int, Tensor], None]) -> Any:
         """In place of a backend that would run the same ops one by one."""
         lane, slots = self._recorder.lanes.lane, self._region.plan.slots
-        first_owners = {slot.owners[0]: number for number, slot in enumerate(slots)}
+        first_owners = {slot.owners[0]: number for number, slot in enumerate(slots) if slot.owners}
         top, at_marks, numbers = lane.top, self._at_marks(), itertools.count()
 
         def at_mark(outputs: Any) -> None:
