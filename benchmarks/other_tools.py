@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 
 import torch
 from torch import nn
@@ -84,16 +85,17 @@ def underflow_overflow(model: nn.Module, step: Step) -> Iterator[Step]:
 
 @contextlib.contextmanager
 def torchlens(model: nn.Module, step: Step) -> Iterator[Step]:
-    """`record`, its cheapest capture, of the outputs and gradients."""
+    """`record`, its cheapest capture, of the ops' outputs and gradients."""
     import torchlens as tl
     from torchlens.backends.torch.wrappers import unwrap_torch, wrap_torch
     from torchlens.fastlog import CaptureSpec
 
-    kept = CaptureSpec(keep_grad=True)
+    def kept(op: Any) -> CaptureSpec | bool:
+        return "float" in str(op.dtype) and CaptureSpec(keep_grad=True)
 
     def both_passes(model: nn.Module, x: torch.Tensor, loss: Callable[..., torch.Tensor]) -> None:
         output, recording = tl.record(
-            model, x, default_op=kept, save_grads=True, backward_ready=True, return_output=True
+            model, x, save=kept, save_grads=True, backward_ready=True, return_output=True
         )
         recording.log_backward(loss(output))
         assert recording.records and recording.grad_records

@@ -226,11 +226,13 @@ def main() -> None:
     with daemon() as (store, endpoint):
         table = {name: time_close(name, args, store, endpoint) for name in args.workloads}
     # Later, since these import much, and TorchLens last, since it changes torch and the model.
-    for labels in (set(args.modes) - {"TorchLens"}, set(args.modes) & {"TorchLens"}):
-        for name in args.workloads:
-            table[name] += time_slow(name, args, list(labels))
-    for name, modes in table.items():
-        print(f"\n{name}, against plain training", HEADING, *modes, sep="\n")
+    try:
+        for labels in (set(args.modes) - {"TorchLens"}, set(args.modes) & {"TorchLens"}):
+            for name in args.workloads:
+                table[name] += time_slow(name, args, list(labels))
+    finally:
+        for name, modes in table.items():
+            print(f"\n{name}, against plain training", HEADING, *modes, sep="\n")
 
 
 if __name__ == "__main__":

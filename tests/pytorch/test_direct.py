@@ -20,7 +20,9 @@ LAYOUTS = {
     "channels last": lambda x: x[:600].view(3, 10, 20, 333).permute(0, 3, 1, 2),
     "every other": lambda x: x[1::2, ::2],
     "expanded": lambda x: x[5].expand(400, -1),
-    "negated": lambda x: torch.complex(x.float(), x.float()).conj().imag,
+    "negated": lambda x: torch.complex(x.float(), x.float()).conj().imag.detach(),
+    "one negated element": lambda x: torch.complex(x.float(), x.float()).conj().imag[0, :1].detach(),
+    "negated and contiguous": torch._neg_view,
 }
 
 

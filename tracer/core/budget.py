@@ -12,7 +12,8 @@ FIRST_STEPS = 3
 """Of each kind, so many are recorded at any cost: the first names nodes or compiles, and the others give the price."""
 _GOLDEN = 0x9E3779B97F4A7C15
 """2**64 over the golden ratio. Its multiples fall evenly on each phase of a loop, whatever the loop's period."""
-_CLOCK_EVERY = 17
+_CLOCK_EVERY = 61
+_ALWAYS_CLOCKED_BELOW_RATE = 0.06
 _REVIEW_EVERY = 8
 _LOOK_AHEAD = 100
 _MEMORY = 9
@@ -102,7 +103,7 @@ class Budget:
 
     def wants_clocks(self) -> bool:
         count = self._costs.count
-        return count < FIRST_STEPS or count % _CLOCK_EVERY == 0 or self.rate < 1 / _CLOCK_EVERY
+        return count < FIRST_STEPS or count % _CLOCK_EVERY == 0 or self.rate < _ALWAYS_CLOCKED_BELOW_RATE
 
     def account(self, step: Step, duration_ns: int) -> tuple[int, int]:
         """What the step cost its own thread, and the sender's."""

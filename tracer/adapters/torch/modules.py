@@ -134,8 +134,9 @@ class ModuleHooks:
         if is_dynamo_compiling() or is_in_compiler():
             markers.exit(module, result)
             return
-        began_ns, recorder = perf_counter_ns(), self._recorder
+        recorder = self._recorder
         lane = recorder.lanes.lane
+        began_ns = perf_counter_ns() if lane.tape else 0  # only a thread that has been timed has a tape
         if lane.is_aside:
             return
         try:

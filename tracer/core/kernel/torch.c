@@ -21,7 +21,7 @@ static struct {
     PyObject *types, *dtype_names, *is_neg, *storage_offset;
     int threads;
 } torch = {.threads = 1};
-static PyObject *IS_USUAL, *LEVEL, *NUMBER, *FORMS, *INDEX, *CPU, *STEP, *POSITIONS, *BACKWARD_POSITION, *OWN_NS;
+static PyObject *IS_USUAL, *LEVEL, *NUMBER, *FORMS, *INDEX, *CPU, *STEP, *POSITIONS, *BACKWARD_POSITION, *OWN_NS, *BASE;
 static const uint64_t MAX_OFFSET_BYTES = 1ull << 44;
 enum { BACKWARD = 1 };
 
@@ -41,24 +41,32 @@ static int64_t integer(PyObject *value) {
     return found;
 }
 
+/* Asking lets go of the GIL, which costs more than the statistics of a small tensor. So only those are asked that can
+ * be: views, and the imaginary part of a conjugate, which has gaps unless it is one element. */
+static int is_negated(PyObject *tensor, const Tensor *x) {
+    PyObject *base = x->axes || x->numel <= 1 ? NULL : PyObject_GetAttr(tensor, BASE);
+    Py_XDECREF(base);
+    return base != Py_None && (PyErr_Occurred() || integer(PyObject_CallFunctionObjArgs(torch.is_neg, tensor, NULL)));
+}
+
 /* Whether the values of `tensor` lie plainly in the CPU's memory. Any other is left to Python. */
 static int describe(PyObject *tensor, int any_order, DLTensor *t, Tensor *x) {
     PyObject *type = (PyObject *)Py_TYPE(tensor);
     if (!torch.exchange || (type != PyTuple_GetItem(torch.types, 0) && type != PyTuple_GetItem(torch.types, 1))) return 0;
     int is_plain = !torch.exchange->describe(tensor, t) && t->device_type == 1 && t->data && t->axes <= MAX_AXES &&
-                   (x->dtype = dtype_of(t)) >= 0 && !integer(PyObject_CallFunctionObjArgs(torch.is_neg, tensor, NULL));
+                   (x->dtype = dtype_of(t)) >= 0;
     if (is_plain) x->data = t->data + t->offset_bytes;
     if (is_plain && (uint64_t)(uintptr_t)x->data < MAX_OFFSET_BYTES) { /* freed memory has its offset for an address */
         int64_t offset = integer(PyObject_CallFunctionObjArgs(torch.storage_offset, tensor, NULL));
         is_plain = offset >= 0 && (intptr_t)x->data != offset * ITEM_BYTES[x->dtype];
     }
-    if (!is_plain) {
-        PyErr_Clear();
-        return 0;
+    if (is_plain) {
+        x->threads = torch.threads;
+        lay_out(x, t->axes, t->shape, t->strides, any_order);
     }
-    x->threads = torch.threads;
-    lay_out(x, t->axes, t->shape, t->strides, any_order);
-    return 1;
+    if (is_plain && (any_order || !is_negated(tensor, x))) return 1;
+    PyErr_Clear();
+    return 0;
 }
 
 static int has_form(const DLTensor *t, int dtype, PyObject *form) {
@@ -173,6 +181,7 @@ static PyObject *know_torch(PyObject *self, PyObject *args) {
     INDEX = PyUnicode_InternFromString("index"), CPU = PyUnicode_InternFromString("cpu");
     STEP = PyUnicode_InternFromString("step"), POSITIONS = PyUnicode_InternFromString("positions");
     BACKWARD_POSITION = PyUnicode_InternFromString("backward_position"), OWN_NS = PyUnicode_InternFromString("own_ns");
+    BASE = PyUnicode_InternFromString("_base");
     return PyBool_FromLong(find_threads());
 }
 
