@@ -87,20 +87,20 @@ class Gradients:
 
     def _watch_view(self, view: torch.Tensor, base: torch.Tensor, targets: list[Target]) -> None:
         """An in-place op on a view takes the view's node out of the graph. The gradient then reaches only the base."""
-        version, first = internals.version_of(view), view._version
+        witness, first = internals.version_witness(view), view._version
         base_layout = base.shape, base.stride()
         window = view.shape, view.stride(), int(view.storage_offset() - base.storage_offset())
 
         def on_view(gradient: Any) -> None:
-            if version() == first:
-                self.record(targets, gradient)
+            if witness._version == first:
+                direct.record_gradient(self.usual_pass, self.record, targets, gradient)
 
         def cut_window(gradient: torch.Tensor) -> torch.Tensor:
             with internals.unseen():
                 return gradient.new_empty_strided(*base_layout).copy_(gradient).as_strided(*window)
 
         def on_base(gradient: Any) -> None:
-            if version() != first:
+            if witness._version != first:
                 self.record(targets, gradient, cut_window)
 
         internals.on_gradient(view, view.grad_fn, on_view)
@@ -166,8 +166,7 @@ class Gradients:
 
 
 def _is_plain_view(view: torch.Tensor, base: torch.Tensor) -> bool:
-    plain = all(
-        type(tensor) is torch.Tensor and tensor.layout == torch.strided and not tensor.is_nested
-        for tensor in (view, base)
-    )
-    return plain and base.dtype == view.dtype and base.grad_fn is not None and not internals.is_wrapped(view)
+    if type(view) is not torch.Tensor or type(base) is not torch.Tensor or view.is_nested or base.is_nested:
+        return False
+    is_strided = view.layout == base.layout == torch.strided
+    return is_strided and base.dtype == view.dtype and base.grad_fn is not None and not internals.is_wrapped(view)

@@ -119,12 +119,16 @@ def on_gradient(tensor: torch.Tensor, graph_node: GraphNode, hook: Callable[[Any
         graph_node.register_prehook(lambda gradients: hook(gradients[slot]))
 
 
-def version_of(tensor: torch.Tensor) -> Callable[[], int]:
-    """Follows the count of in-place writes to `tensor`, without keeping its memory alive."""
-    with unseen():
+with unseen(), torch.inference_mode(False):
+    _NOTHING = torch.empty(0, device="cpu")
+
+
+def version_witness(tensor: torch.Tensor) -> torch.Tensor:
+    """Its `_version` follows the count of in-place writes to `tensor`, whose memory it does not keep alive."""
+    with _c.DisableTorchFunction(), _c._DisableTorchDispatch():
         witness = tensor.detach()
-        witness.data = tensor.new_empty(0)
-    return lambda: witness._version
+        witness.data = _NOTHING if tensor.is_cpu else witness.new_empty(0)
+    return witness
 
 
 def loss_scale(scaler: Any) -> Any:

@@ -158,7 +158,7 @@ AVX2 __attribute__((noinline)) static int fast_avx2(const float *x, Signs signs,
         /* At most 16 roundings reach an element, so abs_sum is within 16 * 2^-24 < 1e-6 for any input. */
         __m256 abs_part = zero;
         for (size_t i = start, end = start + 256 < n ? start + 256 : n; i < end; i += 16) {
-            __builtin_prefetch(x + i + 128);
+            __builtin_prefetch(x + i + 256);
             __m256 a = _mm256_loadu_ps(x + i), b = _mm256_loadu_ps(x + i + 8);
             __m256 abs_a = _mm256_and_ps(a, magnitude), abs_b = _mm256_and_ps(b, magnitude);
             abs_part = _mm256_add_ps(abs_part, _mm256_add_ps(abs_a, abs_b));
