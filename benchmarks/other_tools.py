@@ -8,6 +8,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from tracer.adapters.torch import internals
+from tracer.adapters.torch.ops.mode import OpMode
+
 Step = Callable[..., None]
 
 
@@ -105,6 +108,42 @@ def torchlens(model: nn.Module, step: Step) -> Iterator[Step]:
     unwrap_torch()
 
 
+@contextlib.contextmanager
+def empty_hooks(model: nn.Module, step: Step, of_parameters: bool) -> Iterator[Step]:
+    """What PyTorch itself takes to call the hooks that timing or level 1000 needs."""
+
+    def nothing(*_: object) -> None:
+        pass
+
+    def after(module: nn.Module, args: object, output: torch.Tensor) -> None:
+        internals.on_gradient(output, output.grad_fn, nothing)
+
+    parameters = list(model.parameters()) * of_parameters
+    handles = [internals.GlobalHooks(nothing, after), *(parameter.register_hook(nothing) for parameter in parameters)]
+    yield step
+    for handle in handles:
+        handle.remove()
+    for parameter in parameters:
+        parameter._backward_hooks = None
+
+
+@contextlib.contextmanager
+def empty_mode(model: nn.Module, step: Step) -> Iterator[Step]:
+    """What PyTorch itself takes to hand each op to Python, for op nodes and checked mode."""
+
+    class Empty(OpMode):
+        def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            return func._op(*args, **kwargs or {})
+
+    with Empty():
+        yield step
+
+
+FLOORS = {
+    "empty hooks of modules": partial(empty_hooks, of_parameters=False),
+    "and of parameters": partial(empty_hooks, of_parameters=True),
+    "empty dispatch mode": empty_mode,
+}
 CLOSE = {"hook by hand": by_hand, "torch.profiler, capture": profiler_capturing}
 """Those that cost about what nodetrace does, and so need as many pairs."""
 SLOW = {

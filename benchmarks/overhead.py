@@ -162,7 +162,7 @@ def prepare(
 
 
 def time_close(name: str, args: argparse.Namespace, store: str, endpoint: str) -> list[Mode]:
-    step, plain, peers = prepare(name, other_tools.CLOSE, args.modes, args.compiled)
+    step, plain, peers = prepare(name, other_tools.CLOSE | other_tools.FLOORS, args.modes, args.compiled)
     ours = [Mode(label, partial(traced, step, OURS[label])) for label in OURS if label in args.modes]
     modes = [Mode("plain", plain.context)] * ("plain" in args.modes) + ours + peers
     if not modes:
@@ -215,7 +215,10 @@ def main() -> None:
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--modes", nargs="+", choices=LABELS, default=LABELS)
     parser.add_argument("--compiled", action="store_true", help="under torch.compile, without the other tools")
+    parser.add_argument("--floors", action="store_true", help="instead, what hooks that do nothing cost")
     args = parser.parse_args()
+    if args.floors:
+        args.modes = ["plain", "level 0", *other_tools.FLOORS]
     if args.compiled:
         args.modes = [label for label in args.modes if label in ("plain", *OURS) and "ops" not in label]
     if "TorchLens" in args.modes and not importlib.util.find_spec("torchlens"):

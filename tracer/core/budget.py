@@ -121,7 +121,8 @@ class Budget:
         else:
             if passed_ns := kind.last_passed_ns.pop(bool(step.optimizers), None):
                 kind.add_pair(duration_ns - passed_ns)
-            cost_ns = max(cost_ns, kind.sure_excess_ns + kind.passed.usual_ns())
+            if passed_ns or self.share:  # else the pairs are of another time, when recording found the caches colder
+                cost_ns = max(cost_ns, kind.sure_excess_ns + kind.passed.usual_ns())
         if step.number:  # the first has the search for its model, which came before it began
             cost_ns = min(cost_ns, duration_ns)
         kind.plain_ns.append(max(duration_ns - cost_ns, 0))
