@@ -97,9 +97,7 @@ def torchlens(model: nn.Module, step: Step) -> Iterator[Step]:
         return "float" in str(op.dtype) and CaptureSpec(keep_grad=True)
 
     def both_passes(model: nn.Module, x: torch.Tensor, loss: Callable[..., torch.Tensor]) -> None:
-        output, recording = tl.record(
-            model, x, save=kept, save_grads=True, backward_ready=True, return_output=True
-        )
+        output, recording = tl.record(model, x, save=kept, save_grads=True, backward_ready=True, return_output=True)
         recording.log_backward(loss(output))
         assert recording.records and recording.grad_records
 
