@@ -11,7 +11,9 @@ from support import NUMPY_PROGRAM, collector, plain, python, start_python, wait_
 import analysis
 
 TRAINING = """
-import sys, time, torch, tracer
+import signal, sys, time, torch, tracer
+signal.signal(signal.SIGINT, signal.default_int_handler)  # tests started with `nohup ... &` inherit both as ignored
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
 tracer.set_trace_level(1000)
 tracer.set_node_timing(True)
 
