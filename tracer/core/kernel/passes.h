@@ -36,6 +36,13 @@ static uint32_t mix(uint32_t x) {
     return x ^ (x >> 16);
 }
 
+/* For each 64 bytes that a pass reads. Most tensors have left the core's own caches, and the processor's prefetching
+ * stops at the end of a page: far lines are called to the second cache, near ones to the first. */
+static inline void read_ahead(const void *at) {
+    __builtin_prefetch((const char *)at + 8192, 0, 2);
+    __builtin_prefetch((const char *)at + 1024);
+}
+
 static void merge(Totals *into, const Totals *part, double sign) {
     into->abs_sum += part->abs_sum;
     into->sum += part->sum;
@@ -158,7 +165,7 @@ AVX2 __attribute__((noinline)) static int fast_avx2(const float *x, Signs signs,
         /* At most 16 roundings reach an element, so abs_sum is within 16 * 2^-24 < 1e-6 for any input. */
         __m256 abs_part = zero;
         for (size_t i = start, end = start + 256 < n ? start + 256 : n; i < end; i += 16) {
-            __builtin_prefetch(x + i + 256);
+            read_ahead(x + i);
             __m256 a = _mm256_loadu_ps(x + i), b = _mm256_loadu_ps(x + i + 8);
             __m256 abs_a = _mm256_and_ps(a, magnitude), abs_b = _mm256_and_ps(b, magnitude);
             abs_part = _mm256_add_ps(abs_part, _mm256_add_ps(abs_a, abs_b));
@@ -197,6 +204,7 @@ AVX2 static Totals hopeful_avx2(const double *x, const float *signs, int n) {
     __m256d low = _mm256_set1_pd(INFINITY), high = -low;
     __m256i zeros = _mm256_setzero_si256();
     for (int i = 0; i < n; i += 8) {
+        read_ahead(x + i);
         __m256d a = _mm256_loadu_pd(x + i), b = _mm256_loadu_pd(x + i + 4);
         abs_sum += _mm256_andnot_pd(sign_bit, a) + _mm256_andnot_pd(sign_bit, b);
         sum += a + b;
@@ -277,12 +285,14 @@ AVX2 static int block_avx2(const char *data, int dtype, int n, Signs signs, doub
         type peaks[32] = {0}, peak = 0, x;                                                                   \
         const type unsigned_part = (type)-1 >> 1;                                                            \
         int64_t i = 0;                                                                                       \
-        for (; i + 32 <= n; i += 32)                                                                         \
+        for (; i + 32 <= n; i += 32) {                                                                       \
+            for (size_t at = 0; at < sizeof peaks; at += 64) read_ahead(data + i * sizeof x + at);           \
             for (int lane = 0; lane < 32; lane++) {                                                          \
                 memcpy(&x, data + (i + lane) * sizeof x, sizeof x);                                          \
                 x &= unsigned_part;                                                                          \
                 peaks[lane] = x > peaks[lane] ? x : peaks[lane];                                             \
             }                                                                                                \
+        }                                                                                                    \
         for (; i < n; i++) {                                                                                 \
             memcpy(&x, data + i * sizeof x, sizeof x);                                                       \
             x &= unsigned_part;                                                                              \
