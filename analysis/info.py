@@ -62,7 +62,7 @@ def read_info(source: Source) -> RunInfo:
         host=first["host"],
         versions=dict(version.split("==", 1) for version in first["versions"] or []),
         git_commit=first["git_commit"],
-        kernel=first["kernel"],
+        kernel=[row["kernel"] for row in starts if row["rank"] == first["rank"]][-1],
         format_version=first["format_version"],
     )
 

@@ -51,7 +51,7 @@ def send(endpoint, load, senders):
 
 
 def _send_all(endpoint, load, ranks, start, results):
-    first_row = encode([provenance.first_row("benchmark")])
+    first_row = encode([provenance.first_row("benchmark", "numpy")])
     threads = [threading.Thread(target=_send, args=(endpoint, load, rank, first_row, results)) for rank in ranks]
     start.wait(60)
     for thread in threads:

@@ -98,6 +98,8 @@ def configure(
     memory_limit: int | str | None = _UNCHANGED,
     spool_limit: int | str | None = _UNCHANGED,
     tensor_limit: int | str | None = _UNCHANGED,
+    kernel: Literal["auto", "triton", "torch"] | None = _UNCHANGED,
+    cuda_graphs: bool | None = _UNCHANGED,
 ) -> None:
     """Says where rows go and which are recorded. An option that is left out stays, and None resets it.
 

@@ -3,6 +3,7 @@
 import os
 import sys
 import threading
+import time
 import weakref
 from dataclasses import replace
 from typing import Any
@@ -23,6 +24,7 @@ from tracer.transport.sender import Sender
 
 _DESTINATION = ("dir", "collector", "run")
 _FRAMEWORKS = dict(torch="PyTorch", pytensor="PyTensor", jax="JAX")
+_LEAST_STORING_S = 2
 _lock = threading.RLock()
 _watched: dict[int, tuple[weakref.ref[Any], str]] = {}
 _abandoned: list["Session"] = []
@@ -77,8 +79,10 @@ class Session:
     def flush(self, timeout_s: float | None) -> bool:
         if self.sender:
             self.sender.drain()  # first, so that the step's row counts what is dropped
-        self.recorder.settle(final=False)
-        return self.sender.flush(timeout_s) if self.sender else self._has_nothing_to_store()
+        began_at = time.monotonic()
+        is_whole = self.recorder.settle(False, timeout_s)
+        is_stored = self.sender.flush(_left_s(timeout_s, began_at)) if self.sender else self._has_nothing_to_store()
+        return is_whole and is_stored
 
     def end_run(self, timeout_s: float | None, state: str = "finished", reason: str | None = None) -> bool:
         if state == "crashed":
@@ -86,8 +90,12 @@ class Session:
         sender, self.sender = self.sender, None
         if sender:
             sender.stop_dropping()
-        self.recorder.close()
-        return sender.close(state, reason, timeout_s) if sender else self._has_nothing_to_store()
+        began_at = time.monotonic()
+        is_whole = self.recorder.close(timeout_s)
+        is_stored = (
+            sender.close(state, reason, _left_s(timeout_s, began_at)) if sender else self._has_nothing_to_store()
+        )
+        return is_whole and is_stored
 
     def detach(self) -> None:
         workers.disinherit()
@@ -213,6 +221,13 @@ def watch(model: Any, name: str) -> None:
 
 def watched_name(model: Any) -> str | None:
     return _watched.get(id(model), (None, None))[1]
+
+
+def _left_s(timeout_s: float | None, began_at: float) -> float | None:
+    """A device that hangs uses up the timeout, and the rows that say so still need a moment to be stored."""
+    if timeout_s is None:
+        return None
+    return max(timeout_s - (time.monotonic() - began_at), min(timeout_s, _LEAST_STORING_S))
 
 
 def _on_import(framework: Any) -> None:

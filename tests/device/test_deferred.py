@@ -7,40 +7,14 @@ import pandas as pd
 import pytest
 import torch
 from compiled_support import assert_same_values
+from device_support import run_on_cpu, training
 from torch import nn
 from torch._dynamo.backends.common import aot_autograd
-from torch.utils.checkpoint import checkpoint
-from torch_support import CASES, Apply, Net, batch, run_case, sgd, train
+from torch_support import CASES, Apply, Net, batch, run_case, train
 
 import tracer
 
 TRUTH = json.loads((CASES / "cases.json").read_text())
-
-
-class Mixed(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.net, self.act, self.head = Net(), nn.ReLU(inplace=True), nn.Linear(2, 3)
-        self.choice = Apply(lambda x: x.argmax(-1))
-
-    def forward(self, x):
-        x = self.act(self.head(checkpoint(self.net, x, use_reentrant=False)))
-        self.choice(x)
-        return x
-
-
-def training(place, how=lambda model: model):
-    """A function that trains, with all that it needs on the device already."""
-    torch.manual_seed(0)
-    model, batches = Mixed().to(place), iter([batch().to(place) for _ in range(10)])
-    called, optimizer = how(model), sgd(model)
-    return lambda steps: train(called, steps, optimizer, lambda: next(batches))
-
-
-def run_on_cpu(finished, level, steps):
-    tracer.set_trace_level(level)
-    training("cpu")(steps)
-    return finished()
 
 
 @pytest.mark.parametrize("level", [1000, 1_000_000])
@@ -59,13 +33,13 @@ def test_the_same_rows_and_no_wait(finished, switch_on_device, level):
         assert run.tensor("Mixed.head", 3) == pytest.approx(expected.tensor("Mixed.head", 3), abs=1e-5)
 
 
-def test_one_copy_a_step_and_rows_come_when_they_are_ready(finished, stand_in):
+def test_one_event_a_step_and_rows_come_when_they_are_ready(finished, stand_in):
     place = stand_in()
     place.lag = 2
     tracer.set_trace_level(1000)
     training("cpu")(8)
-    assert (place.copies, place.waits) == (7, 0) and 0 < place.complete < 7
-    assert tracer.flush() and (place.copies, len(finished().steps())) == (8, 8)
+    assert (place.recorded, place.waits) == (7, 0) and 0 < place.complete < 7
+    assert tracer.flush() and (place.recorded, len(finished().steps())) == (8, 8)
 
 
 def test_full_tensors_wait_only_past_the_memory_limit(finished, stand_in):
@@ -181,39 +155,6 @@ def test_checked_mode_reads_three_times_a_step(stand_in):
     tracer.set_checked_mode(True)
     training("cpu")(5)
     assert place.waits == 3 * 5
-
-
-def test_nothing_is_traced_while_a_graph_is_captured(finished, monkeypatch):
-    for method in ("__init__", "capture_begin", "capture_end"):
-        monkeypatch.setattr(torch.cuda.CUDAGraph, method, lambda self: None)
-    model, graph = Net(), object.__new__(torch.cuda.CUDAGraph)
-    tracer.set_trace_level(1000)
-    tracer.set_checked_mode(True)
-    train(model)
-    graph.capture_begin()
-    train(model, inputs=lambda: batch() * torch.nan)
-    graph.capture_end()
-    train(Net())
-    run = finished()
-    assert set(run.values().step) == {0, 1} and run.values().nan_count.sum() == 0 and run.alarms().empty
-    assert list(run.notes().topic) == ["CUDA graph"]
-
-
-@pytest.mark.gpu
-def test_a_real_graph_is_captured_and_replayed():
-    model, x, side = Net().cuda(), batch().cuda(), torch.cuda.Stream()
-    tracer.set_trace_level(1000)
-    tracer.set_node_timing(True)
-    side.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(side):
-        model(x).sum().backward()
-    torch.cuda.current_stream().wait_stream(side)
-    expected = model.fc.weight.grad.clone()
-    model.zero_grad()
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        model(x).sum().backward()
-    graph.replay()
-    assert torch.equal(model.fc.weight.grad, expected)
 
 
 @pytest.mark.gpu

@@ -48,8 +48,9 @@ class Adapter(StepListener, abc.ABC):
         reference, node = producers.get(id(tensor), (None, None))
         return [node] if reference and reference() is self.anchor(tensor) else []
 
-    def fetch(self) -> None:
-        """Waits for the rows that are still on a device."""
+    def fetch(self) -> bool:
+        """Waits for the rows that are still on a device. Returns whether they came before the recorder's deadline."""
+        return True
 
     def apply(self) -> None:
         """Installs the hooks that the recorder's settings need, and removes the others."""

@@ -1,7 +1,7 @@
 """Which positions of a batch are padding, and statistics that leave them out."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -21,12 +21,15 @@ class Mark:
     is_a_table_of_numbers: bool
     """Whether the marked tensor has only these two axes, and floats. Otherwise two axes are taken for a coincidence."""
     is_used: bool = False
+    _masks: dict[tuple[int, int, int], Mask] = field(default_factory=dict)
 
     def mask(self, batch_axis: int, time_axis: int, axes: int) -> Mask:
-        """The gaps, shaped to broadcast against a tensor."""
-        shape = [1] * axes
-        shape[batch_axis], shape[time_axis] = self.gaps.shape
-        return (self.gaps if batch_axis < time_axis else self.gaps.T).reshape(shape)
+        """The gaps, shaped to broadcast against a tensor. It is the same array each time, so a GPU needs one copy."""
+        if (key := (batch_axis, time_axis, axes)) not in self._masks:
+            shape = [1] * axes
+            shape[batch_axis], shape[time_axis] = self.gaps.shape
+            self._masks[key] = (self.gaps if batch_axis < time_axis else self.gaps.T).reshape(shape)
+        return self._masks[key]
 
     def axes_in(self, shape: Sequence[int]) -> tuple[int, int] | None:
         """The batch axis and the time axis, if a tensor of this shape still has them."""

@@ -8,14 +8,13 @@ import subprocess
 import sys
 import time
 
-from tracer.core import statistics
 from tracer.core.rows import Row
 from tracer.protocol.tables import FORMAT_VERSION
 
 _PACKAGES = ("numpy", "torch", "jax", "flax", "pytensor", "pymc", "transformers", "lightning", "accelerate")
 
 
-def first_row(name: str | None) -> Row:
+def first_row(name: str | None, kernel: str) -> Row:
     versions = {"python": platform.python_version(), "nodetrace": importlib.metadata.version("nodetrace")}
     versions |= {
         package: getattr(sys.modules[package], "__version__", "?") for package in _PACKAGES if package in sys.modules
@@ -31,7 +30,7 @@ def first_row(name: str | None) -> Row:
         pid=os.getpid(),
         versions=[f"{package}=={version}" for package, version in versions.items()],
         git_commit=_git_commit(),
-        kernel=statistics.KERNEL,
+        kernel=kernel,
     )
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator
 from time import perf_counter_ns
@@ -10,7 +11,7 @@ from typing import Any, TypeVar
 
 from numpy.typing import NDArray
 
-from tracer.core import source
+from tracer.core import source, statistics
 from tracer.core.adapter import Adapter, Reading, StepListener
 from tracer.core.budget import FIRST_STEPS, Budget
 from tracer.core.calls import Call, Lane, Lanes
@@ -22,7 +23,7 @@ from tracer.core.nodes import Names, Node, Site
 from tracer.core.notes import Notes
 from tracer.core.observers import Observers
 from tracer.core.rows import Row, RowBuffer
-from tracer.core.settings import TENSORS, Settings
+from tracer.core.settings import STATISTICS, TENSORS, Settings
 from tracer.core.steps import Step, Steps
 from tracer.protocol.tables import PHASES, TIMING, VALUE_KEY
 
@@ -30,6 +31,8 @@ _T = TypeVar("_T")
 _pack_value_key = VALUE_KEY.pack
 _pack_timing = TIMING.pack
 _TICK_EVERY_NS = 400_000_000
+DEVICE_PATIENCE_S = 30
+"""How long we wait for a device that hangs, where the program has given no timeout."""
 
 
 class Recorder:
@@ -68,7 +71,11 @@ class Recorder:
         self.timeline: Any = None
         """If a device keeps this step's time, what takes the end of each stretch and the call that it belongs to."""
         self.listeners: list[StepListener] = []
-        self.is_closing = self.closed = self.is_paused = False
+        self.is_closing = self.closed = self.is_paused = self.is_capturing = False
+        self.kernels = [statistics.KERNEL]
+        """What has computed statistics so far. The last is the one that the run names."""
+        self.on_new_kernel: Callable[[], None] = lambda: None
+        self._deadline: float | None = None
         self._on_step = on_step
         self._unsampled_training = self._tick_at_ns = 0
         self._broken: set[str] = set()
@@ -101,16 +108,33 @@ class Recorder:
         for adapter in self.adapters.values():
             adapter.apply()
 
-    def settle(self, final: bool) -> None:
-        """Brings all that is known into the row buffer."""
-        self.steps.settle(final)
-        for adapter in self.adapters.values():
-            self.guarded("values", adapter.fetch)
+    def settle(self, final: bool, timeout_s: float | None = None) -> bool:
+        """Brings all that is known into the row buffer. Returns whether the devices delivered theirs in time."""
+        if self.is_capturing:
+            return False  # a question to the device would spoil the capture
+        self._deadline = time.monotonic() + (DEVICE_PATIENCE_S if timeout_s is None else timeout_s)
+        try:
+            self.steps.settle(final)
+            return all([self.fetching(adapter.fetch) for adapter in self.adapters.values()])  # noqa: C419
+        finally:
+            self._deadline = None
 
-    def close(self) -> None:
+    def time_left_s(self) -> float | None:
+        """How much longer we may wait for a device; None outside `settle`."""
+        return None if self._deadline is None else max(self._deadline - time.monotonic(), 0)
+
+    def fetching(self, fetch: Callable[[], bool]) -> bool:
+        """Unlike `guarded`, this goes on after any fault, since rows of earlier steps may still be on their way."""
+        try:
+            return self.closed or self.is_capturing or fetch()
+        except Exception as error:
+            self.fault("values", error)
+            return True
+
+    def close(self, timeout_s: float | None = None) -> bool:
         self.is_closing = True
         try:
-            self.settle(final=True)
+            return self.settle(True, timeout_s)
         finally:
             self.closed = True
             self.apply(self.settings)
@@ -127,6 +151,45 @@ class Recorder:
             self.is_paused, self.lanes = was_paused, lanes
             if not was_paused:
                 self.apply(self.settings)
+
+    @contextlib.contextmanager
+    def keeping_out(self) -> Iterator[None]:
+        """For the time in which a device's work is captured to be replayed later, as in a CUDA graph."""
+        self.is_capturing = True
+        try:
+            with self.paused():
+                yield
+        finally:
+            self.is_capturing = False
+
+    @contextlib.contextmanager
+    def following_capture(self) -> Iterator[Step]:
+        """Like `keeping_out`, but the nodes are followed as at level 1000. They go to a step that is never stored."""
+        before = self.steps, self.lanes, self.timeline
+        number = self.steps.current.number + 1 if self.steps.current else 0
+        self.steps = Steps(RowBuffer(), self.notes, Meter(), lambda step: None, self._end_captured, lambda *_: (0, 0))
+        self.lanes, self.timeline, self.is_capturing = Lanes(), None, True
+        try:
+            self.steps.begin_by_hand(number)
+            step = self.steps.at_node()
+            step.is_sampled, step.values = True, []
+            self.apply(self.settings)
+            for listener in self.adapters.values():
+                listener.begin_step()
+            yield step
+        finally:
+            self.steps.settle(final=True)
+            (self.steps, self.lanes, self.timeline), self.is_capturing = before, False
+            self.apply(self.settings)
+
+    def _end_captured(self, step: Step) -> None:
+        for listener in self.adapters.values():
+            listener.end_step(step)
+
+    def use_kernel(self, name: str) -> None:
+        if name not in self.kernels:
+            self.kernels.append(name)
+            self.on_new_kernel()
 
     def fault(self, probe: str, error: Exception, message: str | None = None) -> None:
         """A fault of our own switches `probe` off, and never reaches the program."""
@@ -169,6 +232,9 @@ class Recorder:
         # An alarm opens its debugger in the middle of a step, too late to hook the gradients of earlier nodes.
         may_debug = self.checking and self.settings.on_alarm == "debug"
         self.observing = (bool(self.observers.all) or may_debug) and self.works("observers")
+        if self.is_capturing:  # whatever the settings are now, since they may change before a replay
+            self._level = STATISTICS if self.works("values") else 0
+            self._timing = self.checking = self.observing = False
         self.tracing = bool(self._level or self._timing or self.checking or self.observing)
         self.tracing |= self.must_see_steps and self.works("tracing")
         self.budget.share, self.steps.quiet_steps = self.settings.budget, 0
@@ -178,7 +244,7 @@ class Recorder:
     def _equip(self, step: Step) -> None:
         step.level, step.timing = (self._level, self._timing) if step.is_sampled else (0, False)
         step.is_observed, step.reads = self.observing, self.observing or bool(step.level)
-        step.is_usual = 0 < step.level < TENSORS and not (self.observing or self.gaps.marks)
+        step.is_usual = 0 < step.level < TENSORS and not (self.observing or self.gaps.marks or self.is_capturing)
         step.is_followed = step.reads or step.timing or self.checking
         self.is_resting = self.tracing and not (step.is_sampled or step.is_followed)
 
@@ -245,10 +311,10 @@ class Recorder:
             call.facts = self._describe(call, inputs)
         return call
 
-    def start_clock(self, lane: Lane, call: Call, hook_began_ns: int) -> None:
+    def start_clock(self, lane: Lane, call: Call, hook_began_ns: int, inputs: Any = None) -> None:
         """The last thing that a hook does before the node runs."""
         if self.timeline:
-            self.timeline.mark(call.parent)
+            self.timeline.enter(call, inputs)
         call.began_ns = hook_began_ns - lane.own_ns
         now_ns = call.start_ns = perf_counter_ns()
         lane.own_ns += now_ns - hook_began_ns
@@ -260,7 +326,7 @@ class Recorder:
         if not node.announced and hasattr(call, "facts"):
             self.announce(node, step, position, call.facts)
         if call.began_ns and self.timeline:
-            self.timeline.mark(call)
+            self.timeline.exit(call, result)
         elif call.began_ns:
             total_ns = hook_began_ns - lane.own_ns - call.began_ns
             if parent:
@@ -281,13 +347,16 @@ class Recorder:
     def value(self, step: Step, node: Node, position: int, phase: int, index: int, reading: Reading) -> None:
         if not step.level:
             return
-        form, statistics, array = reading
-        if statistics:
+        if step.values is not None:
+            step.values.append((node, position, phase, index, reading))
+            return
+        form, packed, array = reading
+        if packed:
             key = _pack_value_key(step.number, position, node.index, phase, index)
-            if isinstance(statistics, Later):
-                statistics.then(lambda packed: self.rows.add_value(key + packed))
+            if isinstance(packed, Later):
+                packed.then(lambda arrived: self.rows.add_value(key + arrived))
             else:
-                self.rows.add_value(key + statistics)
+                self.rows.add_value(key + packed)
         forms = node.forms[phase]
         changed = forms.get(index) != form
         if changed or array is not None:
@@ -309,11 +378,12 @@ class Recorder:
         start_ns += step.clock_offset_ns
         self.rows.add_timing(_pack_timing(step.number, position, node.index, phase, start_ns, total_ns, self_ns))
 
-    def skip(self, kind: str) -> None:
+    def skip(self, kind: str, message: str | None = None) -> None:
         """Counts a tensor that has no values to read."""
         if step := self.steps.current:
             step.skipped_tensors += 1
-        self.notes.once(f"{kind} tensors", f"{kind} tensors have no values to read; steps.skipped_tensors counts them.")
+        message = message or f"{kind} tensors have no values to read; steps.skipped_tensors counts them."
+        self.notes.once(f"{kind} tensors", message)
 
     def announce(self, node: Node, step: Step, position: int, facts: dict[str, Any]) -> None:
         """Filtered nodes are announced too, so that the graph is whole."""

@@ -1,5 +1,6 @@
 """The settings of a run: their names, their checks, and how variables and flags spell them."""
 
+import importlib.util
 import numbers
 import operator
 import os
@@ -78,6 +79,12 @@ def _one_of(*choices: str) -> Callable[[Any], str]:
     return check
 
 
+def _kernel(value: Any) -> str:
+    if value == "triton" and not importlib.util.find_spec("triton"):
+        raise ValueError("is 'triton', but Triton is not installed: pip install triton")
+    return _one_of("auto", "triton", "torch")(value)
+
+
 def _size(value: Any) -> int:
     if not isinstance(value, str):
         return whole_number(value)
@@ -132,6 +139,8 @@ class Settings:
     memory_limit: int = _option(256 << 20, _size, "memory for rows that no collector has yet (default 256MB)")
     spool_limit: int = _option(8 << 30, _size, "disk for rows past the memory limit (default 8GB)")
     tensor_limit: int = _option(20 << 30, _size, "the most that a run stores of full tensors (default 20GB)")
+    kernel: str = _option("auto", _kernel, "what computes statistics on a GPU: auto, triton or torch")
+    cuda_graphs: bool = _option(False, _switch, "trace the replays of CUDA graphs", _read_switch)
     strict: bool = _option(False, _switch, "let a fault of the tracer's own raise", _read_switch)
 
     @property

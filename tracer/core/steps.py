@@ -59,6 +59,8 @@ class Step:
         self.loss_scale: float | None = None
         self.arrival: Later[None] | None = None
         """Set while the loss is on its way from a device."""
+        self.values: list[tuple[Any, ...]] | None = None
+        """In a step that is only captured, for replays: each tensor's node, position, phase, index and reading."""
         self.skipped_tensors = 0
         self.idle_since_ns: int | None = None
         """When the step before ended its training, if it trained."""
@@ -179,6 +181,26 @@ class Steps:
             step = self.at_node() if self._by_hand else self._begin()
             step.is_one_call = not self._by_hand
             return step
+
+    def at_replay(self, captured: Step) -> Step | None:
+        """The step for a replay of what `captured` did. A replay that calls a model begins one."""
+        with self._lock:
+            if captured.entries:
+                return self.at_call()
+            return self.at_backward() if captured.has_backward else self.at_node() if captured.optimizers else None
+
+    def after_replay(self, step: Step, captured: Step) -> None:
+        with self._lock:
+            step.entries |= captured.entries
+            step.repeats |= captured.repeats
+            step.has_graph |= captured.has_graph
+            step.has_training_call |= captured.has_training_call
+            step.has_backward |= captured.has_backward
+            step.is_one_call &= not step.has_training_call  # its update may still be to come
+            if captured.has_backward:
+                self.after_backward()
+            for optimizer in captured.optimizers:
+                self.after_update(optimizer)
 
     def would_begin(self, entry: Site, training: bool = False) -> bool:
         if (step := self.current) is None:

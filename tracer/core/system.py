@@ -42,8 +42,12 @@ def _device_use() -> Row:
     cuda = sys.modules.get("torch.cuda")
     if not (cuda and getattr(cuda, "_initialized", False)):
         return {}
-    index = max(range(cuda.device_count()), key=cuda.memory_reserved)
-    row = dict(device_memory_bytes=cuda.memory_allocated(index), device_reserved_bytes=cuda.memory_reserved(index))
-    with contextlib.suppress(Exception):  # NVML raises its own errors, as for a part of a GPU (MIG)
-        row["device_percent"] = cuda.utilization(index)
+    row: Row = {}
+    index = 0 if cuda.device_count() == 1 else None
+    with contextlib.suppress(RuntimeError):  # a pluggable allocator keeps no statistics
+        index = max(range(cuda.device_count()), key=cuda.memory_reserved)
+        row |= dict(device_memory_bytes=cuda.memory_allocated(index), device_reserved_bytes=cuda.memory_reserved(index))
+    if index is not None:
+        with contextlib.suppress(Exception):  # NVML raises its own errors, as for a part of a GPU (MIG)
+            row["device_percent"] = cuda.utilization(index)
     return row

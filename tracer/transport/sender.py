@@ -61,8 +61,9 @@ class Sender:
         recorder.keep_record = self._keep_record
         self._workers = 0
         self._local_copy: LocalCopy | None = None
-        self._first_row = provenance.first_row(self._name)
+        self._first_row = provenance.first_row(self._name, recorder.kernels[-1])
         recorder.rows.add("runs", self._first_row)
+        recorder.on_new_kernel = self._name_kernel
         self.apply()
         if self._destination.dir:
             self._destination.announce()
@@ -150,6 +151,13 @@ class Sender:
                 self._link.close()
             self._destination.close()
             leave_spool(self._outbox, self._batcher.introduction, self.stream.run)
+
+    def _name_kernel(self) -> None:
+        """A GPU's kernel is chosen after the run has opened, so the first row comes again, a nanosecond later."""
+        self._first_row = self._first_row | dict(
+            kernel=self._recorder.kernels[-1], time_ns=self._first_row["time_ns"] + 1
+        )
+        self._recorder.rows.add("runs", self._first_row)
 
     def _keep_record(self, tables: dict[str, list[Row]]) -> None:
         run, home = self.whereabouts()[0], self._home

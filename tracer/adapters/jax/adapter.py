@@ -292,8 +292,9 @@ class JaxAdapter(Adapter):
         with contextlib.suppress(RuntimeError):  # it was donated, or the call failed
             _add_loss(step, float(np.real(np.asarray(loss))))
 
-    def fetch(self) -> None:
+    def fetch(self) -> bool:
         self._drain(0)
+        return True
 
     def apply(self) -> None:
         if not self._recorder.tracing:  # no later call would fetch them

@@ -10,8 +10,10 @@ from tracer.adapters.torch import direct, tensors
 from tracer.adapters.torch.checks import TorchChecks
 from tracer.adapters.torch.clocks import Clocks
 from tracer.adapters.torch.compiled.probe import Compiled, Parts
-from tracer.adapters.torch.device.capture import Capture
+from tracer.adapters.torch.cuda_graphs import CudaGraphs
+from tracer.adapters.torch.device import choice
 from tracer.adapters.torch.device.inbox import Inbox
+from tracer.adapters.torch.device.measuring import Measurer
 from tracer.adapters.torch.gradients import Gradients
 from tracer.adapters.torch.loop import Loop
 from tracer.adapters.torch.modules import ModuleHooks
@@ -42,17 +44,18 @@ class TorchAdapter(Adapter):
 
     def __init__(self, recorder: Recorder, checks: Checks, watched: Callable[[Any], str | None]) -> None:
         self._recorder = recorder
-        self._inbox = Inbox(lambda: recorder.settings.memory_limit)
-        self._values = Values(recorder, self._inbox)
+        self._inbox = Inbox(recorder)
+        self._measurer = Measurer(recorder, self._inbox)
+        self._values = Values(recorder, self._measurer)
         self._clocks = Clocks(recorder, self._inbox)
         self._gradients = Gradients(recorder, self._values)
         self._parameters = Parameters(recorder, self._values, self._gradients)
         self._loop = Loop(recorder, self._values, self._gradients, self._parameters)
         self.modules = ModuleHooks(recorder, self._gradients, self._parameters, self._loop, self._clocks, watched)
-        self._checks = TorchChecks(recorder, checks, self.modules.models.alive)
+        self._checks = TorchChecks(recorder, checks, self.modules.models.alive, self._measurer, self._loop.threads)
         self._ops = OpFollower(recorder, self._gradients, self._loop, self.modules.recomputation, self._checks)
         self._loop.boundaries = self.modules.boundaries = Boundaries(recorder, self._ops, self._checks)
-        self._capture = Capture(recorder)
+        self._cuda_graphs = CudaGraphs(recorder, self._values, self._measurer)
         self._compiled = Compiled(Parts(recorder, self.modules, self._values, self._gradients, self._checks, self._ops))
         self._graph_records = Records(recorder, self.modules.models)
         self._installed: dict[Any, list[Any]] = {}
@@ -64,9 +67,10 @@ class TorchAdapter(Adapter):
 
     def apply(self) -> None:
         recorder = self._recorder
+        choice.serve_cpu(recorder)
         self.modules.sentry.stand_down()
         counts_steps = recorder.tracing or (recorder.is_armed and not recorder.closed)
-        probes: dict[Any, bool] = dict.fromkeys([self._loop, self._capture], counts_steps)
+        probes: dict[Any, bool] = dict.fromkeys([self._loop, self._cuda_graphs], counts_steps)
         probes[self.modules] = probes[self._compiled] = recorder.tracing
         for probe, wanted in probes.items():
             if wanted and probe not in self._installed:
@@ -77,7 +81,7 @@ class TorchAdapter(Adapter):
         self.modules.sentry.follow()
         self._follow_rest()
         self._graph_records.apply()
-        if not (recorder.observing or (recorder.tracing and recorder.settings.level)):
+        if not (recorder.observing or (recorder.tracing and recorder.settings.level) or self._values.captured):
             self._parameters.forget_all()
             self._gradients.remove_leaf_hooks()
 
@@ -145,11 +149,14 @@ class TorchAdapter(Adapter):
         self._loop.release(step)
         if self._recorder.checking:
             self._recorder.guarded("checked mode", self._checks.end_step, step)
-        self._clocks.end_step(step)
-        self._recorder.guarded("values", self._inbox.exchange)
+        self._clocks.end_step()
+        self._recorder.fetching(self._inbox.exchange)
 
-    def fetch(self) -> None:
-        self._inbox.exchange(wait=True)
+    def fetch(self) -> bool:
+        is_whole = self._inbox.exchange(wait=True)
+        if not is_whole and self._recorder.is_closing:
+            self._inbox.give_up("device hangs", "the GPU had not done its work when the time to finish ran out.")
+        return is_whole
 
     def begin_step(self) -> None:
         recorder = self._recorder
@@ -159,6 +166,7 @@ class TorchAdapter(Adapter):
         direct.use_threads(torch.get_num_threads())
         self._gradients.usual_pass.clear()
         self._gradients.remove_leaf_hooks()
+        self._measurer.begin_step()
         self._parameters.begin_step()
         self._checks.begin_step()
         self.modules.recomputation.begin_step()

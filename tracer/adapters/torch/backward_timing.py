@@ -13,6 +13,7 @@ from typing import Any, Generic, TypeVar
 from tracer.adapters.torch import direct, internals
 from tracer.adapters.torch.device.timeline import Spent, Timeline
 from tracer.adapters.torch.internals import GraphNode
+from tracer.adapters.torch.threads import Threads
 from tracer.core.calls import Call, Lane
 from tracer.core.nodes import Node
 from tracer.core.recorder import Recorder
@@ -62,32 +63,41 @@ def tape_of(lane: Lane) -> Tape[Call]:
 class Stopwatch:
     """Times one backward pass, with any that are nested in it."""
 
-    def __init__(self, lane: Lane, spent: Spent, step: Step, builds_graph: bool, timeline: Timeline | None) -> None:
-        self._timeline = timeline
-        self.tape = tape_of(lane)
-        self._lane = lane
+    def __init__(self, recorder: Recorder, threads: Threads, spent: Spent, step: Step, builds_graph: bool) -> None:
+        self._timeline: Timeline | None = recorder.timeline
+        self._lanes = recorder.lanes
+        self._lane = lane = recorder.lanes.lane
+        self._threads = threads
         self._spent = spent
         self._step = step
-        self._sequence = internals.next_sequence() if builds_graph else None
+        self._builds_graph = builds_graph
         self._handles: list[Any] = []
         self._last_ns = perf_counter_ns()
         self._last_own_ns = lane.own_ns
         self._log: list[tuple[Call | None, int, int]] = []
-        self._at_end: Callable[..., None] = self.credit
         # Python that runs between two ops finds the caches cold, and takes several times as long as in a loop after.
-        if direct.note_time and not (timeline or builds_graph or step.reads):
-            self._at_end = partial(direct.note_time, self._log, perf_counter_ns, lane)
+        self._logs_directly = bool(direct.note_time) and not (self._timeline or builds_graph or step.reads)
+        if builds_graph:
+            self.note_maker(None)
 
     def hook(self, roots: Iterable[GraphNode], every_node: bool) -> None:
         """`every_node` is for a pass that runs only a part of the graph."""
         nodes, leaves = walk_graph(roots)
-        owners = list(map(self.tape.owner, (sequence for sequence, _ in nodes)))
+        if self._threads.has_marked:
+            lanes = [self._threads.lane_of(node) for _, node in nodes]
+            owners = [tape_of(lane).owner(sequence) for lane, (sequence, _) in zip(lanes, nodes, strict=True)]
+            every_node |= len(set(lanes)) > 1  # the numbers of two threads do not tell in which order the nodes run
+        else:
+            owners = list(map(tape_of(self._lane).owner, (sequence for sequence, _ in nodes)))
+        at_end: Callable[..., None] = self.credit
+        if self._logs_directly and direct.note_time:
+            at_end = partial(direct.note_time, self._log, perf_counter_ns, self._lane)
         for at, (sequence, node) in enumerate(nodes):
             call = owners[at]
             if every_node or at + 1 == len(nodes) or owners[at + 1] is not call:
                 # A leaf accumulates its gradient right after its last consumer has run.
                 last = leaves.get(sequence, [])
-                credit = partial(self._at_end, call)
+                credit = partial(at_end, call)
                 self._handles += [
                     end.register_hook(credit) for end in ([node, *last] if every_node else last or [node])
                 ]
@@ -101,10 +111,20 @@ class Stopwatch:
         else:
             self._log.append((call, perf_counter_ns(), self._lane.own_ns))
             self.read_log()
-        if self._sequence is not None:  # the nodes that this pass makes, for a double backward
-            self.tape.mark(self._sequence, call)
-            self._sequence = internals.next_sequence()
+        if self._builds_graph:  # so do the nodes that this thread has made since then, for a double backward
+            tape = tape_of(self._lanes.lane)
+            tape.mark(tape.starts[-1], call)
+            self.note_maker(None)
         self._last_ns = perf_counter_ns()
+
+    def note_maker(self, call: Call | None) -> None:
+        """The nodes that this thread makes from now on belong to `call`."""
+        lane = self._lanes.lane
+        tape = tape_of(lane)
+        if lane is not self._lane:  # no forward pass ever trims the tape of autograd's own thread
+            tape.begin(self._step)
+            self._threads.note_work(lane)
+        tape.mark(internals.next_sequence(), call)
 
     def read_log(self) -> None:
         for call, now_ns, own_ns in self._log:
@@ -121,14 +141,14 @@ class Stopwatch:
 
     def credit_running_node(self) -> None:
         if (node := internals.running_graph_node()) is not None:
-            self.credit(self.tape.owner(node._sequence_nr()))
+            self.credit(tape_of(self._threads.lane_of(node)).owner(node._sequence_nr()))
 
     def stop(self) -> None:
         self.read_log()
         for handle in self._handles:
             handle.remove()
-        if self._sequence is not None:
-            self.tape.mark(internals.next_sequence(), self._lane.top)
+        if self._builds_graph:
+            self.note_maker(self._lane.top)
 
     def _place(self, call: Call) -> None:
         if call.parent and call.parent.backward_position < 0:

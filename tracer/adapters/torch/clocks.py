@@ -24,8 +24,9 @@ class Clocks:
         """The first of the step's calls that has a tensor on a device makes that device's clock the step's."""
         tape_of(lane).begin(step)
         first = next((tensor for tensor in tensors if isinstance(tensor, torch.Tensor)), None)
-        if self._recorder.timeline is None and first is not None and first.device.type in device.TYPES:
-            self._recorder.timeline = Timeline(first.device)
+        is_on_device = first is not None and first.device.type in device.TYPES and not self._inbox.is_given_up
+        if self._recorder.timeline is None and first is not None and is_on_device:
+            self._recorder.timeline = Timeline(first.device, partial(write_rows, self._recorder, step))
 
     def start(self, lane: Lane, call: Call, hook_began_ns: int) -> None:
         call.sequence = next_sequence()
@@ -36,11 +37,7 @@ class Clocks:
         call.end_sequence = next_sequence()
         lane.tape.mark(call.end_sequence, call.parent)
 
-    def end_step(self, step: Step) -> None:
+    def end_step(self) -> None:
         timeline, self._recorder.timeline = self._recorder.timeline, None
         if timeline:
-            self._inbox.after(timeline, partial(self._write, step, timeline))
-
-    def _write(self, step: Step, timeline: Timeline) -> None:
-        for phase, spent in enumerate(timeline.spent()):
-            write_rows(self._recorder, step, spent, phase)
+            self._inbox.send(timeline)

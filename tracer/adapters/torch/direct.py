@@ -13,14 +13,17 @@ record_gradient: Callable[..., None] = lambda usual_pass, otherwise, *args: othe
 note_time: Callable[..., None] | None = None
 classify: Callable[[Any], int] = lambda tensor: -1  # noqa: E731
 use_threads: Callable[[int], None] = lambda count: None  # noqa: E731
+take_cpu_tensors: Callable[[bool], bool] = lambda is_wanted: False  # noqa: E731
+"""Has the kernel take them or decline them all. Returns whether it can use PyTorch's threads."""
 has_threads = False
 
 if statistics.KERNEL != "numpy" and (_exchange := getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)):
     from tracer.core import _kernel
 
-    _types = torch.Tensor, torch.nn.Parameter
-    has_threads = _kernel.know_torch(
-        _exchange, _types, statistics.DTYPES, torch.Tensor.is_neg, torch.Tensor.storage_offset
-    )
+    def take_cpu_tensors(is_wanted: bool) -> bool:
+        types = (torch.Tensor, torch.nn.Parameter) if is_wanted else (None, None)
+        return _kernel.know_torch(_exchange, types, statistics.DTYPES, torch.Tensor.is_neg, torch.Tensor.storage_offset)
+
+    has_threads = take_cpu_tensors(True)
     record, classify, note_time = _kernel.record_tensor, _kernel.classify_tensor, _kernel.note_time
     record_gradient, use_threads = _kernel.record_gradient, _kernel.use_threads

@@ -11,12 +11,13 @@ import torch
 from torch.compiler import is_compiling
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from tracer.adapters.torch import backward_timing, internals, tensors
+from tracer.adapters.torch import backward_timing, internals
 from tracer.adapters.torch.backward_timing import Stopwatch
 from tracer.adapters.torch.compiled import markers
 from tracer.adapters.torch.gradients import Gradients
 from tracer.adapters.torch.parameters import Parameters
 from tracer.adapters.torch.patch import Patch
+from tracer.adapters.torch.threads import Threads, graph_nodes
 from tracer.adapters.torch.values import Scale, Values
 from tracer.core.calls import Call
 from tracer.core.recorder import Recorder
@@ -46,8 +47,7 @@ class Loop:
         self._scale: Scale | None = None
         self.on_failure: list[Callable[[], None]] = []
         """What undoes the work of hooks whose counterparts do not run if the backward pass raises."""
-        self.backward_lane = recorder.lanes.lane
-        """Of the thread that called the latest backward pass."""
+        self.threads = Threads(recorder.lanes.lane)
 
     def install(self) -> list[Any]:
         return [
@@ -87,13 +87,15 @@ class Loop:
             try:
                 self.boundaries.alarms.raise_pending()
                 result = run_backward(roots, *args, **kwargs)
+                if not nested and args[2]:
+                    self._guarded(self.threads.after_graph_building_pass, (*roots, *args[0]), result)
             except Exception as error:
                 while self.on_failure:
                     self.on_failure.pop()()
                 if not nested:
                     if stopwatch := self.stopwatch():
                         stopwatch.read_log()  # which shows how far the pass came
-                    self.boundaries.backward_failed(error, _graph_nodes(roots))
+                    self.boundaries.backward_failed(error, graph_nodes(roots))
                 raise
             finally:
                 self.passes -= 1
@@ -111,9 +113,11 @@ class Loop:
         if step is None:
             return
         if not nested:
-            self.backward_lane = self._recorder.lanes.lane
+            self.threads.begin_pass(self._recorder.lanes.lane)
             self.boundaries.before_backward(roots, final)
             self._gradients.begin_pass(step, final, self._scale)
+        elif step.is_followed:
+            self.threads.before_nested_pass(self._recorder.lanes.lane, roots)
         if final and not nested:
             scale, self._scale = self._scale, None
             step.recorded_level = max(step.recorded_level, step.level)
@@ -127,11 +131,11 @@ class Loop:
 
     def _start_stopwatch(self, step: Step, roots: Any, nested: bool, builds_graph: bool, is_partial: bool) -> None:
         if not nested:
-            stopwatch = Stopwatch(self._recorder.lanes.lane, self._spent, step, builds_graph, self._recorder.timeline)
+            stopwatch = Stopwatch(self._recorder, self.threads, self._spent, step, builds_graph)
             self.stopwatches[threading.get_ident()] = stopwatch
         if running := self.stopwatch():
             running.credit_running_node()
-            running.hook(_graph_nodes(roots), every_node=is_partial)
+            running.hook(graph_nodes(roots), every_node=is_partial)
             running.credit(None)
 
     def _after_backward(self, final: bool) -> None:
@@ -198,11 +202,6 @@ class Loop:
         recorder.meter.ns = spent_ns + perf_counter_ns() - began_ns
         if (lane := recorder.lanes.lane).top and not self.stopwatches:
             lane.own_ns += perf_counter_ns() - began_ns
-
-
-def _graph_nodes(roots: Any) -> list[internals.GraphNode]:
-    nodes = (tensors.graph_node_of(root) if isinstance(root, torch.Tensor) else root.node for root in roots)
-    return [node for node in nodes if node is not None]
 
 
 def _is_inner_update(hook_caller: FrameType) -> bool:

@@ -48,7 +48,7 @@ class ModuleHooks:
         self.loop = loop
         self.clocks = clocks
         self.models = Models(recorder.names, watched, parameters.forget)
-        self.recomputation = Recomputation(recorder, gradients)
+        self.recomputation = Recomputation(recorder, gradients, loop.threads)
         self.sentry = loop.sentry = Sentry(recorder, self)
         self._trained_in_cell: dict[str, int] = {}
 
@@ -127,7 +127,7 @@ class ModuleHooks:
             self.recomputation.gradless.add(call)
         if step.timing and began_ns:
             (lane.tape or tape_of(lane)).mark(call.sequence, call)
-            recorder.start_clock(lane, call, began_ns)
+            recorder.start_clock(lane, call, began_ns, args)
 
     @internals.never_compiled
     def _after(self, module: Module, args: Any, result: Any) -> None:
@@ -196,6 +196,8 @@ class ModuleHooks:
     def _begins_new_run(self, member: Member, module: Module) -> bool:
         """In a notebook: whether this trains a new model of a class that an earlier cell trained."""
         model = member.model
+        if self._recorder.is_capturing:
+            return False
         if model.has_trained or not (model.has_parameters and module.training and torch.is_grad_enabled()):
             return False
         model.has_trained = True

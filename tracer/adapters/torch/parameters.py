@@ -7,6 +7,7 @@ import torch
 from torch.nn.parameter import Parameter, is_lazy
 
 from tracer.adapters.torch import direct, internals
+from tracer.adapters.torch.device.measuring import Batch
 from tracer.adapters.torch.gradients import Gradients, Target, transient
 from tracer.adapters.torch.models import Member, Model, Models, child_ids
 from tracer.adapters.torch.values import Values
@@ -69,6 +70,7 @@ class Parameters:
             slots = self._slots[model] = {member: {} for member in model.members.values()}
         seen: dict[int, Slot] = {}
         record_directly = self._values.record_directly
+        batch: Batch | None = None if step.is_observed else []  # an observer may change a parameter
         for member, owned in slots.items():
             if (module := member.ref()) is None or not ((parameters := module._parameters) or owned):
                 continue
@@ -84,11 +86,13 @@ class Parameters:
                 is_hooked = tensor._backward_hooks is slot.hooks and tensor._cdata == slot.body
                 is_usual = is_hooked and node.selected and type(tensor) is Parameter
                 if not (is_usual and record_directly(step, node, position, FORWARD, 0, tensor, 1.0)):
-                    self._visit(slot, tensor, step, position)
+                    self._visit(slot, tensor, step, position, batch)
                 visited += 1
             if visited < len(owned):  # pruning and parametrizations rename parameters
                 for attribute in [name for name in owned if seen.get(id(owned[name].tensor())) is not owned[name]]:
                     owned.pop(attribute).unhook()
+        if batch:
+            self._values.measure_batch(batch)
 
     def after_model(self, step: Step) -> None:
         """Lazy parameters exist only after their module's first call."""
@@ -147,7 +151,7 @@ class Parameters:
         owned[attribute] = Slot(member, attribute, names.node(site))
         return owned[attribute]
 
-    def _visit(self, slot: Slot, tensor: torch.Tensor, step: Step, position: int) -> None:
+    def _visit(self, slot: Slot, tensor: torch.Tensor, step: Step, position: int, batch: Batch | None = None) -> None:
         recorder, node = self._recorder, slot.node
         if not node.announced:
             facts = dict(parent=slot.owner.site.name, inputs=[], trainable=tensor.requires_grad)
@@ -162,7 +166,7 @@ class Parameters:
             self._unread.append((slot, internals.is_wrapped(tensor)))
             if internals.is_wrapped(tensor):
                 return
-        self._record(step, node, position, tensor)
+        self._record(step, node, position, tensor, batch)
         if tensor._backward_hooks is not slot.hooks or tensor._cdata != slot.body:
             slot.unhook()
             if not tensor._backward_hooks:
@@ -173,9 +177,9 @@ class Parameters:
                 slot.handle = tensor.register_hook(transient(hook))
                 slot.hooks, slot.body = tensor._backward_hooks, tensor._cdata
 
-    def _record(self, step: Step, node: Node, position: int, tensor: torch.Tensor) -> None:
+    def _record(self, step: Step, node: Node, position: int, tensor: torch.Tensor, batch: Batch | None = None) -> None:
         recorder = self._recorder
-        recorder.value(step, node, position, FORWARD, 0, self._values.read(tensor, step.level, 1.0, False))
+        recorder.value(step, node, position, FORWARD, 0, self._values.read(tensor, step.level, 1.0, False, batch))
         if step.is_observed:
             recorder.observers.tensor(step, node, None, FORWARD, 0, tensor)
 

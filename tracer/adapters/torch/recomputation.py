@@ -1,18 +1,21 @@
 """Module calls inside a backward pass. A checkpoint runs its modules again there, and they are no new nodes."""
 
+import sys
 from collections import defaultdict
 from typing import Any
 
 from tracer.adapters.torch import internals
 from tracer.adapters.torch.backward_timing import Stopwatch
 from tracer.adapters.torch.gradients import Gradients
+from tracer.adapters.torch.threads import Threads
 from tracer.core.calls import Call
 from tracer.core.recorder import Recorder
 from tracer.core.steps import Step
 
 
 class Recomputation:
-    def __init__(self, recorder: Recorder, gradients: Gradients) -> None:
+    def __init__(self, recorder: Recorder, gradients: Gradients, threads: Threads) -> None:
+        self._threads = threads
         self._recorder = recorder
         self._gradients = gradients
         self.gradless: set[Call] = set()
@@ -29,7 +32,7 @@ class Recomputation:
             )
         if stopwatch:
             stopwatch.credit(self._stack[-1][1]) if self._stack else stopwatch.credit_running_node()
-            stopwatch.tape.mark(internals.next_sequence(), original)
+            stopwatch.note_maker(original)
         self._stack.append((id(module), original, builds_graph))
 
     def exit(self, module: Any, result: Any, stopwatch: Stopwatch | None) -> None:
@@ -38,7 +41,7 @@ class Recomputation:
         _, original, builds_graph = self._stack.pop()
         if stopwatch:
             stopwatch.credit(original)
-            stopwatch.tape.mark(internals.next_sequence(), original.parent if original else None)
+            stopwatch.note_maker(original.parent if original else None)
         if original and builds_graph and original.step.reads and original.node.selected:
             for index, (_, tensor) in enumerate(self._recorder.tensors_in(result)):
                 if getattr(tensor, "requires_grad", False):
@@ -61,6 +64,8 @@ class Recomputation:
                 calls[call.owner].append(call)
             self._index = len(step.calls), calls
         candidates, sequence = self._index[1].get(owner, []), graph_node._sequence_nr()
+        if self._threads.lane_of(graph_node) is not self._threads.caller:
+            sequence = sys.maxsize  # another thread made the node, after all forward calls
         if isinstance(graph_node, internals.CustomBackward):
             # A reentrant checkpoint's node is made just before its modules run.
             for call in candidates:

@@ -32,7 +32,7 @@ class Unreadable(Exception):
 def read_plain(tensor: torch.Tensor, level: int, divisor: float) -> Reading | None:
     """For nearly every tensor on the CPU; None for any other."""
     known = _KERNEL_DTYPES.get(tensor.dtype) if type(tensor) in PLAIN else None
-    if known and tensor.is_cpu and (layout := _layout(tensor)):
+    if known and tensor.is_cpu and "cpu" not in device.TYPES and (layout := _layout(tensor)):
         address, shape, strides = layout
         return (
             (shape, known[1], "cpu"),
@@ -43,13 +43,22 @@ def read_plain(tensor: torch.Tensor, level: int, divisor: float) -> Reading | No
 
 
 def on_device(tensor: torch.Tensor) -> torch.Tensor | None:
-    """The tensor, or its shard, if it lies plainly in the memory of a device whose host must not wait."""
+    """A plain tensor with its values or its shard's, if they lie in the memory of a device whose host must not wait."""
     if type(tensor) not in PLAIN:
         tensor = getattr(tensor, "_local_tensor", tensor)
-    if type(tensor) not in PLAIN or not device.can_measure(tensor.device, tensor.dtype) or tensor.is_sparse:
+    if not device.can_measure(tensor.device, tensor.dtype) or tensor.is_sparse:
         return None
+    while internals.is_wrapped(tensor) and not internals.is_batched(tensor):
+        tensor = internals.unwrap(tensor)
+    if type(tensor) not in PLAIN:
+        if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+            return None
+        with internals.unseen():
+            tensor = tensor.detach()
     storage = storage_of(tensor)
-    return tensor if storage is not None and (storage.nbytes() or not tensor.numel()) else None
+    if storage is None or tensor._is_zerotensor():  # a ZeroTensor's storage has a size, but no memory
+        return None
+    return tensor if storage.nbytes() or not tensor.numel() else None
 
 
 def read(tensor: torch.Tensor, level: int, divisor: float, skip: Callable[[str], None]) -> Reading:
@@ -91,6 +100,7 @@ def worst_in(tensor: torch.Tensor) -> int:
 
 def flag_of(tensor: torch.Tensor) -> torch.Tensor:
     """A number on the tensor's device that is as bad as its worst element. Call it under `unseen`."""
+    tensor = tensor.float() if tensor.dtype in device.FLOAT8 else tensor
     return torch.linalg.vector_norm(tensor, math.inf) if tensor.numel() else tensor.new_zeros(())
 
 
@@ -203,7 +213,7 @@ def _read_sparse(
 def to_numpy(tensor: torch.Tensor) -> NDArray[Any]:
     """A strided tensor's elements. Call it under `unseen`."""
     if tensor._is_zerotensor():
-        tensor = torch.zeros(tensor.shape, dtype=tensor.dtype)
+        tensor = torch.zeros(tensor.shape, dtype=tensor.dtype, device="cpu")
     if tensor.numel() and not tensor.untyped_storage().nbytes():
         raise Unreadable("freed")
     if tensor.is_quantized:

@@ -1,105 +1,152 @@
 """Turns tensors into rows: at once on the CPU, and from a device when its results are ready."""
 
-import contextlib
+import weakref
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from tracer.adapters.torch import device, direct, internals, tensors
-from tracer.adapters.torch.device import totals
-from tracer.adapters.torch.device.inbox import Inbox
+from tracer.adapters.torch import direct, tensors
+from tracer.adapters.torch.device.fixed_rows import FixedRows
+from tracer.adapters.torch.device.measuring import Batch, Measurer, when_known
+from tracer.adapters.torch.device.measuring import Scale as Scale
 from tracer.core.adapter import Reading
 from tracer.core.calls import Call
 from tracer.core.gaps import Mask, measure_outside
 from tracer.core.later import Later
 from tracer.core.recorder import Recorder
 from tracer.core.settings import STATISTICS, TENSORS
+from tracer.core.statistics import Statistics
 from tracer.core.steps import Step
 from tracer.protocol.tables import FORWARD
 
-Scale = float | Tensor
-"""A GradScaler's scale. On a device it stays there, as a float64 vector of one element."""
+
+class _Output(NamedTuple):
+    """The latest output that was read on a device. Its call's parent often returns the same tensor."""
+
+    call: Call
+    tensor: weakref.ref[Tensor]
+    state: tuple[int, int]
+    reading: Reading
 
 
 class Values:
-    def __init__(self, recorder: Recorder, inbox: Inbox) -> None:
+    def __init__(self, recorder: Recorder, measurer: Measurer) -> None:
         self._recorder = recorder
-        self._inbox = inbox
+        self._measurer = measurer
+        self.captured: FixedRows | None = None
+        """Takes the measurer's place while a CUDA graph is captured."""
+        self._last_output: _Output | None = None
         self.record_directly = partial(direct.record, recorder.rows.packed["values"])
         """Given (step, node, position, phase, index, tensor, scale), records nearly any tensor, and says if it did."""
 
     def record_output(self, call: Call, position: int, index: int, tensor: Tensor) -> None:
         step = call.step
-        if not self.record_directly(step, call.node, position, FORWARD, index, tensor, 1.0):
-            self._recorder.value(step, call.node, position, FORWARD, index, self.read(tensor, step.level, 1.0, True))
+        if self.record_directly(step, call.node, position, FORWARD, index, tensor, 1.0):
+            return
+        last, self._last_output = self._last_output, None
+        if last and last.call.parent is call and last.tensor() is tensor and last.state == _state_of(tensor):
+            reading = last.reading
+        else:
+            reading = self.read(tensor, step.level, 1.0, True)
+        if call.parent and isinstance(reading[1], Later) and (state := _state_of(tensor)):
+            self._last_output = _Output(call, weakref.ref(tensor), state, reading)
+        self._recorder.value(step, call.node, position, FORWARD, index, reading)
 
-    def read(self, tensor: Tensor, level: int, scale: Scale, may_have_gaps: bool) -> Reading:
-        """An array in the reading is valid only until the program goes on."""
+    def read(
+        self, tensor: Tensor, level: int, scale: Scale, may_have_gaps: bool, batch: Batch | None = None
+    ) -> Reading:
+        """An array in the reading is valid only until the program goes on.
+
+        With a `batch`, a tensor on a device is measured only by `measure_batch`.
+        """
+        if self.captured:
+            return tensors.form_of(tensor), self.captured.statistics(tensors.on_device(tensor), scale), None
         recorder, gaps = self._recorder, None
         if may_have_gaps and recorder.gaps.marks and level >= STATISTICS and not tensor.is_nested:
             gaps = recorder.gaps.mask_for(tensor.shape)
         if gaps is None and type(scale) is float and (reading := tensors.read_plain(tensor, level, scale)):
             return reading
         if level >= STATISTICS and (local := tensors.on_device(tensor)) is not None:
-            return self._read_later(local, level, scale, gaps if local.shape == tensor.shape else None)
-        scale = 1.0 if level < STATISTICS else float(scale)
-        if gaps is None or (array := tensors.array_of(tensor)) is None or array.shape != tensor.shape:
-            return tensors.read(tensor, level, scale, recorder.skip)
-        return tensors.form_of(tensor), measure_outside(array, gaps, scale), array if level >= TENSORS else None
+            statistics = self._measurer.statistics(local, gaps if local.shape == tensor.shape else None, scale, batch)
+            return tensors.form_of(local), statistics, self._measurer.array(local) if level >= TENSORS else None
+        if not isinstance(scale, Later):
+            return self._read_at_once(tensor, level, scale, gaps)
+        form, unscaled, array = self._read_at_once(tensor, level, 1.0, gaps)
+        return form, unscaled and _divided_later(unscaled, scale), array
+
+    def measure_batch(self, batch: Batch) -> None:
+        self._measurer.measure_batch(batch)
 
     def of_totals(self, rows: Tensor, scale: Scale) -> list[Later[bytes]]:
         """The statistics for each row of totals that a compiled graph made. Those of a missing row never come."""
-        found = [Later[bytes]() for _ in range(len(rows))]
-
-        def take(numbers: list[float], divisor: float) -> None:
-            for later, start in zip(found, range(0, len(numbers), totals.WIDTH), strict=True):
-                if numbers[start] != totals.MISSING:
-                    later.set(totals.pack([numbers[start : start + totals.WIDTH]], divisor))
-
-        with internals.unseen():  # a copy, since a CUDA graph overwrites its outputs
-            self._expect(rows.device, [rows.flatten().clone()], scale, lambda parts, divisor: take(parts[0], divisor))
-        return found
+        return (self.captured or self._measurer).of_totals(rows, scale)
 
     def scale_of(self, scale: Tensor) -> Scale:
-        if tensors.on_device(scale) is None:
-            return tensors.scalar(scale) or 1.0
-        with internals.unseen():
-            return scale.to(torch.float64, copy=True).view(1)
+        return self._number(scale) or 1.0
 
     def add_loss(self, step: Step, loss: Any, scale: Scale | None) -> None:
-        def take(loss: float | None, divisor: float) -> None:
-            step.loss_scale = None if scale is None else divisor
-            if loss is not None:
-                step.loss = (step.loss or 0.0) + loss / divisor
+        if self.captured:
+            self.captured.losses.append((self._number(loss), scale))
+        else:
+            add_loss(step, self._number(loss), scale)
 
-        local = tensors.on_device(loss) if isinstance(loss, Tensor) else None
-        if local is None:
-            take(tensors.scalar(loss), 1.0 if scale is None else float(scale))
-            return
-        arrival = step.arrival = Later[None]()
+    def _number(self, tensor: Any) -> Scale | None:
+        if not isinstance(tensor, Tensor) or tensor.numel() != 1:
+            return None
+        if (local := tensors.on_device(tensor)) is not None:
+            return (self.captured or self._measurer).number(local)
+        return None if self.captured else tensors.scalar(tensor)
 
-        def take_later(parts: list[list[float]], divisor: float) -> None:
-            take(parts[0][0] if parts else None, divisor)
+    def _read_at_once(self, tensor: Tensor, level: int, scale: float, gaps: Mask | None) -> tensors.Reading:
+        if gaps is None or (array := tensors.array_of(tensor)) is None or array.shape != tensor.shape:
+            return tensors.read(tensor, level, scale, self._recorder.skip)
+        return tensors.form_of(tensor), measure_outside(array, gaps, scale), array if level >= TENSORS else None
+
+
+def add_loss(step: Step, loss: Scale | None, scale: Scale | None) -> None:
+    """The step's row waits for whichever of the two is still on a device."""
+    if not isinstance(loss, Later) and not isinstance(scale, Later):
+        _take_loss(step, loss, scale is not None, scale)
+        return
+    earlier, arrival = step.arrival, Later[None]()
+    step.arrival = arrival
+
+    def take(found: float | None, divisor: float | None) -> None:
+        _take_loss(step, found, scale is not None, divisor)
+        if earlier:
+            earlier.then(arrival.set)
+        else:
             arrival.set(None)
 
-        with internals.unseen():
-            parts = [local.to(torch.float64, copy=True).view(1)] if local.numel() == 1 else []
-        self._expect(local.device, parts, 1.0 if scale is None else scale, take_later)
+    when_known(loss, lambda found: when_known(scale, partial(take, found)))
 
-    def _read_later(self, tensor: Tensor, level: int, scale: Scale, gaps: Mask | None) -> Reading:
-        statistics, timeline = Later[bytes](), self._recorder.timeline
-        with internals.unseen(), timeline.left_out() if timeline else contextlib.nullcontext():
-            keep = None if gaps is None else device.upload(torch.from_numpy(~gaps), tensor.device)
-            pieces = totals.totals_in_pieces(tensor, keep)
-            self._expect(tensor.device, pieces, scale, lambda parts, by: statistics.set(totals.pack(parts, by)))
-            return tensors.form_of(tensor), statistics, self._inbox.expect_array(tensor) if level >= TENSORS else None
 
-    def _expect(self, place: torch.device, parts: list[Tensor], scale: Scale, take: Any) -> None:
-        if isinstance(scale, Tensor):
-            with internals.unseen():
-                parts = [*parts, scale.to(place, non_blocking=True)]
-            self._inbox.expect(place, parts, lambda found: take(found[:-1], found[-1][0]))
-        else:
-            self._inbox.expect(place, parts, lambda found: take(found, scale))
+def _take_loss(step: Step, loss: float | None, is_scaled: bool, divisor: float | None) -> None:
+    step.loss_scale = divisor
+    if loss is not None and (divisor or not is_scaled):
+        step.loss = (step.loss or 0.0) + loss / (divisor or 1.0)
+
+
+def _divided_later(unscaled: bytes, scale: Later[float | None]) -> Later[bytes]:
+    """For the gradient of a tensor that is read at once, when the loss scale is on a device."""
+    statistics, found = Later[bytes](), Statistics.unpack(unscaled)
+
+    def take(divisor: float | None) -> None:
+        if divisor:
+            sizes = ("abs_sum", "mean", "rms", "min", "max", "fingerprint")
+            statistics.set(found._replace(**{name: getattr(found, name) / divisor for name in sizes}).pack())
+
+    scale.then(take)
+    return statistics
+
+
+def _state_of(tensor: Tensor) -> tuple[int, int] | None:
+    """What changes when the tensor's values do; None if nothing is sure to. A collective, such as `all_reduce`,
+    writes to a tensor without counting a version."""
+    if type(tensor) is not Tensor or tensor.is_inference() or tensors.on_device(tensor) is not tensor:
+        return None
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return None
+    return tensor._version, tensor.data_ptr()

@@ -14,10 +14,12 @@ from tracer.adapters.torch.checks.origins import Origins, written_by
 from tracer.adapters.torch.checks.padding import Padding
 from tracer.adapters.torch.checks.shapes import OpShapes
 from tracer.adapters.torch.checks.sinks import Sinks
+from tracer.adapters.torch.device.measuring import Measurer
 from tracer.adapters.torch.models import Model
 from tracer.adapters.torch.ops.catalog import Operator
 from tracer.adapters.torch.ops.events import Event
 from tracer.adapters.torch.tensors import worst_in
+from tracer.adapters.torch.threads import Threads
 from tracer.checks import Checks, describing, place_of
 from tracer.checks.alarms import MAX_EVIDENCE_BYTES, Alarm, Place
 from tracer.checks.origins import FOREIGN, ON_PURPOSE
@@ -31,12 +33,20 @@ _ALWAYS_SAVED_ELEMENTS = 1 << 12
 
 
 class TorchChecks:
-    def __init__(self, recorder: Recorder, checks: Checks, models: Callable[[], list[Model]]) -> None:
+    def __init__(
+        self,
+        recorder: Recorder,
+        checks: Checks,
+        models: Callable[[], list[Model]],
+        measurer: Measurer,
+        threads: Threads,
+    ) -> None:
+        self._threads = threads
         self._recorder = recorder
         self.common = checks
         self.alarms = checks.alarms
         self.origins = Origins(checks.alarms)
-        self.flags = Flags(self.origins, lambda: recorder.settings.on_alarm != "debug", self._fetch_batch)
+        self.flags = Flags(self.origins, measurer, lambda: recorder.settings.on_alarm != "debug", self._fetch_batch)
         self.sinks = Sinks(recorder, checks.alarms, self.origins, self.flags, models)
         self._batch: list[torch.Tensor] = []
         """Copies of the inputs that are on a device. They come to the host only for an alarm."""
@@ -85,6 +95,10 @@ class TorchChecks:
         self, event: Callable[[], Event], operator: Operator, args: Any, kwargs: Any, result: Any, saved: Saved | None
     ) -> None:
         written = written_by(operator, args, kwargs) if operator.written else []
+        if operator.has_working_outputs:
+            result, *working = result
+            for tensor in filter(self.flags.defers, tensors_of(working)):
+                self.flags.memory_of(tensor, is_written=True)  # so that it counts as finite when it is an input
         outputs = tensors_of(result) + [tensor for tensor in written if tensor is not result]
         if any(map(self.flags.defers, outputs)):
             if floats := [tensor for tensor in outputs if tensor.is_floating_point()]:
@@ -159,12 +173,13 @@ class TorchChecks:
 
     def note_backward_error(self, error: Exception, roots: list[Any]) -> None:
         """For an error that no op raised, or whose op we did not see."""
-        step, ops = self._recorder.steps.current, self._recorder.lanes.lane.ops
+        step = self._recorder.steps.current
         calls = [call for call in step.calls if call.end_sequence > call.sequence] if step else []
         place, details = None, []
         if (node := errors.failed_node(error, roots)) is not None:
-            sequence = node._sequence_nr()
+            sequence, ops = node._sequence_nr(), (lane := self._threads.lane_of(node)).ops
             calls = [call for call in calls if call.sequence <= sequence < call.end_sequence][-1:]
+            calls = calls if lane is self._threads.caller else []  # another thread's numbers say nothing of the calls
             event = ops and ops.tape.owner(sequence)
             place = event.place("backward") if event else None
             details = [("autograd node", node.name())]

@@ -1,8 +1,9 @@
-"""Checked mode on a device. Each op leaves a flag there; all are read at once where a value could do harm."""
+"""Checked mode on a device. Each op's output gets a flag, and all are read at once where a value could do harm."""
 
 import math
 import weakref
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from tracer.adapters.torch import device, direct, internals, tensors
 from tracer.adapters.torch.checks import evidence
 from tracer.adapters.torch.checks.evidence import tensors_of
 from tracer.adapters.torch.checks.origins import Origins, conduct_of, fills
+from tracer.adapters.torch.device.measuring import Measurer
 from tracer.adapters.torch.ops.catalog import Operator
 from tracer.adapters.torch.ops.events import Event
 from tracer.checks import describing, origins
@@ -35,12 +37,15 @@ class Memory:
 
 
 class Flags:
-    def __init__(self, tags: Origins, may_defer: Callable[[], bool], on_bad: Callable[[], None]) -> None:
+    def __init__(
+        self, tags: Origins, measurer: Measurer, may_defer: Callable[[], bool], on_bad: Callable[[], None]
+    ) -> None:
+        self._measurer = measurer
         self._origins = tags
         self._may_defer = may_defer
         self._on_bad = on_bad
         self._memories: weakref.WeakKeyDictionary[Any, Memory] = weakref.WeakKeyDictionary()
-        self._waiting: list[tuple[list[Tensor], Callable[[list[int]], None]]] = []
+        self._waiting: list[tuple[list[int], Callable[[list[int]], None]]] = []
         self._is_reading = False
 
     @property
@@ -63,8 +68,13 @@ class Flags:
             if not any(map(self.defers, unread)):
                 take([tensors.worst_in(t) if worst < 0 else worst for t, worst in zip(found, worsts, strict=True)])
                 return
-        with internals.unseen():
-            self._waiting.append(([_flag(tensor) for tensor in found], take))
+        worsts = [FINITE] * len(found)
+        for at, tensor in enumerate(found):
+            if (local := tensors.on_device(tensor)) is not None and local.is_floating_point():
+                self._measurer.worst(local).then(partial(worsts.__setitem__, at))
+            else:
+                worsts[at] = tensors.worst_in(tensor)
+        self._waiting.append((worsts, take))
         if len(self._waiting) >= MAX_WAITING:
             self.read()
 
@@ -77,13 +87,14 @@ class Flags:
 
     def read(self) -> None:
         waiting, self._waiting = self._waiting, []
-        worsts = _fetch([flag for flags, _ in waiting for flag in flags])
-        if any(worsts):
+        if waiting:
+            self._measurer.wait()
+        if any(any(worsts) for worsts, _ in waiting):
             self._on_bad()
-        was_reading, self._is_reading, start = self._is_reading, True, 0
+        was_reading, self._is_reading = self._is_reading, True
         try:
-            for flags, take in waiting:
-                take(worsts[start : (start := start + len(flags))])
+            for worsts, take in waiting:
+                take(worsts)
         finally:
             self._is_reading = was_reading
 
@@ -163,26 +174,3 @@ def _alarm(place: Place, worst: int, forms: list[tuple[torch.dtype, torch.Size]]
     words = [describing.form(str(dtype).removeprefix("torch."), shape) for dtype, shape in forms]
     what = f"{WORDS[worst]} {'found' if place.phase == 'input' else 'born'} in"
     return Alarm(str(KINDS[worst]), place, what, [*zip(labels, words, strict=False), _NO_EVIDENCE])
-
-
-def _flag(tensor: Tensor) -> Tensor:
-    """A number that is as bad as the tensor's worst."""
-    local = tensors.on_device(tensor)
-    if local is not None and local.is_floating_point():
-        return tensors.flag_of(local)
-    return torch.tensor((0.0, math.inf, math.nan)[tensors.worst_in(tensor)], device="cpu")
-
-
-def _fetch(flags: list[Tensor]) -> list[int]:
-    groups: dict[torch.device, dict[torch.dtype, list[int]]] = {}
-    for at, flag in enumerate(flags):
-        groups.setdefault(flag.device, {}).setdefault(flag.dtype, []).append(at)
-    worsts = [FINITE] * len(flags)
-    with internals.unseen():
-        for place, by_dtype in groups.items():
-            if place.type != "cpu":
-                torch.get_device_module(place).synchronize(place)  # the flags may be on several streams
-            numbers = torch.cat([torch.stack([flags[at] for at in places]).double() for places in by_dtype.values()])
-            for at, number in zip((at for places in by_dtype.values() for at in places), numbers.tolist(), strict=True):
-                worsts[at] = tensors.worst_of_number(number)
-    return worsts

@@ -1,12 +1,13 @@
 """Where a NaN or an Inf does harm: a loss, a gradient about to be applied, a parameter, a buffer, a prediction."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
 
-from tracer.adapters.torch import tensors
+from tracer.adapters.torch import internals, tensors
 from tracer.adapters.torch.checks.flags import Flags
 from tracer.adapters.torch.checks.origins import Origins
 from tracer.adapters.torch.models import Model
@@ -18,6 +19,7 @@ from tracer.core.calls import Call
 from tracer.core.recorder import Recorder
 
 MAX_SKIPPED_UPDATES = 25
+_NO_SKIP = torch.zeros((), dtype=torch.bool, device="cpu")
 _UNSEEN = "no op that the tracer saw made it: an extension, or another rank"
 
 
@@ -31,6 +33,8 @@ class Sinks:
         self._origins = tags
         self._models = models
         self._skipped_updates: dict[int, int] = {}
+        self._was_skipped: dict[int, bool] = {}
+        """For each optimizer whose gradients have been looked at since its scaler last stepped."""
 
     def loss(self, losses: Iterable[Any]) -> None:
         losses = [loss for loss in losses if isinstance(loss, torch.Tensor)]
@@ -41,7 +45,10 @@ class Sinks:
 
     def gradients(self, optimizer: Any, remark: str = "") -> None:
         pairs = [(p, p.grad) for p in _parameters(optimizer) if p.grad is not None]
-        worsts = self._flags.worst_of([gradient for _, gradient in pairs])
+        *worsts, is_skipped = self._flags.worst_of([*(gradient for _, gradient in pairs), _skip_flag(optimizer)])
+        self._was_skipped[id(optimizer)] = bool(is_skipped)
+        if is_skipped:
+            return
         bad = [(*pair, worst) for pair, worst in zip(pairs, worsts, strict=True) if worst]
         names = self._names() if bad else {}
         self._report(
@@ -49,11 +56,15 @@ class Sinks:
             for p, gradient, worst in bad
         )
 
-    def scaled_update(self, optimizer: Any, was_skipped: bool) -> None:
+    def scaled_update(self, scaler: Any, optimizer: Any) -> None:
         """A GradScaler skips updates while it looks for its scale, but not for ever."""
+        was_skipped = self._was_skipped.pop(id(optimizer), None)
+        if was_skipped is None:  # the optimizer was not called. Asking the scaler makes the host wait.
+            was_skipped = internals.found_overflow(scaler, optimizer)
         count = self._skipped_updates[id(optimizer)] = was_skipped * (self._skipped_updates.get(id(optimizer), 0) + 1)
         if count >= MAX_SKIPPED_UPDATES:
             self.gradients(optimizer, f", and the GradScaler has skipped {count} updates in a row")
+            del self._was_skipped[id(optimizer)]
 
     def state(self, optimizer: Any = None) -> None:
         if optimizer:
@@ -140,6 +151,13 @@ class Sinks:
                     for kind, table in (("parameter", module._parameters), ("buffer", module._buffers)):
                         named = table.items()
                         yield from ((kind, f"{member.site.name}.{name}", t) for name, t in named if t is not None)
+
+
+def _skip_flag(optimizer: Any) -> torch.Tensor:
+    """Inf if a fused optimizer, which is called all the same, is told by its GradScaler to skip this update."""
+    with internals.unseen():
+        found_inf = getattr(optimizer, "found_inf", None)
+        return torch.where(found_inf > 0, math.inf, 0.0) if isinstance(found_inf, torch.Tensor) else _NO_SKIP
 
 
 def _parameters(optimizer: Any) -> Iterator[torch.Tensor]:

@@ -54,6 +54,7 @@ class Installation:
         self._patches = [Patch(*place, _unhooked_for_export) for place in dynamo.HOOK_READERS]
         self._patches.append(Patch(*dynamo.CALLBACK_IN_FORCE, self._wrap))
         self._leaders = weakref.WeakKeyDictionary[Any, _Leader]()
+        self._last_variants = weakref.WeakKeyDictionary[Any, Variant | None]()
         self._called: weakref.ref[Any] | None = None
         """The callback of the compiled function that has just been called, if no module's call holds it."""
         _installed.append(self)
@@ -87,17 +88,26 @@ class Installation:
     def _wrap(self, callback_in_force: Any) -> Any:
         def traced(callback: Any) -> Any:
             callback = callback_in_force(callback)
-            variant = callback and self.parts.recorder.guarded(PROBE, self._variant, callback)
+            variant = callback and self._choose_variant(callback)
             if not variant:
                 return callback
             return dynamo.traced_callback(callback, variant, lambda own: _Backend(own, variant), _fault)
 
         return traced
 
+    def _choose_variant(self, callback: Any) -> Variant | None:
+        """While a CUDA graph is captured nothing may be compiled, so the variant that ran last runs again."""
+        recorder = self.parts.recorder
+        if not dynamo.is_the_programs(callback):
+            return None
+        if not recorder.is_capturing:
+            self._last_variants[callback] = recorder.guarded(PROBE, self._variant, callback)
+        return self._last_variants.get(callback)
+
     def _variant(self, callback: Any) -> Variant | None:
         recorder = self.parts.recorder
         lane, level = recorder.lanes.lane, recorder.settings.level
-        if not recorder.tracing or lane.is_aside or not dynamo.is_the_programs(callback):
+        if not recorder.tracing or lane.is_aside:
             return None
         if lane.top is None and (leader := self._leaders.get(callback)):
             leader.begin_step(recorder)

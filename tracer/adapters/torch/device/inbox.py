@@ -1,83 +1,205 @@
-"""What is on its way from the devices to the host."""
+"""What is on its way from the devices to the host.
+
+A device writes each row of numbers straight into pinned memory. So the host needs no copy to read a step's rows, and
+it can still read the rows that were finished when the device fails or hangs.
+"""
 
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
-from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from tracer.adapters.torch import device, internals, tensors
+from tracer.adapters.torch.device import pools
 from tracer.core.later import Later
+from tracer.core.recorder import Recorder
 
-Take = Callable[[list[list[float]]], object]
+Rows = list[list[float]]
+Take = Callable[[Rows | None], object]
+"""Is called once: with the rows, or with None if the device never wrote them."""
+Write = Callable[[Tensor, int], object]
+"""Queues the work that fills some rows of a page, from the given row on."""
+
+_UNWRITTEN = -1
+"""As the bits of a float64, this is a NaN that no computation gives."""
+_POLL_S = 0.0005
+
+
+class Parcel(Protocol):
+    """Something that the host may read once some events are complete."""
+
+    def events(self) -> list[Any]: ...
+
+    def deliver(self) -> None: ...
+
+    def salvage(self) -> None:
+        """Delivers what it can, though its events will never be complete."""
 
 
 class Inbox:
-    def __init__(self, memory_limit: Callable[[], int]) -> None:
-        self._memory_limit = memory_limit
-        self._numbers: dict[tuple[torch.device, Any], list[tuple[list[Tensor], Take]]] = {}
-        """By stream, as only the stream that computes a tensor may read it without waiting."""
-        self._sent: deque[tuple[Any, Callable[[], object]]] = deque()
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self._open: dict[tuple[torch.device, Any], _Page] = {}
+        """By stream, since an event speaks for one stream only."""
+        self._sent: deque[Parcel] = deque()
         self._pinned_bytes = 0
         self._lock = threading.RLock()
+        self.is_given_up = False
 
-    def expect(self, place: torch.device, parts: list[Tensor], take: Take) -> None:
-        """`parts` are float64 vectors that nothing will overwrite. They stay on the device until `exchange`."""
+    def expect(self, place: torch.device, count: int, write: Write, take: Take) -> None:
+        """Call it under `unseen`."""
+        stream = device.current_stream(place)
         with self._lock:
-            self._numbers.setdefault((place, device.runtime(place).current_stream(place)), []).append((parts, take))
+            page = self._open.get((place, stream))
+            if page is None or not page.has_room(count):
+                if page:
+                    self._send(page)
+                page = self._open[place, stream] = _Page(place, stream, count)
+            write(page.rows, page.used)
+            page.claim(count, take)
 
     def expect_array(self, tensor: Tensor) -> Later[NDArray[Any]]:
         """Past the memory limit, this waits for the earliest copies, since the other choice is to lose the tensor."""
-        later, size_bytes = Later[NDArray[Any]](), tensor.numel() * tensor.element_size()
+        room_bytes = self._recorder.settings.memory_limit - tensor.nbytes
         with self._lock:
-            self._receive()
-            while self._sent and self._pinned_bytes and self._pinned_bytes + size_bytes > self._memory_limit():
-                self._sent[0][0].synchronize()
-                self._receive()
-            self._pinned_bytes += size_bytes
-            host = device.start_copy(tensor)
-            self.after(device.new_event(tensor.device), partial(self._arrived, later, host, size_bytes))
-        return later
+            self._receive(lambda: self._pinned_bytes > max(room_bytes, 0))
+            array = _Array(tensor)
+            self._pinned_bytes += tensor.nbytes
+            array.later.then(self._count_arrived)
+            self.send(array)
+        return array.later
 
-    def after(self, event: Any, take: Callable[[], object]) -> None:
-        self._sent.append((event, take))
+    def send(self, parcel: Parcel) -> None:
+        self._sent.append(parcel)
 
-    def exchange(self, wait: bool = False) -> None:
-        """Once a step: starts the copy of its numbers, and takes what has arrived."""
-        if self._numbers:
-            self._send()
-        self._receive(wait)
+    def exchange(self, wait: bool = False) -> bool:
+        """Once a step: closes its pages, and takes what has arrived. Returns whether that was everything.
 
-    def _send(self) -> None:
-        """One copy for each stream."""
-        with self._lock, internals.unseen():
-            waiting, self._numbers = self._numbers, {}
-            for (place, stream), entries in waiting.items():
-                with device.runtime(place).stream(stream):
-                    parts = [part for parts, _ in entries for part in parts]
-                    host = device.start_copy(torch.cat(parts)) if parts else torch.empty(0, device="cpu")
-                    takers = [([len(part) for part in parts], take) for parts, take in entries]
-                    self.after(device.new_event(place), partial(_share_out, host, takers))
+        Waiting ends at the recorder's deadline, if it has one.
+        """
+        if not (self._open or self._sent):
+            return True
+        left_s = self._recorder.time_left_s()
+        if not self._lock.acquire(timeout=-1 if left_s is None else left_s):
+            return False  # another thread is waiting for a device that hangs
+        try:
+            for page in list(self._open.values()):
+                self._send(page)
+            self._receive(lambda: wait)
+            return not self._sent
+        finally:
+            self._lock.release()
 
-    def _receive(self, wait: bool = False) -> None:
-        with self._lock:
-            while self._sent and (wait or self._sent[0][0].query()):
-                event, take = self._sent.popleft()
-                if wait:
-                    event.synchronize()
-                with internals.unseen():
-                    take()
+    def give_up(self, topic: str, why: str) -> None:
+        """Stores what the devices have finished, and expects nothing more of them."""
+        self.is_given_up = True
+        parcels = [*self._sent, *self._open.values()]
+        self._sent, self._open = deque(), {}
+        pools.keep_for_ever(parcels)
+        self._recorder.notes.once(topic, f"{why} The rows that it had finished are stored; later ones are lost.")
+        for parcel in parcels:
+            parcel.salvage()
 
-    def _arrived(self, later: Later[NDArray[Any]], host: Tensor, size_bytes: int) -> None:
-        self._pinned_bytes -= size_bytes
-        later.set(tensors.to_numpy(host))
+    def note_failure(self, error: Exception) -> None:
+        reason = str(error).partition("\n")[0]
+        self.give_up("device failed", f"the GPU has failed ({reason}).")
+
+    def _count_arrived(self, array: NDArray[Any]) -> None:
+        self._pinned_bytes -= array.nbytes
+
+    def _send(self, page: "_Page") -> None:
+        if self._open.pop((page.place, page.stream), None):
+            self.send(page)
+            try:
+                page.close()
+            except RuntimeError as error:
+                self.note_failure(error)
+
+    def _receive(self, must_wait: Callable[[], bool]) -> None:
+        while self._sent:
+            try:
+                if not all(self._is_complete(event, must_wait()) for event in self._sent[0].events()):
+                    return
+            except RuntimeError as error:
+                self.note_failure(error)
+                return
+            with internals.unseen():
+                self._sent.popleft().deliver()
+
+    def _is_complete(self, event: Any, wait: bool) -> bool:
+        while not event.query():
+            left_s = self._recorder.time_left_s()
+            if not wait or left_s == 0:
+                return False
+            if left_s is None:
+                event.synchronize()
+            else:  # a synchronisation cannot be interrupted
+                time.sleep(_POLL_S)
+        return True
 
 
-def _share_out(host: Tensor, takers: list[tuple[list[int], Take]]) -> None:
-    numbers = iter(host.tolist())
-    for sizes, take in takers:
-        take([[next(numbers) for _ in range(size)] for size in sizes])
+class _Page:
+    """The rows that one stream writes, usually those of a whole step."""
+
+    def __init__(self, place: torch.device, stream: Any, least_rows: int) -> None:
+        self.place = place
+        self.stream = stream
+        self.rows = pools.take_page(place, least_rows)
+        self.used = 0
+        self._numbers = self.rows.numpy()
+        self._first_cells = self._numbers.view(np.int64)[:, 0]
+        self._first_cells[:] = _UNWRITTEN
+        self._takers: list[tuple[int, int, Take]] = []
+        self._events: list[Any] = []
+
+    def has_room(self, count: int) -> bool:
+        return self.used + count <= len(self._numbers)
+
+    def claim(self, count: int, take: Take) -> None:
+        self._takers.append((self.used, self.used + count, take))
+        self.used += count
+
+    def close(self) -> None:
+        self._events.append(pools.record_event(self.place, self.stream, is_timed=False))
+
+    def events(self) -> list[Any]:
+        return self._events
+
+    def deliver(self) -> None:
+        self.salvage()
+        pools.return_events(self.place, self._events, is_timed=False)
+        pools.return_page(self.place, self.rows)
+
+    def salvage(self) -> None:
+        is_written = (self._first_cells[: self.used] != _UNWRITTEN).tolist()
+        rows = self._numbers[: self.used].tolist()
+        for start, end, take in self._takers:
+            take(rows[start:end] if all(is_written[start:end]) else None)
+
+
+class _Array:
+    """A copy of a whole tensor."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.later = Later[NDArray[Any]]()
+        self._place = tensor.device
+        self._host = device.host_tensor(tensor.shape, tensor.dtype, tensor.device)
+        device.start_copy(self._host, tensor)
+        self._events = [pools.record_event(tensor.device, device.current_stream(tensor.device), is_timed=False)]
+
+    def events(self) -> list[Any]:
+        return self._events
+
+    def deliver(self) -> None:
+        # A copy, so that the pinned memory is freed here and now, and not by another thread or a forked child.
+        self.later.set(tensors.to_numpy(self._host).copy())
+        pools.return_events(self._place, self._events, is_timed=False)
+
+    def salvage(self) -> None:
+        """Nothing tells how much of the copy was made."""

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -10,11 +10,13 @@ from torch import Tensor
 from tracer.protocol.tables import VALUE_STATISTICS
 
 WIDTH = 10
-"""Totals are: the finite, NaN, Inf and zero counts, abs-sum, sum, norm, min, max and fingerprint, in float64."""
+FINITE, NAN, INF, ZERO, ABS_SUM, SUM, NORM, MIN, MAX, FINGERPRINT = range(WIDTH)
+"""The columns of a row of totals, in float64. The first four are counts; the others are of the finite elements."""
 MISSING = -1.0
 """Each total of a gradient that was never computed."""
 PIECE = 1 << 24  # elements at a time, so that the float64 copies stay small
-_BLOCK, _OFFSETS = 1024, 256
+BLOCK, OFFSETS = 1024, 256
+"""The signs of a block of the fingerprint begin at one of so many offsets, 8 apart, in one sequence of signs."""
 
 
 def totals(tensor: Tensor, signs: Tensor, keep: Tensor | None = None) -> Tensor:
@@ -37,9 +39,17 @@ def totals(tensor: Tensor, signs: Tensor, keep: Tensor | None = None) -> Tensor:
 
 def totals_in_graph(tensor: Tensor) -> Tensor:
     """For a compiler to fuse into one pass. It would make a constant of anything cached."""
+    return totals(tensor, signs_like(tensor))
+
+
+def signs_like(tensor: Tensor) -> Tensor:
     index = torch.arange(tensor.numel(), device=tensor.device)
-    key = _mix(index // _BLOCK + 1)
-    return totals(tensor, _sign(_mix(index % _BLOCK + 8 * (key % _OFFSETS) + 1) ^ key).view(tensor.shape))
+    key = _mix(index // BLOCK + 1)
+    return _sign(_mix(index % BLOCK + 8 * (key % OFFSETS) + 1) ^ key).view(tensor.shape)
+
+
+def count_pieces(tensor: Tensor) -> int:
+    return -(-tensor.numel() // PIECE)
 
 
 def totals_in_pieces(tensor: Tensor, keep: Tensor | None = None) -> list[Tensor]:
@@ -54,16 +64,29 @@ def totals_in_pieces(tensor: Tensor, keep: Tensor | None = None) -> list[Tensor]
     return found
 
 
-def pack(pieces: Iterable[Sequence[float]], divisor: float) -> bytes:
+def pack(pieces: Sequence[Sequence[float]], divisor: float) -> bytes:
     """On the host: the packed statistics of the tensor whose pieces have these totals."""
+    finite, nans, infs, zeros, abs_sum, total, norm, low, high, fingerprint = (
+        pieces[0] if len(pieces) == 1 else _join(pieces)
+    )
+    sizes = (total / finite, norm / math.sqrt(finite), low, high) if finite else (math.nan,) * 4
+    scaled = [value / divisor for value in (abs_sum, *sizes)]
+    counts = int(zeros), int(nans), int(infs)
+    return VALUE_STATISTICS.pack(int(finite + nans + infs), *scaled, *counts, fingerprint / divisor)
+
+
+def _join(pieces: Sequence[Sequence[float]]) -> list[float]:
     columns = list(zip(*pieces, strict=True)) or [()] * WIDTH
-    finite, nans, infs, zeros = (int(sum(column)) for column in columns[:4])
-    abs_sums, sums, norms, lows, highs, fingerprints = columns[4:]
-    sizes = [math.nan] * 4
-    if finite:
-        sizes = [sum(sums) / finite, math.hypot(*norms) / math.sqrt(finite), min(lows), max(highs)]
-    scaled = (value / divisor for value in (sum(abs_sums), *sizes))
-    return VALUE_STATISTICS.pack(finite + nans + infs, *scaled, zeros, nans, infs, sum(fingerprints) / divisor)
+    joined = [sum(column) for column in columns]
+    joined[NORM] = math.hypot(*columns[NORM])
+    joined[MIN], joined[MAX] = min(columns[MIN], default=math.inf), max(columns[MAX], default=-math.inf)
+    return joined
+
+
+def sign_table(device: torch.device) -> Tensor:
+    """For the Triton kernel: the sequence from which each block takes its signs, and then its negative."""
+    signs = _sign(_mix(torch.arange(1, BLOCK + 8 * OFFSETS + 1, device=device))).float()
+    return torch.cat([signs, -signs])
 
 
 def _mix(x: Tensor) -> Tensor:
@@ -89,12 +112,12 @@ def _first_signs(device: torch.device, size: int) -> Tensor:
 @functools.cache
 def _block_signs(device: torch.device) -> Tensor:
     """All the rows of signs that a block can have."""
-    offsets = 8 * torch.arange(_OFFSETS, device=device)[:, None]
-    rows = _sign(_mix(torch.arange(_BLOCK, device=device) + offsets + 1))
+    offsets = 8 * torch.arange(OFFSETS, device=device)[:, None]
+    rows = _sign(_mix(torch.arange(BLOCK, device=device) + offsets + 1))
     return torch.cat([rows, -rows])
 
 
 @functools.lru_cache(256)
 def _block_kinds(device: torch.device, start: int, size: int) -> Tensor:
-    key = _mix(torch.arange(start // _BLOCK, (start + size) // _BLOCK, device=device) + 1)
-    return key % _OFFSETS + _OFFSETS * (key >> 31)
+    key = _mix(torch.arange(start // BLOCK, (start + size) // BLOCK, device=device) + 1)
+    return key % OFFSETS + OFFSETS * (key >> 31)

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch.nn import Module
 
-from tracer.adapters.torch import internals, tensors
 from tracer.adapters.torch.checks import TorchChecks
 from tracer.adapters.torch.models import Member
 from tracer.adapters.torch.ops.follower import OpFollower
@@ -74,7 +73,7 @@ class Boundaries:
 
     def scaler_stepped(self, scaler: Any, optimizer: Any) -> None:
         if self._recorder.checking and scaler.is_enabled():
-            self._check(self._checks.sinks.scaled_update, optimizer, internals.found_overflow(scaler, optimizer))
+            self._check(self._checks.sinks.scaled_update, scaler, optimizer)
 
     def before_update(self, optimizer: Any, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
         """With a closure, the gradients come only inside the update. Returns arguments that wrap it."""
@@ -104,9 +103,7 @@ class Boundaries:
         return checked_closure
 
     def _begin_update(self, optimizer: Any) -> None:
-        # A fused optimizer is called even when its scaler wants the update skipped.
-        if self._recorder.checking and not tensors.scalar(getattr(optimizer, "found_inf", None)):
-            self._check(self._checks.sinks.gradients, optimizer)
+        self._check(self._checks.sinks.gradients, optimizer)
         if not self.alarms.pending:
             self._set_updating(True)
             self._follower.mode.enter_thread()

@@ -65,6 +65,7 @@ _UNWRITTEN = {
     "resize",
     "set",
 }
+_WITH_WORKING_OUTPUTS = re.compile(r"scaled_dot_product_\w+_attention(_for_cpu)?|\w+_attention_forward|ctc_loss")
 _FOREIGN_NAMESPACES = {"profiler", "c10d", "_c10d_functional", "prim"}
 
 
@@ -91,6 +92,8 @@ class Operator:
         changes_layout = torch.Tag.inplace_view in tags and name != "tensor"
         # A composite such as `reshape` arrives whole under inference_mode, and may copy.
         self.is_view = changes_layout or (getattr(func, "is_view", False) and not internals.is_composite(func))
+        self.has_working_outputs = bool(_WITH_WORKING_OUTPUTS.fullmatch(self.aten_name)) and len(schema.returns) > 1
+        """Only its first output is a result. The others are for its backward pass, and are padded with Inf."""
         self.is_unwritten = name in _UNWRITTEN
         self.makes_values = not self.is_unwritten and (not self.is_view or name == "tensor")
         self.is_reshape = name in _RESHAPES

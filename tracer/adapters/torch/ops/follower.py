@@ -60,7 +60,7 @@ class OpFollower:
         changes: list[tuple[object, str, object]] = [
             (self, "_wants_nodes", False),
             (self, "_replaying_in", running_graph_node()),
-            (loop, "backward_lane", lane),
+            (loop.threads, "caller", lane),
             (loop, "engine_code", internals.plain_grad.__code__),
             (loop, "passes", loop.passes + 1),
             (self.op_lane(lane), "is_updating", is_updating),
@@ -107,13 +107,15 @@ class OpFollower:
                     event, call = self._begin_forward(lane, ops, operator, args, kwargs)
             elif (sequence := next_sequence()) > ops.sequence:
                 event = self._event_elsewhere(ops, operator, graph_node)
+                ops.tape.begin(recorder.steps.current)
                 ops.claim(event, sequence, operator, args)
+                self._loop.threads.note_work(lane)
             if operator.needs_earlier_values and recorder.checking:
                 saved = checks.before_write(operator, args, kwargs)
         except Exception as error:
             self._fault(error)
         if call and call.step.timing:
-            recorder.start_clock(lane, call, began_ns)
+            recorder.start_clock(lane, call, began_ns, args)
         else:
             lane.own_ns += perf_counter_ns() - began_ns
         try:
@@ -211,8 +213,8 @@ class OpFollower:
         if graph_node is None:
             phase = "update" if ops.is_updating else "forward"
             return Event(None, operator.name, 0, source.user_frame(sys._getframe()), position, phase)
-        forward_ops = self._loop.backward_lane.ops or ops  # a device's backward pass runs on a thread of its own
-        return forward_ops.event_in_backward(
+        maker = self._loop.threads.lane_of(graph_node).ops or ops
+        return maker.event_in_backward(
             operator, graph_node, self._recomputation.running(), self._loop.engine_code, position
         )
 

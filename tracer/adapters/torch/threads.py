@@ -1,0 +1,74 @@
+"""Which thread made each node of the autograd graph.
+
+We find the call or the op behind a node by its sequence number, and each thread counts those by itself. Nearly all
+nodes come from the thread that calls `backward`. But on a GPU the backward pass runs on a thread of autograd's own,
+and that thread makes nodes too: when a reentrant checkpoint runs its modules again, and under `create_graph=True`.
+Those nodes get their thread's lane as metadata.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from tracer.adapters.torch import internals, tensors
+from tracer.adapters.torch.internals import GraphNode
+from tracer.core.calls import Lane
+
+_KEY = "nodetrace_lane"
+
+
+class Threads:
+    def __init__(self, caller: Lane) -> None:
+        self.caller = caller
+        """The lane of the thread that called the latest backward pass."""
+        self.has_marked = False
+        """Whether any node has ever been marked. Asking a node for its metadata is slow."""
+        self._worker: Lane | None = None
+        self._marked_until: dict[Lane, int] = {}
+
+    def lane_of(self, node: GraphNode) -> Lane:
+        return node.metadata.get(_KEY, self.caller) if self.has_marked else self.caller  # type: ignore[no-any-return]
+
+    def begin_pass(self, lane: Lane) -> None:
+        self.caller, self._worker = lane, None
+
+    def note_work(self, lane: Lane) -> None:
+        """This thread, whose lane it is, has noted the owner of some nodes that it made inside a backward pass."""
+        if lane is not self.caller:
+            self._worker = lane
+
+    def before_nested_pass(self, lane: Lane, roots: Any) -> None:
+        """A pass inside a pass runs through nodes that this thread has just made."""
+        if lane is not self.caller:
+            fresh = range(self._marked_until.get(lane, 0), internals.next_sequence())
+            self._marked_until[lane] = fresh.stop
+            self._mark(graph_nodes(roots), lane, lambda node: node._sequence_nr() in fresh)
+
+    def after_graph_building_pass(self, starts: Iterable[Any], results: Iterable[Any] | None) -> None:
+        """`starts` are the pass's roots and their gradients. Without `results`, those went to the leaves' `.grad`."""
+        if self._worker:
+            old = _reachable(graph_nodes(starts), lambda node: True)
+            gradients = results or [node.variable.grad for node in old if type(node) is internals.AccumulateGrad]
+            self._mark(graph_nodes(gradients), self._worker, lambda node: node not in old)
+
+    def _mark(self, roots: list[GraphNode], lane: Lane, is_new: Callable[[GraphNode], bool]) -> None:
+        for node in _reachable(roots, lambda node: type(node) is not internals.AccumulateGrad and is_new(node)):
+            node.metadata.setdefault(_KEY, lane)
+            self.has_marked = True
+
+
+def graph_nodes(roots: Iterable[Any]) -> list[GraphNode]:
+    """Of tensors or of gradient edges."""
+    nodes = (tensors.graph_node_of(root) if isinstance(root, torch.Tensor) else root and root.node for root in roots)
+    return [node for node in nodes if node is not None]
+
+
+def _reachable(roots: list[GraphNode], is_wanted: Callable[[GraphNode], bool]) -> set[GraphNode]:
+    found, pending = set(), list(roots)
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in found and is_wanted(node):
+            found.add(node)
+            pending += [following for following, _ in node.next_functions]
+    return found
