@@ -7,7 +7,7 @@ import time
 import types
 import weakref
 from collections import defaultdict
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, thread
 
 import torch
 from torch import nn
@@ -19,6 +19,7 @@ from torch_support import Apply, Net, batch, sgd, train
 import tracer
 from tracer.adapters.torch import device, direct, internals, tensors
 from tracer.adapters.torch.device import choice, inbox, pools
+from tracer.core import source
 
 ASSERTION = "CUDA error: device-side assert triggered"
 
@@ -54,6 +55,8 @@ class StandIn:
         engine = BackwardThread(torch.autograd.Variable._execution_engine)
         monkeypatch.setattr(torch.autograd.Variable, "_execution_engine", engine)
         cleanup.callback(engine.worker.shutdown)
+        # Autograd's own thread has no Python frames below those of the hooks.
+        monkeypatch.setattr(source, "_libraries", (*source._libraries, thread.__file__, threading.__file__))
         if kernel != "torch":
             from tracer.adapters.torch.device import launches
 
@@ -199,7 +202,9 @@ class BackwardThread:
         return getattr(self._engine, name)
 
     def run_backward(self, *args, **kwargs):
-        if threading.current_thread().name.startswith("autograd"):
+        # Python cannot hand the state of a compiler or of torch.func to another thread.
+        is_transformed = internals.is_in_compiler() or torch._C._are_functorch_transforms_active()
+        if is_transformed or threading.current_thread().name.startswith("autograd"):
             return self._engine.run_backward(*args, **kwargs)
         self.worker.submit(internals.set_dispatch_modes, internals.dispatch_modes())
         try:

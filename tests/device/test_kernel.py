@@ -6,7 +6,7 @@ import mmap
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from tracer.adapters.torch import internals, tensors
@@ -16,21 +16,16 @@ from tracer.core.gaps import measure_outside
 from tracer.core.statistics import Statistics
 
 launches = pytest.importorskip("tracer.adapters.torch.device.launches")
+triton, tl, sum_exactly = launches.triton, launches.tl, launches.kernel._sum_exactly
 
 FLOATS = [torch.float32, torch.float16, torch.bfloat16]
 INTEGERS = [torch.int8, torch.int16, torch.int32, torch.int64, torch.uint8, torch.uint16, torch.uint32, torch.uint64]
+FEW_EXAMPLES = settings(max_examples=25, suppress_health_check=[HealthCheck.function_scoped_fixture])
 SPECIALS = st.lists(st.sampled_from([0.0, -0.0, np.nan, np.inf, -np.inf]), max_size=4)
 SIZES = st.sampled_from([1e-30, 1e-14, 1.0, 1e11, 1e30])
 
 
-@pytest.fixture(scope="module", autouse=True)
-def small_parts():
-    """So that small tensors span several chunks and programs, and some programs take several chunks."""
-    with pytest.MonkeyPatch.context() as patch:
-        for name, value in dict(CHUNK=1024, MAX_PROGRAMS=2, STRIDED_ELEMENTS_PER_PROGRAM=512).items():
-            patch.setattr(launches, name, value)
-        patch.setattr(launches, "TABLE_CHUNKS_PER_PROGRAM", 2)
-        yield patch
+SMALL_PARTS = dict(CHUNK=1024, MAX_PROGRAMS=2, STRIDED_ELEMENTS_PER_PROGRAM=512, TABLE_CHUNKS_PER_PROGRAM=2)
 
 
 class Kernel:
@@ -55,8 +50,11 @@ class Kernel:
         return [totals.pack([row], 1.0) for row in rows[1:-1].tolist()]
 
 
-@pytest.fixture(scope="module")
-def kernel(triton_place, small_parts):
+@pytest.fixture
+def kernel(triton_place, monkeypatch):
+    """With small parts, so that small tensors span several chunks and programs, and a program takes several chunks."""
+    for name, value in SMALL_PARTS.items():
+        monkeypatch.setattr(launches, name, value)
     return Kernel(triton_place)
 
 
@@ -86,7 +84,7 @@ def values(numel, dtype, size=1.0, specials=(), seed=0):
     return torch.from_numpy(numbers).to(dtype)
 
 
-@settings(max_examples=25)
+@FEW_EXAMPLES
 @given(
     numel=st.one_of(st.sampled_from([0, 1, 1023, 1024, 1025, 3072]), st.integers(0, 3500)),
     dtype=st.sampled_from(FLOATS),
@@ -108,7 +106,7 @@ def views(draw):
     return shape, [draw(st.integers(0, 40)) for _ in shape], draw(st.integers(0, 3))
 
 
-@settings(max_examples=25)
+@FEW_EXAMPLES
 @given(view=views(), dtype=st.sampled_from(FLOATS), size=SIZES, specials=SPECIALS, is_masked=st.booleans())
 def test_any_strides_and_padding(kernel, view, dtype, size, specials, is_masked):
     shape, strides, offset = view
@@ -149,13 +147,11 @@ def test_a_table_of_tensors(kernel, dtype):
         assert_close(found, twin.measure(on_host(tensor)))
 
 
-def test_the_real_sizes_lose_no_digits(triton_place, small_parts):
+@pytest.mark.parametrize("value", [0.1, 1.7, 3e-5])
+def test_the_real_sizes_lose_no_digits(triton_place, value):
     """Equal terms are the worst for a sum, since all its roundings go the same way."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(launches, "CHUNK", 16 * totals.BLOCK)
-        tensor = torch.full([40_000], 0.1, device=triton_place)
-        tensor[:1024] = 0
-        assert_close(Kernel(triton_place).measure(tensor), twin.measure(on_host(tensor)))
+    tensor = torch.full([launches.CHUNK + 1500], value, device=triton_place)
+    assert_close(Kernel(triton_place).measure(tensor), twin.measure(on_host(tensor)))
 
 
 def test_nothing_happens_while_the_switch_is_off(triton_place):
@@ -166,30 +162,27 @@ def test_nothing_happens_while_the_switch_is_off(triton_place):
         assert (rows == -7).all()
 
 
+@triton.jit
+def sum_tail(x, start, end, row, axes):
+    tl.store(row + tl.arange(0, 16), sum_exactly(x, start, end, 512, None, axes))
+
+
 def test_more_than_two_to_the_31_elements(triton_place):
     """The interpreter would take days for all of them, so here one program sums the last few of a broadcast tensor."""
-    import triton
-    import triton.language as tl
-
-    from tracer.adapters.torch.device.kernel import _sum_exactly
-
-    @triton.jit
-    def sum_tail(x, start, end, row, axes):
-        tl.store(row + tl.arange(0, 16), _sum_exactly(x, start, end, 512, None, axes))
-
     tensor = values(7, torch.float32).to(triton_place).expand(1 << 31, 7)
     row = torch.zeros(16, dtype=torch.float64, device=triton_place)
     axes = launches._axes(tensor.shape, tensor.stride(), (0, 0))
     sum_tail[(1,)](tensor, tensor.numel() - 400, tensor.numel(), row, axes)
     index = (np.arange(-400, 0) + (1 << 31)) * 7 + 6  # the broadcast axis is the innermost in memory
     expected = twin.measure(on_host(tensor[-400:, 6]), index=index)
+    row[totals.NORM] **= 0.5
     assert_close(totals.pack([row[: totals.WIDTH].tolist()], 1.0), expected)
 
 
 @pytest.mark.parametrize("at_the_end", [False, True])
-def test_nothing_outside_the_tensor_is_read(stand_in, at_the_end):
+@pytest.mark.parametrize("triton_place", ["cpu"], indirect=True)
+def test_nothing_outside_the_tensor_is_read(triton_place, at_the_end):
     """Reading the page before or after the tensor would kill this process."""
-    stand_in("triton")
     size, kernel = mmap.PAGESIZE, Kernel("cpu")
     memory = mmap.mmap(-1, 3 * size)
     floats = torch.frombuffer(memory, dtype=torch.float32, count=size // 4, offset=size)
@@ -213,23 +206,17 @@ def test_nothing_outside_the_tensor_is_read(stand_in, at_the_end):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("layout", [lambda x: x, lambda x: x.view(-1, 4096).t()])
-def test_the_same_bits_on_every_run(layout, small_parts):
-    with pytest.MonkeyPatch.context() as patch:
-        for name, value in dict(CHUNK=16 * totals.BLOCK, MAX_PROGRAMS=1024, STRIDED_ELEMENTS_PER_PROGRAM=2048).items():
-            patch.setattr(launches, name, value)
-        kernel, tensor = Kernel("cuda"), layout(values(1 << 24, torch.float32).cuda())
-        (found,) = {kernel.measure(tensor) for _ in range(200)}
+def test_the_same_bits_on_every_run(layout):
+    kernel, tensor = Kernel("cuda"), layout(values(1 << 25, torch.float32).cuda())
+    (found,) = {kernel.measure(tensor) for _ in range(200)}
     assert_close(found, twin.measure(on_host(tensor)))
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("offset", [0, 1])
 def test_all_of_a_tensor_of_more_than_two_to_the_31_elements(offset):
-    with pytest.MonkeyPatch.context() as patch:
-        for name, value in dict(CHUNK=16 * totals.BLOCK, MAX_PROGRAMS=1024).items():
-            patch.setattr(launches, name, value)
-        tensor = torch.zeros((1 << 32) + 5000, dtype=torch.bfloat16, device="cuda")[offset:]
-        tensor[-3000:] = values(3000, torch.bfloat16)
-        found = Kernel("cuda").measure(tensor)
+    tensor = torch.zeros((1 << 32) + 5000, dtype=torch.bfloat16, device="cuda")[offset:]
+    tensor[-3000:] = values(3000, torch.bfloat16)
     index = np.arange(len(tensor) - 3000, len(tensor))
-    assert_close(found, twin.measure(on_host(tensor[-3000:]), index=index, implicit_zeros=len(tensor) - 3000))
+    expected = twin.measure(on_host(tensor[-3000:]), index=index, implicit_zeros=len(tensor) - 3000)
+    assert_close(Kernel("cuda").measure(tensor), expected)

@@ -1,6 +1,5 @@
 """The part of `torch.cuda` that we use, for the CPU. It lets Triton's interpreter run the device path without a GPU."""
 
-import contextlib
 import time
 from typing import Any
 
@@ -37,7 +36,3 @@ _STREAM = Stream()
 
 def current_stream(place: Any) -> Stream:
     return _STREAM
-
-
-def device(place: Any) -> contextlib.nullcontext[None]:
-    return contextlib.nullcontext()

@@ -29,7 +29,7 @@ stride travels as `TAG + 2 * value`, which is always odd and wide."""
 # Outside this range, squares in float32 overflow or lose digits.
 _LEAST_SAFE, _MOST_SAFE = tl.constexpr(1e-15), tl.constexpr(1e15)
 _EXACT_ELEMENTS = tl.constexpr(512)
-_PARTS_AT_ONCE = tl.constexpr(64)
+_PARTS_AT_ONCE = tl.constexpr(128)
 
 
 @triton.jit(do_not_specialize=["numel", "row"])
@@ -74,10 +74,7 @@ def _sum_chunks(x, numel, part, parts, signs, CHUNK: tl.constexpr):
     start = part.to(tl.int64) * CHUNK
     while start < numel:
         end = tl.minimum(start + CHUNK, numel)
-        if end - start == CHUNK:  # a mask would cost the 128-bit loads
-            chunk, is_safe = _sum_quickly(x, start, end, signs, CHUNK, False)
-        else:
-            chunk, is_safe = _sum_quickly(x, start, end, signs, CHUNK, True)
+        chunk, is_safe = _sum_quickly(x, start, end, signs, CHUNK)
         if not is_safe:
             chunk = _sum_exactly(x, start, end, _EXACT_ELEMENTS, None, None)
         found = _merge(found, chunk)
@@ -86,39 +83,54 @@ def _sum_chunks(x, numel, part, parts, signs, CHUNK: tl.constexpr):
 
 
 @triton.jit
-def _sum_quickly(x, start, end, signs, CHUNK: tl.constexpr, IS_PARTIAL: tl.constexpr):
+def _sum_quickly(x, start, end, signs, CHUNK: tl.constexpr):
     """One chunk's totals in float32, and whether they can be trusted. No sum has enough terms to lose digits."""
     BLOCKS: tl.constexpr = min(CHUNK // _BLOCK, 4)  # read at once, to keep enough loads in flight
-    blocks, within = tl.arange(0, BLOCKS), tl.arange(0, _BLOCK)
-    offsets = blocks[:, None] * _BLOCK + within[None, :]
-    abs_sum = tl.full([_BLOCK], 0, tl.float32)
-    total, squares, fingerprint, nonzero = abs_sum, abs_sum, abs_sum, abs_sum
-    low, high = abs_sum + _INFINITY, abs_sum - _INFINITY
+    LOADS: tl.constexpr = _BLOCK * x.dtype.element_ty.primitive_bitwidth // 128
+    zero = tl.full([LOADS], 0, tl.float32)
+    lanes = zero, zero, zero, zero, zero, zero + _INFINITY, zero - _INFINITY
     at = start
-    while at < end:
-        pointers = x + tl.multiple_of(at, _BLOCK) + offsets
-        if IS_PARTIAL:
-            is_inside = offsets < (end - at).to(tl.int32)
-            values = tl.load(pointers, mask=is_inside, other=0).to(tl.float32)
-            lows, highs = tl.where(is_inside, values, _INFINITY), tl.where(is_inside, values, -_INFINITY)
-        else:
-            values = tl.load(pointers, eviction_policy="evict_first").to(tl.float32)
-            lows, highs = values, values
-        key = _mix((at // _BLOCK + 1).to(tl.uint32) + blocks.to(tl.uint32))
-        first_sign = ((key >> 31) * _SIGNS + 8 * (key % _OFFSETS)).to(tl.int32)
-        fingerprint += tl.sum(values * tl.load(signs + tl.multiple_of(first_sign, 8)[:, None] + within[None, :]), 0)
-        abs_sum += tl.sum(tl.abs(values), 0)
-        total += tl.sum(values, 0)
-        squares += tl.sum(values * values, 0)
-        nonzero += tl.sum(tl.where(values != 0, 1.0, 0.0), 0)
-        low, high = tl.minimum(low, tl.min(lows, 0)), tl.maximum(high, tl.max(highs, 0))
-        at += BLOCKS * _BLOCK
+    while at + BLOCKS * _BLOCK <= end:
+        for _ in tl.static_range(BLOCKS):
+            lanes = _add_block(lanes, x, at, None, signs, LOADS)
+            at += _BLOCK
+    while at < end:  # only these loads are masked, since a mask costs their 128 bits
+        lanes = _add_block(lanes, x, at, (end - at).to(tl.int32), signs, LOADS)
+        at += _BLOCK
+    nonzero, abs_sum, total, squares, fingerprint, low, high = lanes
     count, magnitude, least, most = end - start, tl.sum(abs_sum, 0), tl.min(low, 0), tl.max(high, 0)
     zeros = count - tl.sum(nonzero, 0).to(tl.int64)
     largest = tl.maximum(-least, most)
     is_safe = (magnitude < _MOST_SAFE) & ((largest > _LEAST_SAFE) | (zeros == count))  # false for a NaN, too
     sums = tl.sum(total, 0), tl.sum(squares, 0), tl.sum(fingerprint, 0)
     return _totals(count, 0, 0, zeros, magnitude, sums[0], sums[1], least, most, sums[2]), is_safe
+
+
+@triton.jit
+def _add_block(lanes, x, at, left, signs, LOADS: tl.constexpr):
+    """Adds the block at `at`, or only `left` elements of it. There is a lane for each 128-bit load of a block, so a
+    thread sums only what it has loaded itself, and needs few registers for its sums."""
+    EACH: tl.constexpr = _BLOCK // LOADS
+    offsets = tl.arange(0, LOADS)[:, None] * EACH + tl.arange(0, EACH)[None, :]
+    pointers = x + tl.multiple_of(at, _BLOCK) + offsets
+    if left is None:
+        values = tl.load(pointers, eviction_policy="evict_first").to(tl.float32)
+        lows, highs = values, values
+    else:
+        values = tl.load(pointers, mask=offsets < left, other=0).to(tl.float32)
+        lows, highs = tl.where(offsets < left, values, _INFINITY), tl.where(offsets < left, values, -_INFINITY)
+    key = _mix((at.to(tl.uint64) // _BLOCK + 1).to(tl.uint32))
+    first_sign = tl.multiple_of(((key >> 31) * _SIGNS + 8 * (key % _OFFSETS)).to(tl.int32), 8)
+    nonzero, abs_sum, total, squares, fingerprint, low, high = lanes
+    return (
+        nonzero + tl.sum(tl.where(values != 0, 1.0, 0.0), 1),
+        abs_sum + tl.sum(tl.abs(values), 1),
+        total + tl.sum(values, 1),
+        squares + tl.sum(values * values, 1),
+        fingerprint + tl.sum(values * tl.load(signs + first_sign + offsets), 1),
+        tl.minimum(low, tl.min(lows, 1)),
+        tl.maximum(high, tl.max(highs, 1)),
+    )
 
 
 @triton.jit

@@ -4,6 +4,7 @@ Importing this imports Triton. Call everything here under `unseen`.
 """
 
 import functools
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,12 +21,12 @@ IS_INTERPRETED = not isinstance(kernel.measure_contiguous, triton.JITFunction)
 FLOATS = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
 DTYPES = {*FLOATS, *device.INTEGERS}
 
-CHUNK = 16 * totals.BLOCK
+CHUNK = 32 * totals.BLOCK
 """The elements that a program sums in float32 before it adds them to its totals in float64."""
-MAX_PROGRAMS = 1024
+MAX_PROGRAMS = 512
 """About as many as an H100 runs at once. It is the same on every GPU, so that the bits of the result are too."""
 STRIDED_ELEMENTS_PER_PROGRAM = 2048
-TABLE_CHUNKS_PER_PROGRAM = 8
+TABLE_CHUNKS_PER_PROGRAM = 4
 _MAX_TABLES = 16
 
 
@@ -74,9 +75,12 @@ class Launcher:
 
 
 def launch(function: Any, place: torch.device, programs: int, *args: Any) -> None:
-    # Triton launches on the current device. Its interpreter computes in NumPy, which would warn of each NaN.
-    with np.errstate(all="ignore") if IS_INTERPRETED else device.runtime(place).device(place):
-        function[(programs,)](*args)
+    if IS_INTERPRETED:
+        with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):  # NumPy would warn of each NaN
+            function[(programs,)](*args)
+    else:
+        with device.runtime(place).device(place):  # Triton launches on the current device
+            function[(programs,)](*args)
 
 
 def _count_programs(numel: int, elements_each: int) -> int:
