@@ -20,11 +20,18 @@ test-newest *args:
 test-slow *args:
     ./dev test -m slow "$@"
 
-# All that needs a GPU: its tests, then GPT-2 small, eager and compiled
+# All that needs a GPU, in 8 minutes: its tests, the sanitizer and the benchmarks. Writes gpu.json
 gpu *args:
-    NEEDS_GPU=1 ./dev run pytest -m gpu
-    ./dev run python benchmarks/gpu_step.py "$@"
-    ./dev run python benchmarks/gpu_step.py --compiled "$@"
+    ./dev run python benchmarks/gpu_check.py "$@"
+
+# Fetch into .whl what a GPU machine with Python 3.12 and no network is likely to lack
+gpu-wheels *packages="pyzmq duckdb plotly":
+    ./dev run pip download --no-deps --only-binary=:all: --python-version 3.12 --implementation cp --dest .whl \
+        --platform manylinux_2_28_x86_64 --platform manylinux_2_26_x86_64 --platform manylinux2014_x86_64 {{packages}}
+
+# Compile each variant of the Triton kernel for the A100 and the H100, and print its registers and loads
+kernel-variants *args:
+    ./dev run python benchmarks/kernel_variants.py "$@"
 
 # ruff, mypy and import-linter
 lint:

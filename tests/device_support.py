@@ -56,7 +56,7 @@ class StandIn:
         monkeypatch.setattr(torch.autograd.Variable, "_execution_engine", engine)
         cleanup.callback(engine.worker.shutdown)
         # Autograd's own thread has no Python frames below those of the hooks.
-        monkeypatch.setattr(source, "_libraries", (*source._libraries, thread.__file__, threading.__file__))
+        monkeypatch.setattr(source, "_libraries", (*source._libraries, thread.__file__, threading.__file__, __file__))
         if kernel != "torch":
             from tracer.adapters.torch.device import launches
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import pandas as pd
 
 ROOT = Path(__file__).parents[1]
-COLLECTOR = str(Path(sys.executable).with_name("collector"))
+COLLECTOR = shutil.which("collector", path=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
 
 # A program that needs no torch, and so starts quickly.
 NUMPY_PROGRAM = """

@@ -91,6 +91,8 @@ class Inbox:
         try:
             for page in list(self._open.values()):
                 self._send(page)
+            if wait and self._sent:  # on one stream, a single wait for the last is then enough
+                self._has_arrived(self._sent[-1], wait=True)
             self._receive(lambda: wait)
             return not self._sent
         finally:
@@ -122,15 +124,16 @@ class Inbox:
                 self.note_failure(error)
 
     def _receive(self, must_wait: Callable[[], bool]) -> None:
-        while self._sent:
-            try:
-                if not all(self._is_complete(event, must_wait()) for event in self._sent[0].events()):
-                    return
-            except RuntimeError as error:
-                self.note_failure(error)
-                return
+        while self._sent and self._has_arrived(self._sent[0], must_wait()):
             with internals.unseen():
                 self._sent.popleft().deliver()
+
+    def _has_arrived(self, parcel: Parcel, wait: bool) -> bool:
+        try:
+            return all(self._is_complete(event, wait) for event in parcel.events())
+        except RuntimeError as error:
+            self.note_failure(error)
+            return False
 
     def _is_complete(self, event: Any, wait: bool) -> bool:
         while not event.query():
