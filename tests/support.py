@@ -1,6 +1,7 @@
 """Real processes for the tests: daemons, training scripts and the command line."""
 
 import os
+import shutil
 import socket
 import subprocess
 import sys

@@ -21,7 +21,7 @@ if statistics.KERNEL != "numpy" and (_exchange := getattr(torch.Tensor, "__dlpac
     from tracer.core import _kernel
 
     def take_cpu_tensors(is_wanted: bool) -> bool:
-        types = (torch.Tensor, torch.nn.Parameter) if is_wanted else (None, None)
+        types: Any = (torch.Tensor, torch.nn.Parameter) if is_wanted else (None, None)
         return _kernel.know_torch(_exchange, types, statistics.DTYPES, torch.Tensor.is_neg, torch.Tensor.storage_offset)
 
     has_threads = take_cpu_tensors(True)

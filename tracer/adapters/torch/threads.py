@@ -28,7 +28,7 @@ class Threads:
         self._marked_until: dict[Lane, int] = {}
 
     def lane_of(self, node: GraphNode) -> Lane:
-        return node.metadata.get(_KEY, self.caller) if self.has_marked else self.caller  # type: ignore[no-any-return]
+        return node.metadata.get(_KEY, self.caller) if self.has_marked else self.caller
 
     def begin_pass(self, lane: Lane) -> None:
         self.caller, self._worker = lane, None

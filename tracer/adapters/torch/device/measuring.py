@@ -37,9 +37,13 @@ def when_known(number: Scale | None, take: Callable[[float | None], object]) -> 
 
 
 def set_statistics(statistics: Later[bytes], scale: Scale, rows: Rows | None) -> None:
-    """Statistics whose totals or scale are lost never come, and neither do those of a gradient that was not computed."""
-    if rows is not None and not (rows and rows[0][0] == totals.MISSING):
-        when_known(scale, lambda divisor: divisor and statistics.set(totals.pack(rows, divisor)))
+    """They never come if the totals or the scale are lost, or if they are of a gradient that was not computed."""
+
+    def take(divisor: float | None) -> None:
+        if divisor and rows is not None and not (rows and rows[0][0] == totals.MISSING):
+            statistics.set(totals.pack(rows, divisor))
+
+    when_known(scale, take)
 
 
 def set_number(number: Number, rows: Rows | None) -> None:
