@@ -178,6 +178,15 @@ def test_by_default_the_tracer_keeps_out_of_a_graph(finished, graph_job):
     torch.testing.assert_close(job.model[0].weight.cpu(), eager.model[0].weight)
 
 
+def test_inductors_own_capture_gets_no_note(finished, graph_job):
+    """With reduce-overhead, it also captures the program's own compiled code, for the steps that are passed over."""
+    job, _ = graph_job("torch")
+    tracer.set_trace_level(1000)
+    job.warm_up()
+    exec("job.capture(lambda: job.x + 1)", dict(job=job, __name__="torch._inductor.cudagraph_trees"))
+    assert finished().notes().empty
+
+
 def test_nothing_is_compiled_during_a_capture(finished, graph_job, monkeypatch):
     """Compiling waits for the device, which would spoil the capture."""
     torch.compiler.reset()

@@ -77,20 +77,22 @@ def test_a_zero_tensor_is_never_handed_to_a_kernel(switch_on_device):
     assert tensors.on_device(torch._efficientzerotensor([3], device=place.name)) is None
 
 
-def test_a_gradient_penalty(finished, switch_on_device):
-    """The second derivative of `abs` is a ZeroTensor."""
+@pytest.mark.parametrize("is_checked", [False, True])
+def test_a_gradient_penalty(finished, switch_on_device, is_checked):
+    """The derivative of `sgn`, and so the second derivative of `abs`, is a ZeroTensor."""
 
-    def run(place):
+    def run(place, is_checked):
         torch.manual_seed(0)
-        model = nn.Sequential(nn.Linear(4, 3), Apply(torch.abs), nn.Linear(3, 1)).to(place)
+        model = nn.Sequential(nn.Linear(4, 3), Apply(torch.abs), nn.Linear(3, 1), Apply(torch.abs)).to(place)
         x = batch().to(place).requires_grad_()
         tracer.set_trace_level(1000)
+        tracer.set_checked_mode(is_checked)
         (slope,) = torch.autograd.grad(model(x).sum(), x, create_graph=True)
-        slope.square().sum().backward()
+        (slope.square().sum() + model(x).sgn().sum()).backward()
         return finished()
 
-    expected = run("cpu")
-    assert_same_values(run(switch_on_device().name), expected, rtol=1e-4)
+    expected = run("cpu", False)
+    assert_same_values(run(switch_on_device().name, is_checked), expected, rtol=1e-4)
 
 
 @pytest.fixture
@@ -121,7 +123,7 @@ def test_the_padding_of_a_logsumexp_is_not_blamed(finished, switch_on_device, pa
         return torch.ops.aten._scaled_dot_product_efficient_attention(x, x, x, None, True)[0]
 
     place = switch_on_device()
-    model = nn.Sequential(nn.Linear(8, 8), Apply(attend), Apply(lambda x: (x * 0).sqrt())).to(place.name)
+    model = nn.Sequential(nn.Linear(8, 8), Apply(attend), Apply(lambda x: (x - x.detach()).sqrt())).to(place.name)
     tracer.set_checked_mode(True)
     train(model, inputs=lambda: torch.randn(1, 2, 5, 8, device=place.name), loss=torch.sum)
     (alarm,) = finished().alarms().itertuples()

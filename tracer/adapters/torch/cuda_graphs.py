@@ -6,6 +6,7 @@ the capture as it would a step, its kernels become part of the graph, and each r
 
 import contextlib
 import itertools
+import traceback
 import weakref
 from collections.abc import Iterator
 from functools import partial
@@ -64,7 +65,7 @@ class CudaGraphs:
 
     def _prepare_rows(self) -> FixedRows | None:
         recorder = self._recorder
-        if recorder.lanes.lane.is_aside:  # the graph of a compiled region, which has our taps in it
+        if recorder.lanes.lane.is_aside or _is_called_by_inductor():  # a compiled region computes its own statistics
             return None
         place = device.current()
         if not recorder.settings.cuda_graphs:
@@ -155,6 +156,11 @@ class CudaGraphs:
             self._recorder.use_kernel("triton")
             rows.turn(is_on=False)
             self._measurer.copy_rows(rows.rows[: rows.used], takers)
+
+
+def _is_called_by_inductor() -> bool:
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
+    return any(module.startswith("torch._inductor.") for module in modules)
 
 
 def _wants_values(step: Step, captured: Step) -> bool:

@@ -87,8 +87,8 @@ class Loop:
             try:
                 self.boundaries.alarms.raise_pending()
                 result = run_backward(roots, *args, **kwargs)
-                if not nested and args[2]:
-                    self._guarded(self.threads.after_graph_building_pass, (*roots, *args[0]), result)
+                if not nested and self.threads.worker:
+                    self._guarded(self._mark_new_nodes, roots, args, result)
             except Exception as error:
                 while self.on_failure:
                     self.on_failure.pop()()
@@ -128,6 +128,10 @@ class Loop:
                 self._start_stopwatch(step, roots, nested, builds_graph=args[2], is_partial=bool(args[3]))
             except Exception as error:
                 self._recorder.fault("timing", error)
+
+    def _mark_new_nodes(self, roots: Any, args: Any, gradients: Any) -> None:
+        if args[2]:  # create_graph
+            self.threads.after_graph_building_pass((*roots, *args[0]), gradients)
 
     def _start_stopwatch(self, step: Step, roots: Any, nested: bool, builds_graph: bool, is_partial: bool) -> None:
         if not nested:

@@ -24,19 +24,20 @@ class Threads:
         """The lane of the thread that called the latest backward pass."""
         self.has_marked = False
         """Whether any node has ever been marked. Asking a node for its metadata is slow."""
-        self._worker: Lane | None = None
+        self.worker: Lane | None = None
+        """The lane of another thread that has made nodes in the current pass."""
         self._marked_until: dict[Lane, int] = {}
 
     def lane_of(self, node: GraphNode) -> Lane:
         return node.metadata.get(_KEY, self.caller) if self.has_marked else self.caller
 
     def begin_pass(self, lane: Lane) -> None:
-        self.caller, self._worker = lane, None
+        self.caller, self.worker = lane, None
 
     def note_work(self, lane: Lane) -> None:
         """This thread, whose lane it is, has noted the owner of some nodes that it made inside a backward pass."""
         if lane is not self.caller:
-            self._worker = lane
+            self.worker = lane
 
     def before_nested_pass(self, lane: Lane, roots: Any) -> None:
         """A pass inside a pass runs through nodes that this thread has just made."""
@@ -47,10 +48,10 @@ class Threads:
 
     def after_graph_building_pass(self, starts: Iterable[Any], results: Iterable[Any] | None) -> None:
         """`starts` are the pass's roots and their gradients. Without `results`, those went to the leaves' `.grad`."""
-        if self._worker:
+        if self.worker:
             old = _reachable(graph_nodes(starts), lambda node: True)
             gradients = results or [node.variable.grad for node in old if type(node) is internals.AccumulateGrad]
-            self._mark(graph_nodes(gradients), self._worker, lambda node: node not in old)
+            self._mark(graph_nodes(gradients), self.worker, lambda node: node not in old)
 
     def _mark(self, roots: list[GraphNode], lane: Lane, is_new: Callable[[GraphNode], bool]) -> None:
         for node in _reachable(roots, lambda node: type(node) is not internals.AccumulateGrad and is_new(node)):

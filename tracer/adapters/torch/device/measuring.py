@@ -147,8 +147,7 @@ class Measurer:
         keep = None if gaps is None else self._keep(gaps, tensor.device)
         launcher = self.choice.launcher_for(tensor, is_masked=keep is not None)
         if not (launcher and self._launch(tensor.device, 1, partial(launcher.measure, tensor, keep), take)):
-            if launcher or not self.choice.allows_triton(tensor.device):
-                self._recorder.use_kernel("torch")
+            self._note_torch_path(tensor.device)
             pieces = totals.totals_in_pieces(tensor, keep)
             if pieces:
                 self._inbox.expect(tensor.device, len(pieces), partial(write_rows, torch.stack(pieces)), take)
@@ -177,6 +176,7 @@ class Measurer:
 
         launcher: Launcher | None = self.choice.launcher_for(tensor)
         if not (launcher and self._launch(tensor.device, 1, partial(launcher.measure, tensor, None), take_totals)):
+            self._note_torch_path(tensor.device)
             self._inbox.expect(tensor.device, 1, partial(write_number, tensors.flag_of(tensor)), take_flag)
 
     def _launch(self, place: torch.device, count: int, write: Write, take: Take) -> bool:
@@ -188,6 +188,10 @@ class Measurer:
             return False
         self._recorder.use_kernel("triton")
         return True
+
+    def _note_torch_path(self, place: torch.device) -> None:
+        if not self.choice.allows_triton(place):  # and not only for this tensor's dtype
+            self._recorder.use_kernel("torch")
 
     def _keep(self, gaps: Mask, place: torch.device) -> Tensor:
         key = id(gaps), place, device.current_stream(place)
