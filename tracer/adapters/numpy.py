@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from functools import partial
 from time import perf_counter_ns
 from typing import Any
 
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 
 from tracer.checks import Checks, describing, origins, place_of, wants_note
 from tracer.checks.alarms import MAX_EVIDENCE_BYTES, Alarm
+from tracer.checks.functions import FunctionOrigins
 from tracer.core import statistics, twin
 from tracer.core.adapter import Adapter
 from tracer.core.calls import Call
@@ -25,7 +27,7 @@ class NumpyAdapter(Adapter):
     def __init__(self, recorder: Recorder, checks: Checks) -> None:
         self._recorder = recorder
         self._checks = checks
-        self._origins: list[tuple[Call, Alarm]] = []
+        self._origins = FunctionOrigins(self._outside_gaps)
         recorder.meter.include(self, "_enter")
 
     def output(self, call: Call, position: int, index: int, tensor: Any) -> None:
@@ -69,7 +71,7 @@ class NumpyAdapter(Adapter):
             if error and wants_note(error):
                 recorder.guarded("error notes", self._checks.note_error_of_call, error, place_of(call), (args, kwargs))
             elif recorder.checking:
-                recorder.guarded("checked mode", self._check, call, (args, kwargs), output)
+                recorder.guarded("checked mode", self._check, call, function, (args, kwargs), output)
             del error
             lane.own_ns += perf_counter_ns() - began_ns
         self._checks.alarms.raise_pending()
@@ -95,28 +97,26 @@ class NumpyAdapter(Adapter):
         call = recorder.enter(lane, step, site, id(function), None, inputs)
         if step.is_observed:
             recorder.observers.keep_inputs(call, inputs)
+        if recorder.checking:
+            recorder.guarded("checked mode", self._check_inputs, call, inputs)
         if step.timing:
             recorder.start_clock(lane, call, began_ns)
         return call
 
-    def _check(self, call: Call, inputs: Any, result: Any) -> None:
-        """A function is opaque, so the origin is the latest node that made a bad value out of good ones."""
-        outputs, is_outermost = self._arrays(result), call.parent is None or call.parent.node.site.kind != "function"
-        self._checks.check_ranks(call, result, outputs, None)
-        if bad := [output for output in outputs if self._worst(output)]:
-            output, arrays = max(bad, key=self._worst), self._arrays(inputs)
-            has_bad_input = any(map(self._worst, arrays))
-            is_child_s = any(_is_within(origin, call) for origin, _ in self._origins)
-            if not is_child_s and (is_outermost or not has_bad_input):
-                self._origins.append((call, self._alarm(call, arrays, output, has_bad_input)))
-            if is_outermost and self._worst(output) == twin.NAN:
-                self._checks.alarms.report(self._origins[-1][1], f"the output of {call.node.name}")
-        if is_outermost:
-            self._origins = []
+    def _check_inputs(self, call: Call, inputs: Any) -> None:
+        arrays = self._arrays(inputs)
+        self._origins.enter(call, arrays, partial(self._alarm, call, arrays))
 
-    def _alarm(self, call: Call, inputs: list[Any], output: Any, came_in: bool) -> Alarm:
-        worst = self._worst(output)
-        index = describing.first_bad_index(np.asarray(max(inputs, key=self._worst) if came_in else output))
+    def _check(self, call: Call, function: Callable[..., Any], inputs: Any, result: Any) -> None:
+        arrays, outputs = self._arrays(inputs), self._arrays(result)
+        # Two functions may have one name, as when a notebook defines it again.
+        self._checks.check_ranks(call, result, outputs, getattr(function, "__code__", None))
+        if alarm := self._origins.exit(call, function, arrays, outputs, partial(self._alarm, call, arrays)):
+            self._checks.alarms.report(alarm, f"the output of {call.node.name}")
+
+    def _alarm(self, call: Call, inputs: list[Any], bad: Any, came_in: bool) -> Alarm:
+        worst = twin.classify(self._outside_gaps(bad))
+        index = describing.first_bad_index(np.asarray(bad))
         details = [(f"input {number}", describing.ranges(np.asarray(array))) for number, array in enumerate(inputs[:8])]
         sizes = np.cumsum([array.nbytes for array in inputs])
         return Alarm(
@@ -125,7 +125,7 @@ class NumpyAdapter(Adapter):
             f"{origins.WORDS[worst]} {'found' if came_in else 'born'} in",
             [*details, ("first at", str(list(index)))],
             index,
-            value=self._checks.alarms.kept_value(np.asarray(output)),
+            value=self._checks.alarms.kept_value(np.asarray(bad)),
             evidence={
                 f"input {n}": np.array(array) for n, array in enumerate(inputs) if sizes[n] <= MAX_EVIDENCE_BYTES
             },
@@ -135,16 +135,10 @@ class NumpyAdapter(Adapter):
         found = self._recorder.tensors_in(value)
         return [tensor for adapter, tensor in found if adapter is self and self.to_array(tensor) is not None]
 
-    def _worst(self, tensor: Any) -> int:
+    def _outside_gaps(self, tensor: Any) -> NDArray[Any]:
         array, gaps = np.asarray(tensor), self._gaps_of(tensor)
-        return twin.classify(array if gaps is None else array[~np.broadcast_to(gaps, array.shape)])
+        return array if gaps is None else array[~np.broadcast_to(gaps, array.shape)]
 
     def _gaps_of(self, tensor: Any) -> Any:
         is_masked = type(tensor).__name__ == "MaskedArray" and np.any(tensor.mask)
         return tensor.mask if is_masked else self._recorder.gaps.mask_for(tensor.shape)
-
-
-def _is_within(call: Call | None, outer: Call) -> bool:
-    while call and call is not outer:
-        call = call.parent
-    return call is outer
