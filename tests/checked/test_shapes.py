@@ -7,7 +7,7 @@ from alarm_support import assert_quiet, only_alarm
 from checked_support import Around
 from torch import nn
 from torch.nn import functional as F
-from torch_support import Apply, Net, batch, sgd, train
+from torch_support import Apply, Net, batch, run_case, sgd, train
 
 import tracer
 from tracer import expect_shape
@@ -39,6 +39,52 @@ def test_a_rank_that_no_reshape_changed(finished):
     train(Around(lambda x: x if len(x) > 1 else x[0]), 2, inputs=batches(5, 1))
     alarm = only_alarm(finished())
     assert (alarm.kind, alarm.step, alarm.node) == ("shape", 1, "Around.middle")
+
+
+def test_a_second_model_that_takes_the_names_of_the_first(finished):
+    run_case("two_models")
+    run = finished()
+    assert_quiet(run)
+    assert not run.nodes().node.str.contains("@").any()
+
+
+@pytest.mark.parametrize("alive", [False, True])
+def test_the_code_around_two_models_sees_the_shapes_of_each(finished, alive):
+    models, score = [], nn.Softplus()
+    for width in (1, 3):
+        models = [*models * alive, nn.Sequential(nn.Linear(4, width))]
+        train(models[-1], 2, loss=lambda output: score(output.squeeze()).sum())
+    assert_quiet(finished())
+
+
+def test_a_second_model_may_fold_the_batch_where_the_first_kept_it(finished):
+    def fold(x):
+        return x.reshape(-1, 2)
+
+    for width in (2, 4):
+        train(nn.Sequential(nn.Linear(4, width), Apply(fold)), 2)
+    assert_quiet(finished())
+
+
+def test_a_replaced_layer_has_shapes_of_its_own(finished):
+    model = train(nn.Sequential(nn.Linear(4, 1), Apply(lambda x: x.squeeze(1))), 2)
+    model[0] = nn.Linear(4, 3)
+    train(model, 2)
+    assert_quiet(finished())
+
+
+def test_a_second_model_is_checked_too(finished):
+    train(Around(lambda x: x), 2)
+    train(Around(lambda x: x.squeeze()), 2, inputs=batches(5, 1))
+    alarm = only_alarm(finished())
+    assert (alarm.step, alarm.node) == (3, "Around.middle/squeeze")
+
+
+def test_the_first_batch_counts_though_it_is_prepared_before_the_model(finished):
+    inputs = batches(5, 1)
+    train(Around(lambda x: x), 2, inputs=lambda: inputs().squeeze())
+    first = finished().alarms().iloc[0]
+    assert first.node == "/squeeze" and "[4], and earlier [5, 4]" in first.message
 
 
 @pytest.mark.parametrize(

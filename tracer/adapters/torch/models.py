@@ -10,6 +10,7 @@ from typing import Any
 from torch.nn import Module, Sequential
 
 from tracer.adapters.torch import owners
+from tracer.checks.shapes import ShapeHistory
 from tracer.core import source
 from tracer.core.nodes import Names, Site, suffixed
 from tracer.core.notebook import current_cell
@@ -45,6 +46,9 @@ class Model:
         self.members: dict[int, Member] = {}
         self.has_parameters = False
         self.has_trained = False
+        self.layout: list[tuple[str, str, int]] = []
+        """Each module's name and class, with its `id` if it has parameters."""
+        self.shape_history = ShapeHistory()
 
 
 class Models:
@@ -76,11 +80,14 @@ class Models:
 
     def index(self, model: Model) -> None:
         members: dict[int, Member] = {}
-        root = model.ref()
+        root, layout = model.ref(), []
         for path, module in self._walk(root, "", set()) if root is not None else ():
             name = f"{model.name}.{path}" if path else model.name
-            site = self._names.site(name, "module", path, owners.class_name(owners.unwrapped(module)))
-            members[id(module)] = Member(module, model, site)
+            class_name = owners.class_name(owners.unwrapped(module))
+            member = members[id(module)] = Member(module, model, self._names.site(name, "module", path, class_name))
+            layout.append((name, class_name, id(module) if member.has_parameters else 0))
+        if layout != model.layout:  # a layer was replaced, and the new one may give other shapes
+            model.layout, model.shape_history = layout, ShapeHistory()
         model.members = members
         model.has_parameters = any(member.has_parameters for member in members.values())
 
