@@ -109,6 +109,7 @@ class TorchChecks:
     # Calls
 
     def before_model(self, call: Call, inputs: list[torch.Tensor]) -> None:
+        self.common.shapes.enter_model(call.scope)
         place = place_of(call, "input")._replace(op=None)
         at_hand = [tensor for tensor in inputs if not self.flags.defers(tensor)]
         self.common.keep_batch(at_hand)
