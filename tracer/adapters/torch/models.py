@@ -46,31 +46,56 @@ class Model:
         self.members: dict[int, Member] = {}
         self.has_parameters = False
         self.has_trained = False
-        self.layout: list[tuple[str, str, int]] = []
-        """Each module's name and class, with its `id` if it has parameters."""
+        self.layout: dict[str, tuple[str, int]] = {}
+        """For each name, the module's class, and its `id` if it has parameters."""
         self.shape_history = ShapeHistory()
 
 
+class _Searches:
+    """What walks through whole models have shown in one step, so that a module made in each layer repeats none."""
+
+    def __init__(self, step: int) -> None:
+        self.step = step
+        self.unowned_classes: set[type] = set()
+        """Classes of which a module was found in no model. Their other unknown modules are taken to be new too."""
+        self.parameter_ids: dict[Model, set[int]] = {}
+
+
 class Models:
-    def __init__(self, names: Names, watched: Callable[[Any], str | None], on_retire: Callable[[Model], None]) -> None:
+    def __init__(
+        self,
+        names: Names,
+        watched: Callable[[Any], str | None],
+        on_retire: Callable[[Model], None],
+        step_number: Callable[[], int] = lambda: 0,
+    ) -> None:
         self._names = names
         self._watched = watched
         self._on_retire = on_retire
+        self._step_number = step_number
+        self._searches = _Searches(step=0)
         self._models: dict[str, Model] = {}
         self._used_names: set[str] = set()
         self._ownerless: set[tuple[str, str | None, int | None]] = set()
         self._lock = threading.RLock()
 
-    def find(self, module: Module, running: Model | None, frame: FrameType) -> Member | None:
-        """Where a called module belongs; None for one without parameters of its own that `running` makes on the fly."""
+    def find(self, module: Module, running: Model | None, frame: FrameType, caller_id: int = 0) -> Member | None:
+        """Where a called module belongs; None for one without parameters of its own that `running` makes on the fly.
+
+        `caller_id` is the `id` of the module that calls it.
+        """
         with self._lock:
             if member := self.known(module, running):
                 return member
             inner = owners.unwrapped(module)
             if inner is not module:
-                member = self.find(inner, running, frame)
+                member = self.find(inner, running, frame, caller_id)
                 return member and member.model.members.setdefault(id(module), Member(module, member.model, member.site))
-            if running and not self._watched(module) and _parameter_ids(module) <= _parameter_ids(running.ref()):
+            if (step := self._step_number()) != self._searches.step:
+                self._searches = _Searches(step)
+            if running and (member := self._assigned_to(running.members.get(caller_id), module)):
+                return member
+            if running and not self._watched(module) and self._owns_parameters(running, module):
                 return self._reindexed(module, [running])
             known = self._reindexed(module, self.alive()) or self._slice_of(module, self.alive())
             return known or self._adopt(module, frame)
@@ -80,15 +105,16 @@ class Models:
 
     def index(self, model: Model) -> None:
         members: dict[int, Member] = {}
-        root, layout = model.ref(), []
+        root, layout = model.ref(), {}
         for path, module in self._walk(root, "", set()) if root is not None else ():
             name = f"{model.name}.{path}" if path else model.name
             class_name = owners.class_name(owners.unwrapped(module))
             member = members[id(module)] = Member(module, model, self._names.site(name, "module", path, class_name))
-            layout.append((name, class_name, id(module) if member.has_parameters else 0))
+            layout[name] = class_name, id(module) if member.has_parameters else 0
         if layout != model.layout:  # a layer was replaced, and the new one may give other shapes
             model.layout, model.shape_history = layout, ShapeHistory()
         model.members = members
+        self._searches.parameter_ids.pop(model, None)
         model.has_parameters = any(member.has_parameters for member in members.values())
 
     def forget(self, module: Any) -> None:
@@ -110,11 +136,37 @@ class Models:
 
     def _reindexed(self, module: Module, models: list[Model]) -> Member | None:
         """The module may have been added to a model that we know."""
+        if type(module) in self._searches.unowned_classes:
+            return None
         for model in models:
             if (root := model.ref()) is not None and any(found is module for _, found in self._walk(root, "", set())):
                 self.index(model)
                 return model.members[id(module)]
+        self._searches.unowned_classes.add(type(module))
         return None
+
+    def _assigned_to(self, caller: Member | None, module: Module) -> Member | None:
+        """The caller may have just made the module its child, as `self.act = nn.ReLU()` in `forward` does."""
+        if caller is None or (parent := caller.ref()) is None or self._watched(module):
+            return None
+        parent, model = owners.unwrapped(parent), caller.model
+        if id(module) not in child_ids(parent):
+            return None
+        key = next(key for key, child in parent._modules.items() if child is module)
+        name = f"{caller.site.name}.{key}"
+        if not (module._modules or module._parameters) and model.layout.get(name) == (owners.class_name(module), 0):
+            return Member(module, model, self._names.site(name, "module", None, None))
+        self.index(model)
+        return model.members.get(id(module))
+
+    def _owns_parameters(self, model: Model, module: Module) -> bool:
+        """True if each parameter of the module is one of the model's."""
+        if not (own := _parameter_ids(module)):
+            return True
+        known = self._searches.parameter_ids
+        if model not in known:
+            known[model] = _parameter_ids(model.ref())
+        return own <= known[model]
 
     def _slice_of(self, module: Module, models: list[Model]) -> Member | None:
         """`layers[:2]` is a new Sequential each time, of a model's own layers."""

@@ -47,7 +47,7 @@ class ModuleHooks:
         self._parameters = parameters
         self.loop = loop
         self.clocks = clocks
-        self.models = Models(recorder.names, watched, parameters.forget)
+        self.models = Models(recorder.names, watched, parameters.forget, self._step_number)
         self.recomputation = Recomputation(recorder, gradients)
         self.sentry = loop.sentry = Sentry(recorder, self)
         self._trained_in_cell: dict[str, int] = {}
@@ -88,7 +88,7 @@ class ModuleHooks:
         if member is None or member.ref() is not module or member.is_wrapper:
             if is_jit_tracing():
                 return
-            member = self._find(module, running, frame)
+            member = self._find(module, running, frame, parent.owner if parent else 0)
         if parent is None:
             assert member is not None
             if self._begins_new_run(member, module):
@@ -174,10 +174,14 @@ class ModuleHooks:
         if (member := self._find(module, None, frame)) and self._begins_new_run(member, module):
             self._recorder.renew()
 
-    def _find(self, module: Module, running: Model | None, frame: FrameType) -> Member | None:
+    def _find(self, module: Module, running: Model | None, frame: FrameType, caller_id: int = 0) -> Member | None:
         if isinstance(module, torch.jit.ScriptModule):
             self._recorder.notes.once("scripted", "cannot see inside a TorchScript module: it is traced as one node.")
-        return self.models.find(module, running, frame)
+        return self.models.find(module, running, frame, caller_id)
+
+    def _step_number(self) -> int:
+        step = self._recorder.steps.current
+        return step.number if step else 0
 
     def _step_for(self, lane: Lane, member: Member, module: Module, args: Any) -> Step:
         recorder, graph = self._recorder, torch.is_grad_enabled()
