@@ -27,7 +27,7 @@ class Node:
 class Site:
     """Something that can run several times in a step. Each time is a node: `act`, `act#2` and so on."""
 
-    __slots__ = ("kind", "module", "name", "nodes", "op", "phase")
+    __slots__ = ("kind", "module", "name", "nodes", "op", "parameter_ids", "phase")
 
     def __init__(self, name: str, kind: str, module: str | None, op: str | None) -> None:
         self.name = name
@@ -37,6 +37,8 @@ class Site:
         self.nodes: list[Node] = []
         self.phase = FORWARD
         """BACKWARD for an op of a gradient's own graph."""
+        self.parameter_ids: tuple[int, ...] = ()
+        """For a module, the `id` of each parameter in it, in the model's order."""
 
 
 class Names:
