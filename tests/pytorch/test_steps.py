@@ -188,3 +188,70 @@ def test_every_that_falls_only_on_validation_is_noted(finished):
         model.eval()(batch())
         train(model.train())
     assert list(finished().notes().topic) == ["every misses training"]
+
+
+class Wrapper(nn.Module):
+    """As PEFT's models do, it generates through the model inside it. With `has_prompt`, it has a parameter too."""
+
+    def __init__(self, has_prompt):
+        super().__init__()
+        self.base = Net()
+        self.prompt = nn.Linear(4, 4) if has_prompt else nn.Identity()
+
+    def forward(self, x):
+        return self.base(self.prompt(x))
+
+
+@pytest.mark.parametrize("every", [1, 3])
+@pytest.mark.parametrize(("has_prompt", "tokens"), [(False, 1), (False, 3), (True, 3)])
+def test_generation_and_validation_in_turn_through_a_wrapper(finished, has_prompt, tokens, every):
+    tracer.configure(every=every)
+    model = Wrapper(has_prompt).eval()
+    with torch.no_grad():
+        for _ in range(2):
+            for _ in range(tokens):
+                model.base(batch())
+            model(batch())
+    run = finished()
+    assert len(run.steps()) == 2 * (tokens + 1)
+    assert steps_of(run, "Wrapper.base") == list(range(0, 2 * (tokens + 1), every))
+    assert not run.nodes().node.str.contains("#2").any()
+
+
+def test_a_head_that_follows_its_model_in_validation_stays_in_the_step(finished):
+    model = Net().eval()
+    model.probe, model.score = nn.Linear(2, 2), nn.Softmax(1)
+    with torch.no_grad():
+        for _ in range(3):
+            model.score(model.probe(model(batch())))
+    run = finished()
+    assert steps_of(run, "Net") == steps_of(run, "Net.probe") == steps_of(run, "Net.score") == [0, 1, 2]
+
+
+def test_an_encoder_begins_each_generation(finished):
+    from transformers import T5Config, T5ForConditionalGeneration
+
+    config = T5Config(vocab_size=20, d_model=8, d_kv=4, d_ff=8, num_layers=1, num_heads=2, decoder_start_token_id=0)
+    model, tokens = T5ForConditionalGeneration(config).eval(), torch.tensor([[3, 4, 5]])
+    model(tokens, labels=tokens)
+    for _ in range(2):
+        model.generate(tokens, min_new_tokens=2, max_new_tokens=2, do_sample=False)
+    run = finished()
+    assert steps_of(run, "T5ForConditionalGeneration.encoder") == [0, 1, 3]
+    assert steps_of(run, "T5ForConditionalGeneration.decoder") == [0, 1, 2, 3, 4]
+
+
+def test_generation_and_validation_with_peft(finished):
+    peft = pytest.importorskip("peft")
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    base = GPT2LMHeadModel(GPT2Config(n_layer=1, n_embd=8, n_head=2, vocab_size=20, bos_token_id=0, eos_token_id=None))
+    lora = peft.LoraConfig(r=2, target_modules=["c_attn"], fan_in_fan_out=True, task_type="CAUSAL_LM")
+    model, tokens = peft.get_peft_model(base, lora).eval(), torch.tensor([[3, 4, 5]])
+    for _ in range(2):
+        model.generate(input_ids=tokens, max_new_tokens=3, do_sample=False, pad_token_id=0)
+        with torch.no_grad():
+            model(input_ids=tokens, labels=tokens)
+    run = finished()
+    assert steps_of(run, "PeftModelForCausalLM.base_model.model.lm_head") == list(range(8))
+    assert not run.nodes().node.str.contains("#2").any()

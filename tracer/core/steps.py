@@ -101,6 +101,9 @@ class Steps:
         self._on_end = on_end
         self._lock = threading.RLock()
         self._by_hand = False
+        self._last_entry: Site | None = None
+        self._repeated_entry: Site | None = None
+        """What the last two calls of a model were both of, if they were of the same part."""
         self._updates = 0
         self._reported_drops = 0
         self.last_event_ns = time.time_ns()
@@ -140,6 +143,9 @@ class Steps:
             step = self._begin(training=training) if self.would_begin(entry, training) else self.at_node()
             if step.idle_since_ns and step.wait_ns is None:
                 step.wait_ns = time.time_ns() - step.idle_since_ns
+            if not can_repeat:
+                self._repeated_entry = entry if entry is self._last_entry else None
+                self._last_entry = entry
             if not (can_repeat and step.entries):
                 step.entries.add(entry)
             if training:
@@ -185,8 +191,19 @@ class Steps:
             return True
         if self._by_hand or step.trained or step.has_training_call:
             return step.trained and not self._by_hand
-        # Validation may have called the whole model where training calls a part, or the other way round.
-        return entry in step.entries or (training and any(_overlap(entry, other) for other in step.entries))
+        return entry in step.entries or any(self._runs_again(other, entry, training) for other in step.entries)
+
+    def _runs_again(self, earlier: Site, entry: Site, training: bool) -> bool:
+        """True if a call of `entry` starts the model anew, after a call of `earlier` that did not train.
+
+        One of the two may be a part of the other: PEFT generates through the base model, and validates through its
+        wrapper. Yet a head may follow its model in one batch, and T5 generates through its encoder and then itself.
+        """
+        if _contains(earlier, entry):
+            return training or (bool(entry.parameter_ids) and entry.parameter_ids[:1] == earlier.parameter_ids[:1])
+        if _contains(entry, earlier):
+            return training or earlier is self._repeated_entry or entry.parameter_ids == earlier.parameter_ids
+        return False
 
     def at_graph_op(self) -> Step:
         """In a program that calls no model, an op that builds a graph stands for a model's call."""
@@ -319,5 +336,5 @@ class Steps:
         self._reported_drops = dropped
 
 
-def _overlap(a: Site, b: Site) -> bool:
-    return a.name.startswith(f"{b.name}.") or b.name.startswith(f"{a.name}.")
+def _contains(whole: Site, part: Site) -> bool:
+    return part.name.startswith(f"{whole.name}.")

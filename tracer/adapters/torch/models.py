@@ -110,6 +110,7 @@ class Models:
             name = f"{model.name}.{path}" if path else model.name
             class_name = owners.class_name(owners.unwrapped(module))
             member = members[id(module)] = Member(module, model, self._names.site(name, "module", path, class_name))
+            member.site.parameter_ids = tuple(map(id, module.parameters()))
             layout[name] = class_name, id(module) if member.has_parameters else 0
         if layout != model.layout:  # a layer was replaced, and the new one may give other shapes
             model.layout, model.shape_history = layout, ShapeHistory()
