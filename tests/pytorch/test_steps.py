@@ -1,6 +1,7 @@
 """Step numbers in ordinary loops."""
 
 import copy
+import time
 
 import pytest
 import torch
@@ -255,3 +256,40 @@ def test_generation_and_validation_with_peft(finished):
     run = finished()
     assert steps_of(run, "PeftModelForCausalLM.base_model.model.lm_head") == list(range(8))
     assert not run.nodes().node.str.contains("#2").any()
+
+
+class Searching(torch.optim.SGD):
+    """Calls its closure three times, with work of its own between, as L-BFGS does."""
+
+    def step(self, closure):
+        for _ in range(3):
+            closure()
+            time.sleep(0.002)
+
+
+@pytest.mark.parametrize("every", [1, 100])
+def test_an_optimizer_s_work_between_calls_of_its_closure_is_no_wait(finished, every):
+    tracer.configure(every=every)
+    model = Net()
+    optimizer = Searching(model.parameters())
+    for _ in range(4):
+        time.sleep(0.002)
+        optimizer.step(lambda: model(batch()).sum().backward())
+    waits = finished().steps().wait_ns[3:].to_numpy().reshape(3, 3)
+    assert (waits[:, 0] >= 2e6).all() and (waits[:, 1:] == 0).all()
+
+
+def test_loading_before_a_closure_or_in_it_is_a_wait(finished):
+    model = Net()
+    optimizer = sgd(model)
+
+    def load():
+        time.sleep(0.002)
+        return batch()
+
+    for _ in range(2):
+        model(load()).sum().backward()
+        x = load()
+        optimizer.step(lambda x=x: model(x).sum().backward())
+        optimizer.step(lambda: model(load()).sum().backward())
+    assert (finished().steps().wait_ns[1:] >= 2e6).all()

@@ -106,7 +106,9 @@ class Steps:
         """What the last two calls of a model were both of, if they were of the same part."""
         self._updates = 0
         self._reported_drops = 0
-        self.last_event_ns = time.time_ns()
+        self.last_event_ns = self._update_ended_ns = time.time_ns()
+        self._update_began_ns: int | None = None
+        """Set while an optimizer's `step` is running."""
 
     @property
     def is_unseen(self) -> bool:
@@ -142,7 +144,7 @@ class Steps:
         with self._lock:
             step = self._begin(training=training) if self.would_begin(entry, training) else self.at_node()
             if step.idle_since_ns and step.wait_ns is None:
-                step.wait_ns = time.time_ns() - step.idle_since_ns
+                step.wait_ns = self._wait_ns(step.idle_since_ns, time.time_ns())
             if not can_repeat:
                 self._repeated_entry = entry if entry is self._last_entry else None
                 self._last_entry = entry
@@ -154,6 +156,12 @@ class Steps:
                 step.has_training_call = False  # that was a metric, after the last batch before a validation
             step.has_graph |= graph
             return step
+
+    def _wait_ns(self, since_ns: int, now_ns: int) -> int:
+        """An optimizer that calls a closure after a backward pass, as L-BFGS does, has worked since, and not waited."""
+        if self._update_began_ns and since_ns != self._update_ended_ns:
+            return max(self._update_began_ns - since_ns, 0)
+        return now_ns - since_ns
 
     def begin_if_due(self, entry: Site, training: bool) -> None:
         """For a caller that must know what kind of step it has before it reports the call."""
@@ -173,7 +181,7 @@ class Steps:
             self._write(step, now_ns, self._meter.take(), 0)
             self.quiet_steps -= 1
             step.number += 1
-            step.start_ns, step.wait_ns = now_ns, now_ns - self.last_event_ns
+            step.start_ns, step.wait_ns = now_ns, self._wait_ns(self.last_event_ns, now_ns)
             step.written = step.has_backward = False
             step.optimizers.clear()
             step.loss = step.loss_scale = None
@@ -233,6 +241,9 @@ class Steps:
         if self.current:
             self.after_training(self.current)
 
+    def before_update(self) -> None:
+        self._update_began_ns = time.time_ns()
+
     def after_update(self, optimizer: int) -> None:
         with self._lock:
             step = self.current
@@ -246,7 +257,8 @@ class Steps:
         if optimizer != self._optimizer:
             self.has_many_optimizers, self._optimizer = self._optimizer is not None, optimizer
         self._updates += 1
-        self.last_event_ns = time.time_ns()
+        self.last_event_ns = self._update_ended_ns = time.time_ns()
+        self._update_began_ns = None
 
     def count_earlier(self, calls: int, have_updated: bool) -> None:
         """For calls in steps that have ended, of which we learn only now that they trained."""
