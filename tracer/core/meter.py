@@ -51,6 +51,12 @@ class Meter:
             for owner, method, stand_in in self._methods:
                 setattr(owner, method, stand_in) if is_on else delattr(owner, method)
 
+    def leave_out(self, lane: Lane, elapsed_ns: int) -> None:
+        """Takes time out of the nodes that are running on `lane`, without counting it as the tracer's."""
+        lane.own_ns += elapsed_ns
+        if lane is self._lane:
+            self._taken_ns += elapsed_ns
+
     def take(self) -> int:
         """The time since the last call."""
         before_ns, self._taken_ns = self._taken_ns, self.ns + self._lane.own_ns
