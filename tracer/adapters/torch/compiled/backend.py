@@ -12,6 +12,7 @@ from torch import fx
 from tracer.adapters.torch import internals
 from tracer.adapters.torch.compiled import dynamo, taps
 from tracer.adapters.torch.compiled.calls import RegionCalls
+from tracer.adapters.torch.compiled.compile_time import CompileTime
 from tracer.adapters.torch.compiled.execution import Execution
 from tracer.adapters.torch.compiled.probe import PROBE, Parts
 from tracer.adapters.torch.compiled.region import Region, Variant
@@ -53,6 +54,7 @@ class Installation:
         self.parts = parts
         self._patches = [Patch(*place, _unhooked_for_export) for place in dynamo.HOOK_READERS]
         self._patches.append(Patch(*dynamo.CALLBACK_IN_FORCE, self._wrap))
+        self._patches += CompileTime(parts.recorder, parts.hooks.loop).install()
         self._leaders = weakref.WeakKeyDictionary[Any, _Leader]()
         self._called: weakref.ref[Any] | None = None
         """The callback of the compiled function that has just been called, if no module's call holds it."""

@@ -1,0 +1,63 @@
+"""Keeps compiling out of the time of the module, the region or the backward pass in which it happens."""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from time import perf_counter_ns
+from typing import Any
+
+from tracer.adapters.torch import internals
+from tracer.adapters.torch.compiled import dynamo
+from tracer.adapters.torch.loop import Loop
+from tracer.adapters.torch.patch import Patch
+from tracer.core.recorder import Recorder
+
+
+class _ThreadState(threading.local):
+    is_compiling = False
+
+
+class CompileTime:
+    def __init__(self, recorder: Recorder, loop: Loop) -> None:
+        self._recorder = recorder
+        self._loop = loop
+        self._thread = _ThreadState()
+
+    def install(self) -> list[Patch]:
+        return [
+            Patch(*dynamo.FRAME_COMPILATION, self._wrap_function),
+            Patch(*dynamo.COMPILATION_CONTEXT, self._wrap_context),
+        ]
+
+    def _wrap_function(self, compile_frame: Any) -> Any:
+        def untimed(*args: Any, **kwargs: Any) -> Any:
+            with self._left_out():
+                return compile_frame(*args, **kwargs)
+
+        return untimed
+
+    def _wrap_context(self, compiling: Any) -> Any:
+        @contextlib.contextmanager
+        def untimed(*args: Any, **kwargs: Any) -> Iterator[None]:
+            with self._left_out(), compiling(*args, **kwargs):
+                yield
+
+        return untimed
+
+    @contextlib.contextmanager
+    def _left_out(self) -> Iterator[None]:
+        recorder = self._recorder
+        if self._thread.is_compiling or not recorder.settings.timing:
+            yield
+            return
+        # A device's backward pass runs on a thread of its own, and is timed for the thread that called it.
+        lane = recorder.lanes.lane if internals.running_graph_node() is None else self._loop.backward_lane
+        on_device = recorder.timeline.left_out() if recorder.timeline else contextlib.nullcontext()
+        began_ns = perf_counter_ns() - lane.own_ns
+        self._thread.is_compiling = True
+        try:
+            with on_device:
+                yield
+        finally:
+            self._thread.is_compiling = False
+            recorder.meter.leave_out(lane, perf_counter_ns() - lane.own_ns - began_ns)
