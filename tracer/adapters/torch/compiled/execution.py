@@ -31,6 +31,9 @@ class Execution:
         self._was_aside = False
         self._outer: dict[int, tuple[Form, list[Target]]] = {}
         """For a slot that is a result, the calls around the region that return it."""
+        self._result_tangents: list[int | None] = []
+        """For each result, its place among the gradients that the compiled backward pass is given."""
+        self._unreached_slots: frozenset[int] = frozenset()
 
     def run(self, args: Any) -> Any:
         recorder, region, lane = self._recorder, self._region, self._recorder.lanes.lane
@@ -123,6 +126,7 @@ class Execution:
                 if self._calls.outer and isinstance(result := results[at], Tensor):
                     targets = self._outer.setdefault(slot, (tensors.form_of(result), []))[1]
                     self._parts.gradients.divert(result, targets)
+            self._result_tangents = [_tangent_of(result, graph_node) for result in results]
             graph_node.register_prehook(self._before_backward)
             graph_node.register_hook(self._after_backward)
             edges = enumerate(graph_node.next_functions)
@@ -132,6 +136,15 @@ class Execution:
         lane = self._recorder.lanes.lane
         self._was_aside, lane.is_aside, taps.running.take = lane.is_aside, True, self._take
         self._parts.hooks.loop.on_failure.append(lambda: setattr(lane, "is_aside", self._was_aside))
+        self._recorder.guarded(PROBE, self._find_unreached_slots, gradients)
+
+    def _find_unreached_slots(self, tangents: Any) -> None:
+        """The compiled pass takes zeros for a result that the loss does not use, where eager mode computes nothing."""
+        given = {at for at, tangent in enumerate(tangents) if tangent is not None}
+        unused = frozenset(number for number, at in enumerate(self._result_tangents) if not (at is None or at in given))
+        # A gradient that is no result's is that of an input which the region has overwritten.
+        is_known = given <= set(self._result_tangents)
+        self._unreached_slots = self._region.reach.slots_without_gradient(unused) if is_known else frozenset()
 
     def _after_backward(self, gradients: Any, tangents: Any) -> Any:
         recorder = self._recorder
@@ -189,6 +202,8 @@ class Execution:
 
     def _targets(self, slot: int) -> list[Target]:
         """A parent's gradient comes before its child's."""
+        if slot in self._unreached_slots:
+            return []
         outer = self._outer[slot][1] if slot in self._outer else []
         return outer + [(call.node, index, call) for _, index, call in reversed(list(self._owners(slot)))]
 
@@ -201,4 +216,13 @@ def _backward_node(results: list[Any], sequence: int) -> internals.GraphNode:
             if type(node).__name__ == "CompiledFunctionBackward":
                 return node
             nodes += [following for following, _ in node.next_functions if following not in nodes]
+    return None
+
+
+def _tangent_of(result: Any, graph_node: internals.GraphNode) -> int | None:
+    """Which output of the compiled function the result is, or is a view of."""
+    if isinstance(result, Tensor):
+        for tensor in (result, result._base):
+            if tensor is not None and tensors.graph_node_of(tensor) is graph_node:
+                return tensor.output_nr
     return None

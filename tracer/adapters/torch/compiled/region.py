@@ -11,6 +11,7 @@ from torch import fx
 from tracer.adapters.torch import device
 from tracer.adapters.torch.compiled import dynamo, taps
 from tracer.adapters.torch.compiled.plan import Plan
+from tracer.adapters.torch.compiled.reach import Reach
 
 
 class Variant(enum.Enum):
@@ -27,6 +28,7 @@ class Region:
         """With its markers, for checked mode to run op by op."""
         self._tapped = dynamo.clone(module)  # Dynamo goes on using its own
         self.plan = Plan(self._tapped, dynamo.output_of)
+        self.reach = Reach(self._tapped, self.plan)
         self.variant = variant
         self.is_eager = False
         self.compiled: Callable[..., Any]
