@@ -54,7 +54,7 @@ class Installation:
         self.parts = parts
         self._patches = [Patch(*place, _unhooked_for_export) for place in dynamo.HOOK_READERS]
         self._patches.append(Patch(*dynamo.CALLBACK_IN_FORCE, self._wrap))
-        self._patches += CompileTime(parts.recorder, parts.hooks.loop).install()
+        self._patches.append(CompileTime(parts.recorder, parts.hooks.loop).install())
         self._leaders = weakref.WeakKeyDictionary[Any, _Leader]()
         self._called: weakref.ref[Any] | None = None
         """The callback of the compiled function that has just been called, if no module's call holds it."""

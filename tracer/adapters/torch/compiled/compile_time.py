@@ -23,20 +23,10 @@ class CompileTime:
         self._loop = loop
         self._thread = _ThreadState()
 
-    def install(self) -> list[Patch]:
-        return [
-            Patch(*dynamo.FRAME_COMPILATION, self._wrap_function),
-            Patch(*dynamo.COMPILATION_CONTEXT, self._wrap_context),
-        ]
+    def install(self) -> Patch:
+        return Patch(*dynamo.COMPILATION_CONTEXT, self._wrap)
 
-    def _wrap_function(self, compile_frame: Any) -> Any:
-        def untimed(*args: Any, **kwargs: Any) -> Any:
-            with self._left_out():
-                return compile_frame(*args, **kwargs)
-
-        return untimed
-
-    def _wrap_context(self, compiling: Any) -> Any:
+    def _wrap(self, compiling: Any) -> Any:
         @contextlib.contextmanager
         def untimed(*args: Any, **kwargs: Any) -> Iterator[None]:
             with self._left_out(), compiling(*args, **kwargs):

@@ -28,12 +28,10 @@ RESTARTS = exc.RestartAnalysis, exc.SkipFrame
 """With these a backend asks Dynamo to start again, or to give up."""
 HOOK_READERS = (functional_export, "get_traced_fn"), (convert_frame, "get_traced_fn"), (convert_frame, "trace_frame")
 """Where a strict export looks at the global hooks."""
-FRAME_COMPILATION = convert_frame.CatchErrorsWrapper, "__call__"
-"""All of Dynamo's and the backend's work on a frame that is not in the cache."""
 COMPILATION_CONTEXT = CompilationCallbackHandler, "install_callbacks"
-"""Also encloses what is put off until the code runs: compiling a backward pass, and recording a CUDA graph. The public
-callbacks that it runs would not do, because `torch.compiler.reset()` removes them."""
-[getattr(*place) for place in (CALLBACK_IN_FORCE, *HOOK_READERS, FRAME_COMPILATION, COMPILATION_CONTEXT)]
+"""Encloses each compilation, also that of a backward pass when it first runs, and the recording of a CUDA graph. The
+public callbacks that it runs would not do, because `torch.compiler.reset()` removes them."""
+[getattr(*place) for place in (CALLBACK_IN_FORCE, *HOOK_READERS, COMPILATION_CONTEXT)]
 
 
 class _Callback(convert_frame.CatchErrorsWrapper):
