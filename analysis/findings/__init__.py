@@ -19,6 +19,7 @@ _WORST_FIRST = (
     gradients.vanishing,
     parameters.without_gradient,
     parameters.unchanged,
+    parameters.stopped,
     speed.growing_memory,
     speed.straggler,
     speed.waiting_for_data,

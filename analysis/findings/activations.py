@@ -13,22 +13,24 @@ _FLOAT16_COARSE = 1e-6
 
 
 def dead(survey: Survey) -> Iterator[Finding]:
-    nodes = survey.tensors[survey.tensors.kind != "parameter"]
+    nodes = survey.tensors[(survey.tensors.kind != "parameter") & survey.tensors.late_rms.notna()]
     is_off = nodes.op.isin(_RECTIFIERS) & ((nodes.late_zeros >= _DEAD_SHARE) | (nodes.late_max <= 0))
     # A functional relu is no node, but the layer before it shows the same.
     feeds_one = nodes.index.isin(survey.parameters.parent) & (nodes.late_max < 0) & (nodes.gradient_late_rms == 0)
-    found = nodes[is_off] if is_off.any() else nodes[feeds_one]
+    found = nodes[is_off | (feeds_one & ~is_off.shift(-1, fill_value=False))]
     if names := list(found.index):
         first = found.iloc[0]
+        step = survey.onset(f'zero_count >= {_DEAD_SHARE} * numel OR "max" <= 0', names)
         state = f"{first.late_zeros:.1%} of its output is 0" if first.late_zeros > 0.5 else "no output is above 0"
         yield Finding(
             "dead_activation",
             f"{subject(names, 'node')} {'are' if names[1:] else 'is'} dead, so almost no gradient passes.",
-            f"From step {survey.late_step} on, {state}." + f" Also: {listed(names[1:])}." * (len(names) > 1),
+            f"It begins in step {step}. From step {survey.late_step} on, {state}."
+            + f" Also: {listed(names[1:])}." * (len(names) > 1),
             "Lower the learning rate, check the bias of the layer before it, or use a leaky activation. "
-            'run.plot_heatmap(statistic="zero_count") shows when it died.',
+            'run.plot_heatmap(statistic="zero_count") shows how it died.',
             names[0],
-            survey.late_step,
+            step,
         )
 
 
@@ -43,14 +45,15 @@ def saturated(survey: Survey) -> Iterator[Finding]:
     slopes = (1 - nodes.late_square).where(nodes.op == "tanh", 4 * (nodes.late_mean - nodes.late_square))
     flat = slopes[nodes.op.isin(["tanh", "sigmoid"]) & is_hidden & (slopes < _FLAT_SLOPE)]
     if names := list(flat.index):
+        step = survey.onset(f"if(op = 'tanh', 1 - rms * rms, 4 * (mean - rms * rms)) < {_FLAT_SLOPE}", names)
         yield Finding(
             "saturated_activation",
             f"{subject(names, 'node')} {'are' if names[1:] else 'is'} saturated, so little gradient passes.",
-            f"From step {survey.late_step} on, its mean slope is {max(flat.iloc[0], 0):.1%} of its steepest."
-            + f" Also: {listed(names[1:])}." * (len(names) > 1),
+            f"It begins in step {step}. From step {survey.late_step} on, its mean slope is "
+            f"{max(flat.iloc[0], 0):.1%} of its steepest." + f" Also: {listed(names[1:])}." * (len(names) > 1),
             "Normalise its input, or initialise the layer before it smaller.",
             names[0],
-            survey.late_step,
+            step,
         )
 
 
@@ -75,20 +78,26 @@ def near_float16_limit(survey: Survey) -> Iterator[Finding]:
             "float16_limit",
             f"The {'gradient' if first.phase == 'backward' else 'value'} of {subject(names, 'node')} comes near the "
             "largest float16.",
-            f"It passes a quarter of {_FLOAT16_MAX:,} in step {first.step}, and reaches {first.peak:,.0f}.",
+            f"It passes a quarter of {_FLOAT16_MAX:,} in step {first.step}, and reaches {first.peak:,.0f}."
+            + f" Also: {listed(names[1:])}." * (len(names) > 1),
             "Use bfloat16, or compute this node in float32.",
             first.node,
             first.step,
             first.rank,
         )
     nodes = survey.tensors[survey.tensors.index.isin([row.node for row in halves if row.phase == "backward"])]
-    small = nodes.gradient_rms[(nodes.kind == "module") & (nodes.gradient_rms > 0)]
-    small = small[small < _FLOAT16_COARSE][::-1]
-    if len(small) and not survey.rows("SELECT 1 FROM steps WHERE loss_scale IS NOT NULL LIMIT 1"):
+    sizes = nodes.gradient_late_rms[nodes.kind == "module"]
+    small = sizes[sizes < _FLOAT16_COARSE][::-1]
+    # Gradients that are exactly 0 have underflowed if others are about to. By themselves they have other causes.
+    if small.any() and not survey.rows("SELECT 1 FROM steps WHERE loss_scale IS NOT NULL LIMIT 1"):
+        names = list(small.index)
+        step = survey.onset(f"rms < {_FLOAT16_COARSE}", small[small > 0].index, "backward")
         yield Finding(
             "float16_limit",
-            f"The gradient of {subject(list(small.index), 'node')} comes near the smallest float16.",
-            f"Its rms is at most {small.iloc[0]:.2g}, float16 ends at 6e-08, and the loss is not scaled.",
+            f"The gradient of {subject(names, 'node')} comes near the smallest float16.",
+            f"It begins in step {step}. From step {survey.late_step} on, its rms is at most {small.max():.2g}, float16 "
+            "ends at 6e-08, and the loss is not scaled." + f" Also: {listed(names[1:])}." * (len(names) > 1),
             "Use torch.amp.GradScaler, or bfloat16.",
-            small.index[0],
+            names[0],
+            step,
         )

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
+import pandas as pd
+
 from analysis.findings.survey import Finding, Survey
 
 _MAX_SPIKES = 3
@@ -23,26 +25,54 @@ _SPIKES = """
         AND jump > abs(usual) / 2 AND jump > abs(first_loss) / 4
     ORDER BY step, jump DESC LIMIT 1000
 """
+# The loss is always unusual in a spike, and so is what computes it: any scalar, a module that is named as a loss,
+# and the ops and the nodes outside a model that come after the last layer.
 _FIRST_UNUSUAL = """
     WITH recent AS (
         SELECT * FROM values WHERE rank = $rank AND step BETWEEN $low AND $step AND phase = 'forward' AND numel > 0
     ), usual AS (
         SELECT node, output, median(rms) AS usual, max(rms) - min(rms) AS spread FROM recent
         WHERE step IN (SELECT unnest($before)) AND isfinite(rms) GROUP BY ALL HAVING count(*) >= 3
+    ), scalars AS (
+        SELECT node, output FROM shapes WHERE rank = $rank AND phase = 'forward' AND len(shape) = 0
+    ), now AS (
+        SELECT recent.*, kind, op, is_layer, is_in_model,
+            (node, output) IN (SELECT (node, output) FROM scalars)
+                OR (numel = 1 AND abs(mean - $loss) < 1e-3 * abs($loss)) AS is_scalar
+        FROM recent JOIN places USING (node) WHERE step = $step
     )
-    SELECT node, rms, usual FROM recent JOIN usual USING (node, output)
-    WHERE step = $step AND isfinite(rms) AND abs(rms - usual) > 3 * spread + usual / 4 ORDER BY position LIMIT 1
+    SELECT node, rms, usual FROM now JOIN usual USING (node, output)
+    WHERE isfinite(rms) AND abs(rms - usual) > 3 * spread + usual / 4 AND (
+        kind = 'parameter' OR NOT (
+            is_scalar OR ends_with(op, 'loss') OR (
+                (kind = 'op' OR NOT is_in_model)
+                AND position > (SELECT coalesce(max(position), 1e18) FROM now WHERE is_layer AND NOT is_scalar)
+            )
+        )
+    )
+    ORDER BY position LIMIT 1
 """
-# A -inf or a NaN that the node also had in the step before is a mask or padding.
+# `shapes` has a row for a parameter where it is first seen, or has a new shape.
+_NEW_PARAMETER = """
+    SELECT 1 FROM shapes WHERE step = $step AND rank = $rank AND phase = 'forward'
+        AND node IN (SELECT node FROM nodes WHERE kind = 'parameter') LIMIT 1
+"""
+# A -inf or a NaN that the node also had in the step before is a mask or padding. In any step, so is an Inf that has
+# only zeros beside it, or that leaves the nodes which take it finite.
 _FIRST_BAD = """
     WITH bad AS (
         SELECT * FROM values WHERE rank = $rank AND step IN ($before, $step) AND nan_count + inf_count > 0
+    ), takers AS (
+        SELECT unnest(inputs) AS node, node IN (SELECT node FROM bad WHERE step = $step AND phase = 'forward') AS is_bad
+        FROM nodes WHERE rank = $rank
+    ), absorbed AS (
+        SELECT node FROM takers GROUP BY node HAVING NOT bool_or(is_bad)
     )
     SELECT node, phase, nan_count, inf_count, numel FROM bad AS now WHERE step = $step
     ORDER BY EXISTS (
         FROM bad WHERE step = $before AND (node, phase, output) = (now.node, now.phase, now.output)
             AND (nan_count > 0 OR now.nan_count = 0)
-    ), position LIMIT 1
+    ), phase = 'forward' AND nan_count = 0 AND (coalesce(rms = 0, false) OR node IN (FROM absorbed)), position LIMIT 1
 """
 # Steps that do not train have no loss, so the model's output stands in. A NaN that training has there too is padding.
 _NAN_OUTPUTS = """
@@ -97,13 +127,13 @@ def spikes(survey: Survey) -> Iterator[Finding]:
     for spike in survey.rows(_SPIKES):
         if not beginnings or spike.step > beginnings[-1].step + 20:
             beginnings.append(spike)
-    for spike in beginnings[:_MAX_SPIKES]:
+    for spike in [spike for spike in beginnings if not _is_of_a_new_model(survey, spike)][:_MAX_SPIKES]:
         step, rank, steps, node = spike.step, spike.rank, survey.steps, None
         evidence = f"It is {spike.loss:.4g}, after about {spike.usual:.4g}."
         before = _steps_before(survey, dict(step=step, rank=rank))
         if len(before) < 3 or not steps.has_values[(steps.step == step) & (steps["rank"] == rank)].any():
             next_step = "Record this step and those before it at level 1000 to see the node where it began."
-        elif found := survey.rows(_FIRST_UNUSUAL, step=step, rank=rank, before=before, low=before[0]):
+        elif found := _first_unusual(survey, spike, before):
             node = found[0].node
             evidence += (
                 f" The first unusual node is {node}, with an rms of {found[0].rms:.3g}, not {found[0].usual:.3g}."
@@ -114,10 +144,37 @@ def spikes(survey: Survey) -> Iterator[Finding]:
                 else "Look at what this node was given in this step, starting with the batch."
             )
         else:
-            evidence += " No node's output is of an unusual size."
+            evidence += " No node before the loss has an output of an unusual size."
             next_step = "Look at this batch's targets, and at the code of the loss."
         message = f"The loss spikes in step {step}{f', beginning at {node}' if node else ''}."
         yield Finding("loss_spike", message, evidence, next_step, node, step, rank)
+
+
+def _is_of_a_new_model(survey: Survey, spike: Any) -> bool:
+    """The next model of a sweep starts at a higher loss than the last one ended with."""
+    earlier = _steps_before(survey, dict(step=spike.step, rank=spike.rank))
+    return bool(earlier and survey.rows(_NEW_PARAMETER, step=spike.step, rank=spike.rank))
+
+
+def _first_unusual(survey: Survey, spike: Any, before: list[int]) -> list[Any]:
+    parameters = dict(step=spike.step, rank=spike.rank, loss=spike.loss, before=before, low=before[0])
+    return list(survey.source.sql(_FIRST_UNUSUAL, parameters, places=_places(survey)).itertuples())
+
+
+def _places(survey: Survey) -> pd.DataFrame:
+    """For each node: whether it is a layer, which owns parameters, and whether it runs inside a model."""
+    nodes = survey.nodes
+    sites = nodes.index.str.replace(r"#\d+$", "", regex=True)
+    models = tuple(f"{model}{mark}" for model in nodes.model.dropna().unique() for mark in "./[")
+    return pd.DataFrame(
+        dict(
+            node=nodes.index,
+            kind=nodes.kind.to_numpy(),
+            op=nodes.op.fillna("").to_numpy(),
+            is_layer=sites.isin(nodes.parent[nodes.kind == "parameter"]),
+            is_in_model=(sites + ".").str.startswith(models),
+        )
+    )
 
 
 def _steps_before(survey: Survey, at: dict[Any, Any]) -> list[int]:

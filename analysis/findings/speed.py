@@ -39,13 +39,15 @@ _SLOW_NODES = f"""
     WHERE step > first_step AND self_ns - usual_ns > greatest({_STALL_NS}, 2 * usual_step_ns)
     GROUP BY node ORDER BY self_ns DESC LIMIT 3
 """
-# Without the longest twentieth of the waits, which are the ends of epochs and the checkpoints.
+# Without the longest twentieth of the waits, which are the ends of epochs and the checkpoints. The calls of
+# a closure that L-BFGS repeats have no wait, and do not count towards that twentieth.
 _WAITS = f"""
     WITH usual AS (
         SELECT rank, wait_ns, before_ns AS duration_ns
         FROM (SELECT *, lag(duration_ns) OVER (PARTITION BY rank ORDER BY step) AS before_ns FROM steps)
         WHERE wait_ns IS NOT NULL AND train_step >= 2
-        QUALIFY row_number() OVER (PARTITION BY rank ORDER BY wait_ns DESC) > 1 + count(*) OVER (PARTITION BY rank) / 20
+        QUALIFY row_number() OVER (PARTITION BY rank ORDER BY wait_ns DESC)
+            > 1 + count(*) FILTER (wait_ns > 0) OVER (PARTITION BY rank) / 20
     )
     SELECT rank, avg(wait_ns) AS wait_ns, avg(duration_ns) AS duration_ns FROM usual
     GROUP BY rank HAVING count(*) >= {_MIN_STEPS - 3} ORDER BY wait_ns DESC LIMIT 1

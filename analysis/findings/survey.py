@@ -1,16 +1,18 @@
 """The summaries of a run that several findings share. Each is one query, made when it is first needed."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from analysis.source import Source
 
 MIN_STEPS = 5
 """Fewer steps cannot show that something never happens."""
+_MAX_LISTED = 24
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,23 @@ class Survey:
 
     def rows(self, query: str, **parameters: Any) -> list[Any]:
         return list(self.source.sql(query, parameters).itertuples())
+
+    def onset(self, is_faulty: str, nodes: Iterable[str], phase: str = "forward") -> int:
+        """The step in which the first of the nodes took on its fault. `is_faulty` is SQL on a row of `values`."""
+        query = f"""
+            SELECT step, bool_or(is_faulty) AS is_faulty FROM (
+                SELECT step, node, bool_and({is_faulty}) AS is_faulty FROM values JOIN nodes_at_fault USING (node)
+                WHERE phase = $phase AND output = 0 AND numel > 0 GROUP BY ALL
+            ) GROUP BY step
+        """
+        chosen = self.nodes.loc[list(nodes), ["op"]].rename_axis("node").reset_index()
+        return self.onset_of(self.source.sql(query, dict(phase=phase), nodes_at_fault=chosen))
+
+    def onset_of(self, steps: pd.DataFrame) -> int:
+        """The `step` that best divides those with `is_faulty` from the earlier ones, so an odd batch moves nothing."""
+        backwards = steps[steps.step.isin(self.sound_steps.step)].sort_values("step", ascending=False)
+        lead = np.where(backwards.is_faulty.fillna(False), 1, -1).cumsum()
+        return int(backwards.step.iloc[lead.argmax()]) if lead.max(initial=0) > 0 else self.late_step
 
     @cached_property
     def nodes(self) -> pd.DataFrame:
@@ -72,13 +91,20 @@ class Survey:
         return int(numbers.iloc[-max(len(numbers) // 4, min(len(numbers), 3))]) if len(numbers) else 0
 
     @cached_property
+    def closing_step(self) -> int:
+        """Where the last tenth begins."""
+        numbers = self.sound_steps.step
+        return int(numbers.iloc[-max(len(numbers) // 10, min(len(numbers), MIN_STEPS))]) if len(numbers) else 0
+
+    @cached_property
     def tensors(self) -> pd.DataFrame:
         """For each node, its first output (`forward`) and that output's gradient (`backward`) over `sound_steps`."""
-        query = """
+        query = f"""
             WITH by_rank AS (
                 SELECT node, phase, count(*) AS count, avg(position) AS position, max(rms) AS rms,
-                    (max(fingerprint) - min(fingerprint)) / sqrt(max(numel))
-                        + (max(abs_sum) - min(abs_sum)) / max(numel) AS movement,
+                    {_movement("true")} AS movement,
+                    {_movement("step >= $closing")} AS closing_movement,
+                    max(rms) FILTER (step >= $closing) AS closing_rms,
                     max(rms) FILTER (step >= $late) AS late_rms,
                     max("max") FILTER (step >= $late) AS late_max,
                     avg(mean) FILTER (step >= $late) AS late_mean,
@@ -88,11 +114,13 @@ class Survey:
                 WHERE output = 0 AND numel > 0 AND isfinite(rms) AND step IN (SELECT unnest($steps))
                 GROUP BY node, phase, rank
             )
-            SELECT node, phase, max(COLUMNS(['count', 'rms', 'movement', 'late_rms', 'late_max'])),
+            SELECT node, phase,
+                max(COLUMNS(['count', 'rms', 'movement', 'closing_movement', 'closing_rms', 'late_rms', 'late_max'])),
                 avg(COLUMNS(['position', 'late_mean', 'late_square', 'late_zeros']))
             FROM by_rank GROUP BY node, phase
         """
-        rows = self.source.sql(query, dict(late=self.late_step, steps=self.sound_steps.step.tolist()))
+        steps = self.sound_steps.step.tolist()
+        rows = self.source.sql(query, dict(late=self.late_step, closing=self.closing_step, steps=steps))
         forward, backward = (
             rows[rows.phase == phase].set_index("node").drop(columns="phase") for phase in ("forward", "backward")
         )
@@ -103,6 +131,15 @@ class Survey:
         return self.tensors[self.tensors.kind == "parameter"]
 
 
+def _movement(condition: str) -> str:
+    """SQL for about how far an element of a tensor has moved, over the rows that meet the condition."""
+    fingerprints, sums = (
+        f"max({column}) FILTER ({condition}) - min({column}) FILTER ({condition})"
+        for column in ("fingerprint", "abs_sum")
+    )
+    return f"({fingerprints}) / sqrt(max(numel)) + ({sums}) / max(numel)"
+
+
 def subject(names: Sequence[str], noun: str) -> str:
     """The first name, and a count of the rest."""
     more = len(names) - 1
@@ -110,4 +147,6 @@ def subject(names: Sequence[str], noun: str) -> str:
 
 
 def listed(names: Sequence[str]) -> str:
-    return ", ".join(names[:6]) + f" and {len(names) - 6:,} more" * (len(names) > 6)
+    if (more := len(names) - _MAX_LISTED) > 0:
+        return f"{', '.join(names[:_MAX_LISTED])} and {more:,} more, up to {names[-1]}"
+    return ", ".join(names)
