@@ -42,7 +42,18 @@ def zero(model, hidden):
     return model.main(hidden) + 0 * model.extra(hidden), model.act(hidden)
 
 
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(context, gradient):
+        return -gradient
+
+
 FUNCTIONS = {
+    "custom function": lambda model, hidden: tuple(map(Reversed.apply, model.heads(Reversed.apply(hidden)))),
     "two heads": TwoHeads.heads,
     "views": lambda model, hidden: (model.main(hidden[None])[0], model.flat(model.extra(hidden))),
     "checkpoint": lambda model, hidden: checkpoint(model.heads, hidden, use_reentrant=False),

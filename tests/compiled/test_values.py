@@ -290,6 +290,15 @@ def test_our_own_fault_leaves_the_region_compiled(finished, monkeypatch):
     assert len(run.values(nodes="Net")) == 4
 
 
+def test_a_function_that_the_program_keeps_from_the_compiler_stays_eager():
+    @torch.compiler.disable(recursive=False)
+    def eager(x):
+        return x + torch.compiler.is_compiling()
+
+    tracer.set_trace_level(1)
+    assert torch.compile(lambda x: eager(2 * x), backend="eager")(torch.ones(1)).item() == 2
+
+
 def test_export_is_left_alone():
     tracer.set_trace_level(1000)
     assert "nodetrace" not in torch.export.export(Net(), (batch(),), strict=True).graph_module.code

@@ -2,14 +2,16 @@
 
 import copy
 import dataclasses
+import sys
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import fx
-from torch._dynamo import convert_frame, eval_frame, exc, functional_export, guards
+from torch._dynamo import convert_frame, decorators, eval_frame, exc, functional_export, guards
 from torch._dynamo.callback import CompilationCallbackHandler
+from torch._dynamo.types import ConvertFrameReturn
 from torch._higher_order_ops.utils import _in_hop_compile
 from torch._subclasses.fake_tensor import FakeTensor
 
@@ -31,6 +33,8 @@ HOOK_READERS = (functional_export, "get_traced_fn"), (convert_frame, "get_traced
 COMPILATION_CONTEXT = CompilationCallbackHandler, "install_callbacks"
 """Encloses each compilation, also that of a backward pass when it first runs, and the recording of a CUDA graph. The
 public callbacks that it runs would not do, because `torch.compiler.reset()` removes them."""
+_DISABLING_CODE = decorators._nonrecursive_disable_wrapper_code
+"""Calls a function under `torch.compiler.disable(recursive=False)`."""
 [getattr(*place) for place in (CALLBACK_IN_FORCE, *HOOK_READERS, COMPILATION_CONTEXT)]
 
 
@@ -41,6 +45,8 @@ class _Callback(convert_frame.CatchErrorsWrapper):
         self._on_fault = on_fault
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if sys._getframe(1).f_code is _DISABLING_CODE:  # Dynamo looks for it right above itself, and would find us
+            return ConvertFrameReturn(apply_to_code=False)
         outer, markers.compilation.mark = markers.compilation.mark, self._mark
         try:
             return super().__call__(*args, **kwargs)
