@@ -68,7 +68,7 @@ def _vanished(survey: Survey, layers: pd.DataFrame) -> pd.DataFrame:
     large = layers.loc[larges[::-1]].set_axis(layers.index)
     share, peak_share = (layers.gradient / large.gradient).fillna(0), layers.peak / large.peak
     has_fallen = (layers.peak > _FALL * layers.gradient) & (peak_share > _FALL * share)
-    found = layers.assign(large=larges[::-1], peak_share=peak_share, has_fallen=has_fallen)
+    found = layers.assign(large=list(map(str, larges[::-1])), peak_share=peak_share, has_fallen=has_fallen)
     if not layers.gradient.any():
         is_at_fault = has_fallen & _has_loss_left(survey)
     else:  # layers at the end without any gradient are a head that is not trained

@@ -21,6 +21,10 @@ def traced(finished):
     tracer.set_trace_level(1000)
 
 
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 def mlp(depth=2, activation=nn.Tanh):
     layers = [layer for _ in range(depth) for layer in (nn.Linear(8, 8), activation())]
     for layer in layers[::2]:
@@ -55,7 +59,7 @@ def scaling_gradients(factor):
     return Apply(lambda x: x.detach() + factor[0] * (x - x.detach()))
 
 
-@pytest.mark.parametrize(("factor", "onset"), [(0.02, ONSET), (0.02, 0), (1e-12, ONSET)])
+@pytest.mark.parametrize(("factor", "onset"), [(1e-12, ONSET), slow(0.02, ONSET), slow(0.02, 0)])
 def test_a_gradient_that_vanishes_layer_by_layer(finished, factor, onset):
     model = mlp(8)
     fit(
@@ -75,7 +79,7 @@ def test_a_gradient_that_vanishes_layer_by_layer(finished, factor, onset):
     assert (named(listed), named(listed_zero)) == (small, zero)
 
 
-@pytest.mark.parametrize("fallen", [1e-7, 0])
+@pytest.mark.parametrize("fallen", [0, slow(1e-7)])
 def test_a_gradient_that_falls_in_one_place(finished, fallen):
     model, factor = mlp(3), [1]
     model[3] = scaling_gradients(factor)
@@ -85,6 +89,7 @@ def test_a_gradient_that_falls_in_one_place(finished, fallen):
     assert named(found.evidence.partition("layer's:")[2]) == {"Net.0", "Net.2"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loss_left", [0, 1])
 def test_no_gradient_at_all_is_a_fault_only_if_a_loss_is_left(finished, loss_left):
     factor = [1]
@@ -112,7 +117,7 @@ def test_dead_activations_with_and_without_a_module(finished):
     assert (found.node, found.step, named(found.evidence)) == ("Net.1", ONSET, {"Net.2"})
 
 
-@pytest.mark.parametrize("activation", [nn.Tanh, nn.Sigmoid])
+@pytest.mark.parametrize("activation", [nn.Tanh, slow(nn.Sigmoid)])
 def test_a_saturated_activation(finished, activation):
     model = mlp(2, activation)
     fit(model, lambda: model[0].weight.mul_(500))
@@ -132,7 +137,7 @@ def test_float16_gradients_that_become_small_or_0(finished):
     assert (found.node, found.step, named(found.evidence)) == ("Net.2", ONSET, {"Net.0", "Net.1"})
 
 
-@pytest.mark.parametrize("onset", [ONSET, 34])
+@pytest.mark.parametrize("onset", [ONSET, slow(34)])
 def test_a_parameter_that_stops_moving(finished, onset):
     model = mlp()
     optimizer = torch.optim.Adam([dict(params=layer.parameters()) for layer in model[::2]])
@@ -142,6 +147,7 @@ def test_a_parameter_that_stops_moving(finished, onset):
     assert named(found.message + found.evidence) == {"Net.2.weight", "Net.2.bias"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cause", ["learning rate", "no update"])
 def test_a_model_that_stops_moving(finished, cause):
     model = mlp()
@@ -155,12 +161,14 @@ def test_a_model_that_stops_moving(finished, cause):
     assert (found.kind, found.step) == ("unchanged_parameter", ONSET) and "5 more parameters stop" in found.message
 
 
+@pytest.mark.slow
 def test_a_layer_that_is_frozen_in_mid_run_is_no_finding(finished):
     model = mlp()
     fit(model, lambda: model[0].requires_grad_(False))
     assert finished().findings().empty
 
 
+@pytest.mark.slow
 def test_optimizers_that_take_turns_are_no_finding(finished):
     model = mlp()
     optimizers = [torch.optim.Adam(part.parameters()) for part in (model[:2], model[2:])]
@@ -199,9 +207,9 @@ def squares(output, y):
     return (output - y).square()
 
 
-@pytest.mark.parametrize("nodes", ["module", "op"])
-@pytest.mark.parametrize("place", ["inside", "outside"])
-@pytest.mark.parametrize("wrong", ["targets", "inputs"])
+@pytest.mark.parametrize("nodes", ["module", slow("op")])
+@pytest.mark.parametrize("place", ["inside", slow("outside")])
+@pytest.mark.parametrize("wrong", ["targets", slow("inputs")])
 def test_the_loss_is_not_the_cause_of_its_own_spike(finished, wrong, place, nodes):
     tracer.configure(nodes=nodes)
     model = WithLoss(nn.MSELoss(reduction="none"))
@@ -227,6 +235,7 @@ def test_the_next_model_of_a_sweep_is_no_spike(finished):
     assert run.steps().loss[80] > 100 * run.steps().loss[79] and run.findings().empty
 
 
+@pytest.mark.slow
 def test_two_models_under_one_name_are_no_finding(finished):
     run_case("two_models")
     assert finished().findings().empty

@@ -4,7 +4,6 @@ import sys
 import time
 
 import pytest
-import torch
 from compiled_support import compile_in_place, compile_module
 from functorch.compile import make_boxed_func
 from torch import nn
@@ -28,7 +27,7 @@ def compilations(monkeypatch):
     return compiled
 
 
-@pytest.mark.parametrize("how", [compile_module, compile_in_place])
+@pytest.mark.parametrize("how", [compile_module, pytest.param(compile_in_place, marks=pytest.mark.slow)])
 def test_the_first_compilation_a_later_one_and_those_of_the_backward_pass(finished, compilations, how):
     def compiler(graph, inputs):
         compilations.append(graph)

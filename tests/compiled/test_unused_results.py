@@ -78,9 +78,14 @@ def gradients(finished, function, how, level=1000):
 @pytest.mark.parametrize(
     ("name", "how", "level"),
     [
-        *((name, compile_module, 1000) for name in FUNCTIONS),
-        ("two heads", compile_function, 1000),
-        ("two heads", compile_module, 1),
+        ("two heads", compile_module, 1000),
+        ("overwritten", compile_module, 1000),
+        *(
+            pytest.param(name, compile_module, 1000, marks=pytest.mark.slow)
+            for name in ("custom function", "views", "checkpoint", "detached", "zero")
+        ),
+        pytest.param("two heads", compile_function, 1000, marks=pytest.mark.slow),
+        pytest.param("two heads", compile_module, 1, marks=pytest.mark.slow),
     ],
 )
 def test_the_gradient_rows_are_those_of_eager_mode(finished, name, how, level):

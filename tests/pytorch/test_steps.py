@@ -242,6 +242,7 @@ def test_an_encoder_begins_each_generation(finished):
     assert steps_of(run, "T5ForConditionalGeneration.decoder") == [0, 1, 2, 3, 4]
 
 
+@pytest.mark.slow
 def test_generation_and_validation_with_peft(finished):
     peft = pytest.importorskip("peft")
     from transformers import GPT2Config, GPT2LMHeadModel

@@ -9,7 +9,7 @@ from typing import Any
 from tracer.adapters.torch import internals
 from tracer.adapters.torch.compiled import dynamo
 from tracer.adapters.torch.loop import Loop
-from tracer.adapters.torch.patch import Patch
+from tracer.core.patch import Patch
 from tracer.core.recorder import Recorder
 
 
