@@ -143,6 +143,20 @@ def test_an_op_between_two_modules_stays_their_parents(finished, stand_in, patie
     assert finished().timings(nodes="Parent").self_ns.item() >= 20e6
 
 
+def test_compiling_is_no_nodes_time(finished, stand_in):
+    compile_times_ns = []
+
+    def slow_backend(graph, inputs):
+        time.sleep(0.5)
+        compile_times_ns.append(500e6)
+        return graph
+
+    stand_in()
+    tracer.set_node_timing(True)
+    nn.Sequential(nn.Linear(4, 4), torch.compile(Net(), backend=slow_backend))(batch())
+    assert finished().timings(nodes="Sequential").total_ns.item() < sum(compile_times_ns)
+
+
 def test_events_are_used_again(stand_in):
     place, model = stand_in(), Net()
     place.lag = 3

@@ -103,9 +103,14 @@ class Steps:
         self._on_end = on_end
         self._lock = threading.RLock()
         self._by_hand = False
+        self._last_entry: Site | None = None
+        self._repeated_entry: Site | None = None
+        """What the last two calls of a model were both of, if they were of the same part."""
         self._updates = 0
         self._reported_drops = 0
-        self.last_event_ns = time.time_ns()
+        self.last_event_ns = self._update_ended_ns = time.time_ns()
+        self._update_began_ns: int | None = None
+        """Set while an optimizer's `step` is running."""
 
     @property
     def is_unseen(self) -> bool:
@@ -141,7 +146,10 @@ class Steps:
         with self._lock:
             step = self._begin(training=training) if self.would_begin(entry, training) else self.at_node()
             if step.idle_since_ns and step.wait_ns is None:
-                step.wait_ns = time.time_ns() - step.idle_since_ns
+                step.wait_ns = self._wait_ns(step.idle_since_ns, time.time_ns())
+            if not can_repeat:
+                self._repeated_entry = entry if entry is self._last_entry else None
+                self._last_entry = entry
             if not (can_repeat and step.entries):
                 step.entries.add(entry)
             if training:
@@ -150,6 +158,12 @@ class Steps:
                 step.has_training_call = False  # that was a metric, after the last batch before a validation
             step.has_graph |= graph
             return step
+
+    def _wait_ns(self, since_ns: int, now_ns: int) -> int:
+        """An optimizer that calls a closure after a backward pass, as L-BFGS does, has worked since, and not waited."""
+        if self._update_began_ns and since_ns != self._update_ended_ns:
+            return max(self._update_began_ns - since_ns, 0)
+        return now_ns - since_ns
 
     def begin_if_due(self, entry: Site, training: bool) -> None:
         """For a caller that must know what kind of step it has before it reports the call."""
@@ -169,7 +183,7 @@ class Steps:
             self._write(step, now_ns, self._meter.take(), 0)
             self.quiet_steps -= 1
             step.number += 1
-            step.start_ns, step.wait_ns = now_ns, now_ns - self.last_event_ns
+            step.start_ns, step.wait_ns = now_ns, self._wait_ns(self.last_event_ns, now_ns)
             step.written = step.has_backward = False
             step.optimizers.clear()
             step.loss = step.loss_scale = None
@@ -207,8 +221,19 @@ class Steps:
             return True
         if self._by_hand or step.trained or step.has_training_call:
             return step.trained and not self._by_hand
-        # Validation may have called the whole model where training calls a part, or the other way round.
-        return entry in step.entries or (training and any(_overlap(entry, other) for other in step.entries))
+        return entry in step.entries or any(self._runs_again(other, entry, training) for other in step.entries)
+
+    def _runs_again(self, earlier: Site, entry: Site, training: bool) -> bool:
+        """True if a call of `entry` starts the model anew, after a call of `earlier` that did not train.
+
+        One of the two may be a part of the other: PEFT generates through the base model, and validates through its
+        wrapper. Yet a head may follow its model in one batch, and T5 generates through its encoder and then itself.
+        """
+        if _contains(earlier, entry):
+            return training or (bool(entry.parameter_ids) and entry.parameter_ids[:1] == earlier.parameter_ids[:1])
+        if _contains(entry, earlier):
+            return training or earlier is self._repeated_entry or entry.parameter_ids == earlier.parameter_ids
+        return False
 
     def at_graph_op(self) -> Step:
         """In a program that calls no model, an op that builds a graph stands for a model's call."""
@@ -238,6 +263,9 @@ class Steps:
         if self.current:
             self.after_training(self.current)
 
+    def before_update(self) -> None:
+        self._update_began_ns = time.time_ns()
+
     def after_update(self, optimizer: int) -> None:
         with self._lock:
             step = self.current
@@ -251,7 +279,8 @@ class Steps:
         if optimizer != self._optimizer:
             self.has_many_optimizers, self._optimizer = self._optimizer is not None, optimizer
         self._updates += 1
-        self.last_event_ns = time.time_ns()
+        self.last_event_ns = self._update_ended_ns = time.time_ns()
+        self._update_began_ns = None
 
     def count_earlier(self, calls: int, have_updated: bool) -> None:
         """For calls in steps that have ended, of which we learn only now that they trained."""
@@ -341,5 +370,5 @@ class Steps:
         self._reported_drops = dropped
 
 
-def _overlap(a: Site, b: Site) -> bool:
-    return a.name.startswith(f"{b.name}.") or b.name.startswith(f"{a.name}.")
+def _contains(whole: Site, part: Site) -> bool:
+    return part.name.startswith(f"{whole.name}.")

@@ -59,8 +59,8 @@ class Timeline:
             self._handover = None
         self._mark_handover(call, FORWARD, result if call.parent else None)
 
-    def pause(self, tensor: torch.Tensor) -> None:
-        """The tracer is about to queue its own work on `tensor`."""
+    def pause(self, tensor: torch.Tensor | None = None) -> None:
+        """The time until `resume` is no node's: the tracer queues its own work on `tensor`, or the host compiles."""
         if not self._is_handed_on(_handover_of(tensor)):
             self.mark(None, _NEXT_OWNERS)
 
