@@ -16,6 +16,15 @@ test *args:
 test-newest *args:
     ./dev test-newest "$@"
 
+# Trace, collect, read and each command, with the lowest versions that pyproject.toml admits and without torch
+test-lowest *args:
+    ./dev test-lowest "$@"
+
+# The tests of the PyTorch adapter on torch 2.11 and on the newest release; each takes several GB of disk
+test-torch *args:
+    ./dev test-torch 2.11 "$@"
+    ./dev test-torch newest "$@"
+
 # The tests that are too slow for CI: every sample program under Inductor
 test-slow *args:
     ./dev test -m slow "$@"
@@ -83,6 +92,10 @@ gradcheck-ops *args:
 # Kill the collector 100 times under three senders and a reader; about four minutes
 soak *args:
     ./dev run python benchmarks/soak.py "$@"
+
+# Run 100 trials in process pools, and count the runs that are lost
+pool-sweep *args:
+    ./dev run python benchmarks/pool_sweep.py "$@"
 
 # Fuzz the collector's decoder
 fuzz seconds="120":

@@ -1,7 +1,10 @@
 """Finds stores, and the runs in them."""
 
+import contextlib
 import os
 import sys
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
@@ -33,8 +36,29 @@ def open_run(dir: Directory = None, run: str | None = None) -> Run:
 
 
 def list_runs(dir: Directory = None) -> pd.DataFrame:
-    """A row for each run, oldest first."""
-    return pd.DataFrame([describe(source) for source in sources(dir)], columns=_COLUMNS)
+    """A row for each run, oldest first. What cannot be read is named on stderr."""
+    rows = []
+    for source in sources(dir):
+        with reading_past_damage(source) as (readable, damage):
+            row = describe(readable)
+            rows.append(dict(row, state="damaged") if damage else row)
+    return pd.DataFrame(rows, columns=_COLUMNS)
+
+
+@contextlib.contextmanager
+def reading_past_damage(source: Source) -> Iterator[tuple[Source, set[str]]]:
+    """For work on every run of a store, which no single run may stop.
+
+    Yields the run without its damaged files, and a set that gets a message for each of them that is met. If the run
+    cannot be read at all, the block ends. Both are printed.
+    """
+    damage: set[str] = set()
+    try:
+        yield replace(source, on_damage=lambda error: damage.add(str(error))), damage
+    except (OSError, ValueError) as error:
+        damage.add(f"run {source.id} is left out: {error}")
+    for message in sorted(damage):
+        print(printable(message), file=sys.stderr)
 
 
 def stores(dir: Directory) -> list[Path]:
@@ -42,7 +66,7 @@ def stores(dir: Directory) -> list[Path]:
         return [chosen]
     if dir is None:
         return list(dict.fromkeys(filter(None, [Path(paths.DEFAULT_DIR).absolute(), endpoints.daemon_dir()])))
-    store = Path(os.path.abspath(os.path.expanduser(dir)))
+    store = paths.local_directory(dir)
     if not store.is_dir():
         raise NotFound(f"there is no directory {store}")
     return [store]
@@ -53,7 +77,14 @@ def sources(dir: Directory) -> list[Source]:
     if dir is None and not paths.dir_from_variable() and len(places) == 1 and _is_daemon_suspended():
         print("your `collector serve` does not answer, so its store is left out", file=sys.stderr)
     found = {run: Source(store, run) for store in places for run in paths.run_ids(store)}
-    return [found[run] for run in sorted(found) if found[run].files("runs")]
+    return [found[run] for run in sorted(found) if _has_begun(found[run])]
+
+
+def _has_begun(source: Source) -> bool:
+    try:
+        return bool(source.files("runs"))
+    except PermissionError:
+        return True  # reading it will say so
 
 
 def _is_daemon_suspended() -> bool:
@@ -65,7 +96,7 @@ def find(found: list[Source], run: str) -> Source:
         raise TypeError(f"run must be an id or a name, not {run!r}")
     names: list[str] = []
     for source in [source for source in found if source.id == run] or reversed(found):
-        if source.id == run or (name := read_info(source).name) == run:
+        if source.id == run or (name := name_of(source)) == run:
             return source
         names += filter(None, [name, source.id])
     raise NotFound(
@@ -73,11 +104,18 @@ def find(found: list[Source], run: str) -> Source:
     )
 
 
+def name_of(source: Source) -> str | None:
+    """None too for a run that cannot be read, so that a search goes on."""
+    with reading_past_damage(source) as (readable, _):
+        return read_info(readable).name
+    return None
+
+
 def describe(source: Source) -> dict[str, object]:
     """A row of `list_runs`."""
     info = read_info(source)
     steps = len(source.read("steps", columns=["step"])["step"].unique())
-    start = pd.Timestamp(info.start_ns, tz="UTC")
+    start = pd.Timestamp(info.start_ns, tz="UTC") if info.start_ns else pd.NaT
     size_bytes = source.retrying(lambda: sum(file.stat().st_size for file in paths.run_files(source.dir, source.id)))
     row = [source.id, info.name, info.state, start, steps, len(info.ranks), size_bytes, info.host, str(source.dir)]
     return dict(zip(_COLUMNS, row, strict=True))

@@ -1,4 +1,4 @@
-"""What analysis says when something is not there."""
+"""What analysis says when something is not there, or cannot be read."""
 
 import difflib
 from collections.abc import Iterable
@@ -6,6 +6,10 @@ from collections.abc import Iterable
 
 class NotFound(LookupError, ValueError):
     """There is no such store, run, node or row. The message says what there is."""
+
+
+class DamagedFile(OSError, ValueError):
+    """A file of a run cannot be read as Parquet. The message names it."""
 
 
 def near(wanted: str, names: Iterable[str]) -> str:

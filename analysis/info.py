@@ -1,14 +1,17 @@
 """What a run was, and whether it is still going."""
 
+import contextlib
 import socket
 import time
 from dataclasses import dataclass
 from typing import Any
 
 import psutil
+import pyarrow.dataset as ds
 
+from analysis.errors import DamagedFile
 from analysis.source import Source
-from tracer.protocol.tables import FORMAT_VERSION, TABLES
+from tracer.protocol.tables import FORMAT_VERSION, LOST_ROWS, TABLES, UNSTORED_ROWS
 
 SILENT_FOR_S = 15
 """Each live rank sends a row of `system` every second, so a run that is silent for this long has crashed,
@@ -44,6 +47,8 @@ def read_info(source: Source) -> RunInfo:
             f"{FORMAT_VERSION}: upgrade it"
         )
     latest = {row["rank"]: row for row in rows}
+    for note in _notes_on_missing_rows(source):
+        _apply_note(note, latest)
     states = {row["state"] for row in latest.values()}
     if "live" in states:
         is_heard = time.time() - last_written(source) < SILENT_FOR_S
@@ -65,6 +70,23 @@ def read_info(source: Source) -> RunInfo:
         kernel=first["kernel"],
         format_version=first["format_version"],
     )
+
+
+def _notes_on_missing_rows(source: Source) -> list[dict[str, Any]]:
+    with contextlib.suppress(DamagedFile):  # the rest of the run still opens
+        if source.files("notes"):
+            return list(source.read("notes", ds.field("topic").isin([UNSTORED_ROWS, LOST_ROWS])).to_pylist())
+    return []
+
+
+def _apply_note(note: dict[str, Any], latest: dict[int, dict[str, Any]]) -> None:
+    """Makes the note its rank's `reason`. One on unstored rows counts only until the rank's last row is delivered."""
+    if not (row := latest.get(note["rank"])):
+        return
+    if note["topic"] == LOST_ROWS:
+        latest[note["rank"]] = dict(row, reason="; ".join(filter(None, [row["reason"], note["message"]])))
+    elif row["state"] == "live" and row["time_ns"] <= note["time_ns"]:
+        latest[note["rank"]] = dict(row, state="crashed", reason=note["message"])
 
 
 def last_written(source: Source) -> float:

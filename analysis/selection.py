@@ -15,6 +15,10 @@ from analysis.source import Source
 from tracer.protocol import globs
 from tracer.protocol.tables import PHASES, TABLES
 
+_LARGEST = dict(step=(1 << 63) - 1, rank=(1 << 31) - 1)
+"""What the columns can hold."""
+_MAX_LISTED = 10_000_000
+
 
 class Filters(TypedDict, total=False):
     steps: int | slice | Iterable[int] | None
@@ -63,23 +67,36 @@ def select(source: Source, table: str, filters: Filters) -> Selection:
 
 
 def _add_numbers(selection: Selection, column: str, name: str, value: Any) -> None:
-    given = value
+    given, largest = value, _LARGEST[column]
     if isinstance(value, slice) and value.step is None:
-        value = range(
-            value.start or 0, (1 << 31 if column == "rank" else 1 << 62) if value.stop is None else value.stop
-        )
+        start, stop = value.start or 0, largest + 1 if value.stop is None else value.stop
+        value = range(*_whole_numbers(name, [start, stop], given))
     if isinstance(value, range) and value.step == 1:
-        low, high = value.start, value.stop - 1
+        low, high = value.start, min(value.stop - 1, largest)
+        highest_named = low
     else:
-        try:
-            numbers = [operator.index(number) for number in (value if isinstance(value, Iterable) else [value])]
-        except TypeError:
-            raise TypeError(f"{name} must be an integer, a range or a list of integers, not {value!r}") from None
+        numbers = _whole_numbers(name, value if isinstance(value, Iterable) else [value], given)
         selection.choices[column] = numbers
         low, high = min(numbers, default=0), max(numbers, default=0)
+        highest_named = high
     if low < 0 or high < -1:
-        raise ValueError(f"{name} count from 0, so they cannot be negative: {given!r}")
+        raise ValueError(f"{name} count from 0, so they cannot be negative: {given!r:.200}")
+    if highest_named > largest:
+        raise ValueError(f"{name} cannot be above {largest}: {given!r:.200}")
     selection.bounds[column] = low, high
+
+
+def _whole_numbers(name: str, values: Iterable[Any], given: Any) -> list[int]:
+    if isinstance(values, range) and values[_MAX_LISTED:]:
+        raise ValueError(f"{name} can list up to {_MAX_LISTED:,} numbers, and {values} has more")
+    try:
+        items = list(values.tolist() if hasattr(values, "tolist") else values)
+        if not any(isinstance(item, bool) or "bool" in str(getattr(item, "dtype", "")) for item in items):
+            return list(map(operator.index, items))
+    except TypeError:
+        raise TypeError(f"{name} must be an integer, a range or a list of integers, not {given!r:.200}") from None
+    column = name.removesuffix("s")
+    raise TypeError(f"{name} takes numbers, not True and False. To select by a mask, pass frame[{column!r}][mask].")
 
 
 def node_names(source: Source) -> list[str]:

@@ -4,7 +4,7 @@ import contextlib
 import glob
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.dataset as ds
 
 from analysis import progress
-from analysis.errors import NotFound
+from analysis.errors import DamagedFile, NotFound
 from tracer.protocol import paths
 from tracer.protocol.tables import TABLES
 
@@ -29,6 +29,8 @@ _NO_TABLE = re.compile(r"Table with name (.+?) does not exist")
 class Source:
     dir: Path
     id: str
+    on_damage: Callable[[DamagedFile], object] | None = field(default=None, compare=False)
+    """If it is set, `read` hands it each damaged file, and goes on with the others."""
 
     def files(self, table: str) -> list[paths.StoreFile]:
         return paths.table_files(self.dir, table, self.id)
@@ -43,7 +45,22 @@ class Source:
         return read()
 
     def read(self, table: str, where: Any = None, columns: list[str] | None = None) -> pa.Table:
-        return self.retrying(lambda: read_files([file.path for file in self.files(table)], table, where, columns))
+        def read() -> pa.Table:
+            files = [file.path for file in self.files(table)]
+            try:
+                return read_files(files, table, where, columns)
+            except FileNotFoundError:
+                raise
+            except (OSError, pa.ArrowException):
+                if not (damaged := _find_damaged(files, table)):
+                    raise
+            for error in damaged.values():
+                if not self.on_damage:
+                    raise error
+                self.on_damage(error)
+            return read_files([file for file in files if file not in damaged], table, where, columns)
+
+        return self.retrying(read)
 
     def read_with_dask(self, table: str, where: Any) -> Any:
         try:
@@ -102,6 +119,19 @@ def dataset(files: list[Path], table: str) -> Any:
 
 def read_files(files: list[Path], table: str, where: Any = None, columns: list[str] | None = None) -> pa.Table:
     return dataset(files, table).to_table(columns, filter=where)
+
+
+def _find_damaged(files: list[Path], table: str) -> dict[Path, DamagedFile]:
+    """Arrow stops at the first, and does not always name it."""
+    damaged = {}
+    for file in files:
+        try:
+            read_files([file], table)
+        except (OSError, pa.ArrowException) as error:
+            if isinstance(error, OSError) and error.errno:  # the file is gone, or is not ours to read
+                raise
+            damaged[file] = DamagedFile(f"{file} is damaged. Move it away to read the run without its rows.")
+    return damaged
 
 
 def _grouped(files: list[Path]) -> list[list[Path]]:

@@ -40,8 +40,10 @@ def read_evidence(source: Source, alarm_id: int, rank: int) -> dict[str, NDArray
 def _check_integers(**given: Any) -> None:
     """As a filter, None or a range would stand for several tensors."""
     for name, value in given.items():
-        if not isinstance(value, Integral):
+        if isinstance(value, bool) or not isinstance(value, Integral):
             raise TypeError(f"{name} must be an integer, not {value!r:.100}")
+        if abs(int(value)) >= 1 << 63:
+            raise ValueError(f"{name} is too large: {value}")
 
 
 def _assemble(source: Source, table: str, where: Any, what: str) -> NDArray[Any] | None:

@@ -1,10 +1,12 @@
 """Resident memory of the training process and of its private collector, over 10,000 steps of `tiny`."""
 
 import argparse
+import os
 import tempfile
 
 import psutil
 import torch
+from processes import private_collector_of
 from workloads import tiny
 
 import analysis
@@ -30,7 +32,7 @@ if __name__ == "__main__":
             step()
             if number % 1000 == 0:
                 trainer, collector = (
-                    p.memory_info().rss / 1e6 for p in (psutil.Process(), *psutil.Process().children())
+                    p.memory_info().rss / 1e6 for p in (psutil.Process(), private_collector_of(os.getpid()))
                 )
                 print(f"step {number:6,}: trainer {trainer:.1f} MB, collector {collector:.1f} MB", flush=True)
         assert tracer.finish()

@@ -38,6 +38,15 @@ def start_job(code, *args, **variables):
     return subprocess.Popen(command, env=os.environ | variables, text=True, **pipes)
 
 
+def private_collector_of(pid):
+    """It is not the job's child, but has the job's number as its last argument but one."""
+    for process in psutil.process_iter(["cmdline"]):
+        command = process.info["cmdline"] or []
+        if len(command) == 7 and command[2].endswith("private.py") and command[-2] == str(pid):
+            return process
+    raise LookupError(f"process {pid} has no private collector")
+
+
 def end(*processes):
     for process in processes:
         process.kill()

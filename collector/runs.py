@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from collector.streams import Stream
 
 _OWN_STREAM = "collector"
+_SENT_ONCE = ("runs", "nodes", "shapes")
+"""Later rows cannot be read without these tables."""
 _RETRY_AFTER_S = 1.0
 _READ_BOARD_EVERY_S = 0.2
 _LIST_RANKS_EVERY_S = 4.0
@@ -34,12 +36,17 @@ class OpenRun:
         self.tended_at = 0.0
         self._troubles = troubles
         self._failed_at = 0.0
+        self._has_missed_a_file = False
         self._read_board_at = self._list_ranks_at = 0.0
         self._listed: list[board.Presence] = []
 
     @property
     def pending_bytes(self) -> int:
         return sum(table.pending_bytes for table in self.tables.values())
+
+    def is_deleted(self) -> bool:
+        """True if someone has deleted files of the run, so that its tables' marks no longer describe the store."""
+        return self._has_missed_a_file or any(self.tables[name].is_deleted() for name in _SENT_ONCE)
 
     def add_own_row(self, table: str, rank: int, **row: Any) -> None:
         meta = messages.encode([dict(row, time_ns=time.time_ns(), format_version=FORMAT_VERSION)])
@@ -66,12 +73,16 @@ class OpenRun:
     def close(self) -> bool:
         """Returns whether every table is sealed."""
         closed = [self._attempt(table.close) for table in self.tables.values()]
-        self._leave_board()
+        with contextlib.suppress(OSError):
+            self._leave_board()
         return all(closed)
 
     def _attempt(self, write: Callable[[], None]) -> bool:
         try:
             write()
+        except FileNotFoundError:
+            self._has_missed_a_file = True
+            return False
         except OSError as error:
             self.trouble, self._failed_at = self._troubles.failed(error), time.monotonic()
             return False

@@ -39,10 +39,13 @@ class Server:
         self._cleanup = contextlib.ExitStack()
         self._listeners = Listeners(self._cleanup.enter_context(zmq.Context()), self._cleanup, self.refusals)
         self._host = socket.gethostname()
+        self._store: writers.OpenStore | None = None
+        """None until it is opened, and again from when it is deleted until a sender needs it."""
         self._runs: dict[str, OpenRun] = {}
         self._stream_count = 0
         self._troubles = Troubles(directory, log)
         self._stopping = False
+        self._cleanup.callback(self._close_store)
 
     def __enter__(self) -> "Server":
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
@@ -57,12 +60,11 @@ class Server:
         """Returns the endpoint with its port filled in."""
         return self._listeners.listen(endpoint)
 
-    def open_store(self) -> None:
-        self._writer = writers.claim_lowest(self.directory)
-        self._cleanup.enter_context(self._writer.lock)
-        self._claims = self._cleanup.enter_context(contextlib.closing(writers.StreamClaims(self.directory)))
-        for error in seal_leftovers(self._writer):
+    def open_store(self) -> writers.OpenStore:
+        self._store = writers.OpenStore(self.directory)
+        for error in seal_leftovers(self._store.writer):
             self._troubles.failed(error)
+        return self._store
 
     def serve(self, is_orphaned: Callable[[], bool] = lambda: False) -> None:
         """Until a signal comes, or the only job that it serves is gone."""
@@ -139,7 +141,8 @@ class Server:
                 raise Refusal("that run is not live")
             order = {name: question[name] for name in ("run", "changes", "steps", "reset")}
             return dict(number=board.post_order(self.directory, **order))
-        return dict(runs=len(self._runs), senders=self._stream_count, refusals=self.refusals.counts)
+        counts = dict(runs=len(self._runs), senders=self._stream_count, refusals=self.refusals.counts)
+        return dict(counts, trouble=self._troubles.current)
 
     def _stream(self, header: dict[str, Any]) -> Stream:
         run = self._runs.get(header["run"])
@@ -147,15 +150,16 @@ class Server:
             return stream
         if self._stream_count >= MAX_STREAMS:
             raise Refusal(f"this collector has {MAX_STREAMS} senders already", "busy")
-        if not self._claims.claim(header["stream"]):
+        store = self._store or self.open_store()
+        if not store.claims.claim(header["stream"]):
             raise Refusal(
                 "another collector of this store still has rows of this sender: let it go on, or end it", "busy"
             )
         try:
-            run = run or OpenRun(self._writer, header["run"], self._troubles)
+            run = run or OpenRun(store.writer, header["run"], self._troubles)
             stream = Stream(run, header["stream"], header["rank"], header.get("fresh") is True)
         except OSError:
-            self._claims.release(header["stream"])
+            store.claims.release(header["stream"])
             raise
         self._runs[run.id], run.streams[stream.id] = run, stream
         self._stream_count += 1
@@ -181,10 +185,14 @@ class Server:
 
     def _tend(self) -> None:
         began_at = time.monotonic()
+        self._leave_deleted_store()
         is_full = sum(run.pending_bytes for run in self._runs.values()) > _MAX_PENDING_BYTES
         for run in sorted(self._runs.values(), key=_turn):
             if (now := time.monotonic()) - began_at > _WRITE_FOR_S:
                 break
+            if run.is_deleted():
+                self._forget_deleted(run)
+                continue
             run.tended_at = now
             has_order = run.visit_board(now)
             has_written = run.may_write(now) and run.write(now, is_full)
@@ -201,9 +209,33 @@ class Server:
             del self._runs[run.id]
         for stream in silent:
             if stream.marks("received") == stream.marks("committed"):
-                del run.streams[stream.id]
-                self._claims.release(stream.id)
-                self._stream_count -= 1
+                self._forget(stream)
+
+    def _forget(self, stream: Stream) -> None:
+        assert self._store
+        del stream.run.streams[stream.id]
+        self._store.claims.release(stream.id)
+        self._stream_count -= 1
+
+    def _forget_deleted(self, run: OpenRun) -> None:
+        """Its senders then find the store as they would after a restart, and send again what it lacks."""
+        if not all(stream.has_ended for stream in run.streams.values()):
+            self._log(f"files of run {run.id} were deleted from {self.directory}; its later rows are still stored")
+        for stream in list(run.streams.values()):
+            self._forget(stream)
+        del self._runs[run.id]
+
+    def _leave_deleted_store(self) -> None:
+        """It is not made again at once, which would make an `rm -r` that is still at work fail."""
+        if self._store and self._store.writer.is_deleted():
+            for run in list(self._runs.values()):
+                self._forget_deleted(run)
+            self._close_store()
+
+    def _close_store(self) -> None:
+        if self._store:
+            self._store.close()
+        self._store = None
 
     def _close(self, run: OpenRun) -> bool:
         is_closed = run.close()

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any, Literal, ParamSpec, TypeVar, overload
 
 from tracer.core import settings as options
 from tracer.core.nodes import checked_name
+from tracer.guard import current_session, guard
 
 if TYPE_CHECKING:
     from tracer.adapters.jax.jitted import Jitted
     from tracer.core.observers import NodeView, Observer
-    from tracer.session import Session
     from tracer.tools.gradcheck.report import Report
     from tracer.tools.op_hook import OpHook
 
@@ -69,8 +69,10 @@ def expect_shape(x: _T, axes: str) -> _T:
         wanted = parse_axes(axes)
         if not hasattr(x, "shape"):
             raise TypeError(f"expect_shape() takes a tensor or an array, not {type(x).__name__}")
-        if (session := _session()) and session.recorder.checking and isinstance(x.shape, tuple):
-            session.checks.expect_shape(x, wanted)
+        if (session := current_session()) and session.recorder.checking and isinstance(x.shape, tuple):
+            with guard("checked mode"):
+                session.checks.expect_shape(x, wanted)
+            session.checks.alarms.raise_pending()
     return x
 
 
@@ -79,8 +81,13 @@ def mark_gaps(x: _T, lengths: Any, *, batch_first: bool = True) -> _T:
 
     `lengths` has each sequence's length, or is a mask that is true (or 1) at the real positions.
     """
-    if not _is_compiling() and (session := _session()) and session.recorder.tracing:
-        session.checks.mark_gaps(x, lengths, batch_first)
+    if not _is_compiling() and (session := current_session()) and session.recorder.tracing:
+        mark = None
+        with guard("checked mode", passing=(TypeError, ValueError)):
+            mark = session.checks.read_gaps(x, lengths, batch_first)
+        if mark:
+            with guard("checked mode"):
+                session.checks.mark_gaps(x, mark)
     return x
 
 
@@ -110,11 +117,13 @@ def configure(
 
 def watch(model: _T, name: str) -> _T:
     """Names `model`'s nodes `name.*` instead of after its class, and returns it."""
-    from tracer import session
-
     if not hasattr(model, "named_modules") or isinstance(model, type):
         raise TypeError(f"watch() takes a model, such as an nn.Module, not {type(model).__name__}")
-    session.watch(model, checked_name(name))
+    name = checked_name(name)
+    with guard():
+        from tracer import session
+
+        session.watch(model, name)
     return model
 
 
@@ -125,29 +134,34 @@ def step(number: int | None = None) -> None:
             number = options.whole_number(number)
         except (TypeError, ValueError) as error:
             raise type(error)(f"a step number {error}") from None
-    if (session := _session()) and not session.recorder.is_paused:
-        session.recorder.steps.begin_by_hand(number)
+    if (session := current_session()) and not session.recorder.is_paused:
+        with guard():
+            session.recorder.steps.begin_by_hand(number)
 
 
 def current_run() -> RunInfo | None:
     """The open run. An armed run opens at its first node or step."""
-    session = _session()
-    return RunInfo(*session.sender.whereabouts()) if session and session.sender else None
+    if (session := current_session()) and session.sender:
+        with guard():
+            return RunInfo(*session.sender.whereabouts())
+    return None
 
 
 def flush(timeout: float = 30) -> bool:
     """Waits until plain pandas can read all rows so far, and returns whether it can."""
-    session, timeout = _session(), _seconds(timeout)
+    session, timeout = current_session(), _seconds(timeout)
     return session.flush(timeout) if session else True
 
 
 def finish(timeout: float = 30) -> bool:
     """Flushes, ends the run, removes every hook and resets the settings. It runs by itself at exit."""
-    from tracer import session
-
     timeout = _seconds(timeout)
     _chosen.clear()
-    return session.finish(timeout)
+    with guard():
+        from tracer import session
+
+        return session.finish(timeout)
+    return False
 
 
 @overload
@@ -167,7 +181,7 @@ def node(function: Any = None, /, *, name: str | None = None) -> Any:
 
     @functools.wraps(function)
     def traced(*args: Any, **kwargs: Any) -> Any:
-        if _is_compiling() or not ((session := _session()) and session.recorder.tracing):
+        if _is_compiling() or not ((session := current_session()) and session.recorder.tracing):
             return function(*args, **kwargs)
         return session.functions.call(label, function, args, kwargs)
 
@@ -252,17 +266,20 @@ def save_graph(model: Any, path: str | os.PathLike[str], *inputs: Any, **keyword
 def choose(changes: dict[str, Any], arm: bool = False) -> None:
     """Takes checked options. Nothing changes if a variable is malformed."""
     settings = _settings(changes)
-    if _session() or arm:
-        from tracer.session import apply
+    if current_session() or arm:
+        with guard():
+            from tracer.session import apply
 
-        apply(settings, arm, _debug_alarm)
+            apply(settings, arm, _debug_alarm)
     _chosen.update(changes)
 
 
 def _attach(observer: "Observer") -> None:
-    from tracer.session import apply
+    settings = _settings({})
+    with guard("observers"):
+        from tracer.session import apply
 
-    (_session() or apply(_settings({}), False, _debug_alarm)).recorder.observers.add(observer)
+        (current_session() or apply(settings, False, _debug_alarm)).recorder.observers.add(observer)
 
 
 def _debug_alarm(*alarm: Any) -> None:
@@ -272,18 +289,14 @@ def _debug_alarm(*alarm: Any) -> None:
 
 
 def _settings(changes: dict[str, Any]) -> options.Settings:
-    if session := _session():
+    if session := current_session():
         return replace(session.settings, **changes)
     chosen = _chosen | changes
     return options.Settings(**options.from_variables(os.environ, skip=chosen), **chosen)
 
 
-def _session() -> "Session | None":
-    return getattr(sys.modules.get("tracer.session"), "current", None)
-
-
 def _jax_adapter() -> Any:
-    recorder = session.recorder if (session := _session()) else None
+    recorder = session.recorder if (session := current_session()) else None
     return recorder.adapters.get("jax") if recorder and (recorder.is_armed or recorder.tracing) else None
 
 

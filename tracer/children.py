@@ -4,6 +4,7 @@ import multiprocessing
 from typing import Any
 
 from tracer import api
+from tracer.guard import guard
 
 
 class _Flags:
@@ -23,5 +24,6 @@ def pass_on(chosen: dict[str, Any]) -> None:
 
 def _arrive(chosen: dict[str, Any]) -> _Flags:
     # The script's top level has run by now, and what its code has set wins over the flags.
-    api.choose({name: value for name, value in chosen.items() if name not in api._chosen}, arm=True)
+    with guard():
+        api.choose({name: value for name, value in chosen.items() if name not in api._chosen}, arm=True)
     return _Flags(chosen)

@@ -1,19 +1,52 @@
 """Ends the run however the process ends."""
 
 import atexit
+import contextlib
 import multiprocessing.util
 import os
 import signal
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
 
+class _Held(threading.local):
+    """For each thread, though Python runs signal handlers only on the main one."""
+
+    depth = 0
+    signal: int | None = None
+
+
+_held = _Held()
+_is_terminating = False
+
+
+@contextlib.contextmanager
+def holding_signals() -> Iterator[None]:
+    """SIGTERM and SIGHUP wait for the end of the block. Our handler could not save a run that is half open or closed.
+
+    A `multiprocessing.Pool` sends SIGTERM just as its workers are ending their runs.
+    """
+    _held.depth += 1
+    try:
+        yield
+    finally:
+        _held.depth -= 1
+        if not _held.depth and (number := _held.signal):
+            _held.signal = None
+            signal.raise_signal(number)
+
+
+def is_terminating() -> bool:
+    """True once a signal is waiting to end the process."""
+    return _is_terminating
+
+
 class Exits:
     def __init__(self, end: Callable[[str, str | None], object], flush: Callable[[], object]) -> None:
-        """`end` takes the run's last state and the reason for it."""
+        """`end` takes the run's last state and the reason for it. Both callbacks guard against their own faults."""
         self._end = end
         self._flush = flush
         atexit.register(self._at_exit)
@@ -45,14 +78,21 @@ class Exits:
             self._end("finished", "interrupted" if isinstance(error, KeyboardInterrupt) else None)
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
+        global _is_terminating
         if signal.getsignal(number) != self._on_signal:
-            self._flush()  # a later handler (Lightning's) calls ours, and ends the program in its own way
+            if not _held.depth:
+                self._flush()  # a later handler (Lightning's) calls ours, and ends the program in its own way
             return
-        signal.signal(number, signal.SIG_DFL)
-        try:
-            self._end("finished", "terminated")
-        finally:
-            os.kill(os.getpid(), number)
+        _is_terminating = True
+        if _held.depth:
+            _held.signal = number
+            return
+        with holding_signals():  # a launcher and a scheduler may each send one
+            try:
+                self._end("finished", "terminated")
+            finally:
+                signal.signal(number, signal.SIG_DFL)
+                os.kill(os.getpid(), number)
 
 
 def _replace_handlers(old: Any, new: Any) -> None:

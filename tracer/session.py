@@ -13,16 +13,18 @@ from tracer import workers
 from tracer.adapters.numpy import NumpyAdapter
 from tracer.checks import Checks
 from tracer.checks.alarms import Debug
-from tracer.core import notebook, statistics
+from tracer.core import descriptors, notebook, statistics
 from tracer.core.orders import Orders
 from tracer.core.recorder import Recorder
 from tracer.core.settings import Settings
 from tracer.core.steps import Step
-from tracer.exits import Exits
+from tracer.exits import Exits, holding_signals, is_terminating
+from tracer.guard import guard
 from tracer.transport.sender import Sender
 
 _DESTINATION = ("dir", "collector", "run")
 _FRAMEWORKS = dict(torch="PyTorch", pytensor="PyTensor", jax="JAX")
+_NEVER_OPENED = "the run is lost: the program left no file descriptors to open it with. Raise `ulimit -n`."
 _lock = threading.RLock()
 _watched: dict[int, tuple[weakref.ref[Any], str]] = {}
 _abandoned: list["Session"] = []
@@ -38,6 +40,8 @@ class Session:
     def __init__(self, settings: Settings, arm: bool, debug: Debug) -> None:
         self.sender: Sender | None = None
         self.heir: workers.Heir | None = None
+        self._is_waiting_to_open = False
+        """True while the run has begun, and cannot open for lack of file descriptors."""
         self._debug = debug
         self._exits = self._watch_exits() if arm else None
         self.settings = settings
@@ -75,19 +79,35 @@ class Session:
         return self.recorder.steps.current is None or not self.recorder.is_armed
 
     def flush(self, timeout_s: float | None) -> bool:
-        if self.sender:
-            self.sender.drain()  # first, so that the step's row counts what is dropped
-        self.recorder.settle(final=False)
-        return self.sender.flush(timeout_s) if self.sender else self._has_nothing_to_store()
+        with guard(recorder=self.recorder), holding_signals():
+            if self._is_waiting_to_open:
+                self._open_run()
+            if self.sender:
+                self.sender.drain()  # first, so that the step's row counts what is dropped
+            with guard(recorder=self.recorder):
+                self.recorder.settle(final=False)
+            return self.sender.flush(timeout_s) if self.sender else self._has_nothing_to_store()
+        return False
 
     def end_run(self, timeout_s: float | None, state: str = "finished", reason: str | None = None) -> bool:
-        if state == "crashed":
-            self.checks.blame(sys.exception() or getattr(sys, "last_value", None))
-        sender, self.sender = self.sender, None
-        if sender:
-            sender.stop_dropping()
-        self.recorder.close()
-        return sender.close(state, reason, timeout_s) if sender else self._has_nothing_to_store()
+        """The sender closes whatever happens before that, since it alone can save the rows."""
+        is_stored = False
+        try:
+            with guard(recorder=self.recorder):
+                self._open_run_at_last()
+                if state == "crashed":
+                    self.checks.blame(sys.exception() or getattr(sys, "last_value", None))
+                if self.sender:
+                    self.sender.stop_dropping()
+        finally:
+            sender, self.sender = self.sender, None
+            try:
+                with guard(recorder=self.recorder):
+                    self.recorder.close()
+            finally:
+                with guard(recorder=self.recorder):
+                    is_stored = sender.close(state, reason, timeout_s) if sender else self._has_nothing_to_store()
+        return is_stored
 
     def detach(self) -> None:
         workers.disinherit()
@@ -138,7 +158,7 @@ class Session:
         return self.recorder.settings, self.sender.place_for_worker() if self.sender else None, self._debug
 
     def _renew(self, settings: Settings) -> Recorder:
-        with _lock:
+        with holding_signals(), _lock:
             self.end_run(None)
             observers, self.recorder = self.recorder.observers.all, self._new_recorder(settings)
             for observer in observers:
@@ -156,16 +176,22 @@ class Session:
 
     def _open_run(self) -> None:
         recorder = self.recorder
+        self._is_waiting_to_open = False
         if _is_data_worker():
             recorder.closed = True
             return
         try:
-            self.sender = Sender(recorder, self._orders)
+            with holding_signals():
+                self.sender = Sender(recorder, self._orders, is_terminating)
         except ValueError as error:
             recorder.fault("tracing", error, f"{error}. Nothing is traced.")
             return
         except OSError as error:
-            recorder.fault("tracing", error, f"{error}. Nothing is traced: choose a place with configure(dir=...).")
+            if descriptors.is_shortage(error):
+                self._wait_to_open(error)
+            else:
+                advice = "choose a place with configure(dir=...)"
+                recorder.fault("tracing", error, f"{error}. Nothing is traced: {advice}.")
             return
         recorder.identity = self.sender.identity
         if statistics.KERNEL == "numpy":
@@ -174,9 +200,29 @@ class Session:
                 "installed without its C kernel, so statistics are slow. Install a C compiler, then nodetrace again.",
             )
 
+    def _wait_to_open(self, shortage: OSError) -> None:
+        """The rows stay in the row buffer, and each step tries again."""
+        recorder = self.recorder
+        if recorder.rows.estimated_bytes() > recorder.settings.memory_limit:
+            recorder.fault("tracing", shortage, _NEVER_OPENED)
+            return
+        self._is_waiting_to_open = True
+        recorder.notes.once(
+            "late opening",
+            f"the run cannot open yet: {shortage.strerror}. It keeps its rows until it can, but no full tensors.",
+        )
+
+    def _open_run_at_last(self) -> None:
+        if self._is_waiting_to_open:
+            self._open_run()
+        if self._is_waiting_to_open:
+            self._is_waiting_to_open = False
+            self.recorder.notes.once("never opened", _NEVER_OPENED)
+
     def _after_cell(self, result: object) -> None:
-        self.checks.blame(getattr(result, "error_in_exec", None))
-        self.recorder.settle(final=False)
+        with guard(recorder=self.recorder):
+            self.checks.blame(getattr(result, "error_in_exec", None))
+            self.recorder.settle(final=False)
 
 
 def apply(settings: Settings, arm: bool, debug: Debug) -> Session:
@@ -191,7 +237,7 @@ def apply(settings: Settings, arm: bool, debug: Debug) -> Session:
 
 def finish(timeout_s: float | None, state: str = "finished", reason: str | None = None) -> bool:
     global current
-    with _lock:
+    with holding_signals(), _lock:
         session, current = current, None
         _watched.clear()
         if session is None:
@@ -199,7 +245,8 @@ def finish(timeout_s: float | None, state: str = "finished", reason: str | None 
         try:
             return session.end_run(timeout_s, state, reason)
         finally:
-            session.detach()
+            with guard(recorder=session.recorder):
+                session.detach()
 
 
 def watch(model: Any, name: str) -> None:
@@ -215,6 +262,7 @@ def watched_name(model: Any) -> str | None:
     return _watched.get(id(model), (None, None))[1]
 
 
+@guard()
 def _on_import(framework: Any) -> None:
     if current and framework.__name__ not in current.recorder.adapters:
         current.add_adapter(current.recorder, framework.__name__)
@@ -226,6 +274,7 @@ def _is_data_worker() -> bool:
     return data is not None and data.get_worker_info() is not None
 
 
+@guard()
 def _before_fork() -> None:
     if current and current.heir:
         current.heir.prepare()
@@ -237,10 +286,12 @@ def _after_fork() -> None:
     if session:
         _abandoned.append(session)  # closing an inherited socket would hang, so it must never be collected
         session.recorder.closed = True
-        session.recorder.apply(session.recorder.settings)
-        session.detach()
-        if session.heir:
-            session.heir.arrive()
+        with guard(recorder=session.recorder):
+            session.detach()
+        with guard(recorder=session.recorder):
+            session.recorder.apply(session.recorder.settings)
+            if session.heir:
+                session.heir.arrive()
 
 
 for _framework in _FRAMEWORKS:

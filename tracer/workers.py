@@ -7,6 +7,7 @@ from typing import Any
 from tracer.checks.alarms import Debug
 from tracer.core import launch
 from tracer.core.settings import Settings
+from tracer.guard import guard
 
 Legacy = tuple[Settings, launch.Launch | None, Debug]
 Apply = Callable[[Settings, bool, Debug], object]
@@ -29,14 +30,17 @@ class Heir:
         _inherit(self._apply, *self._legacy)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        self.prepare()
-        return _inherit, (self._apply, *self._legacy)
+        with guard():
+            self.prepare()
+            return _inherit, (self._apply, *self._legacy)
+        return tuple, ()  # the child starts, and is not traced
 
 
 def disinherit() -> None:
     _process_config().pop(_KEY, None)
 
 
+@guard()
 def _inherit(apply: Apply, settings: Settings, place: launch.Launch | None, debug: Debug) -> None:
     launch.inherited[:] = [place] if place else []
     apply(settings, True, debug)

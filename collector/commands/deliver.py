@@ -4,6 +4,7 @@ from typing import Annotated
 import typer
 
 from collector.commands.terminal import complain, say
+from tracer.protocol.paths import local_directory
 
 
 def deliver(
@@ -18,10 +19,10 @@ def deliver(
     from tracer.transport.delivery import deliver_spool
     from tracer.transport.spool import Spool
 
-    found, failures = Spool.find(spool.expanduser()), 0
+    found, failures = Spool.find(local_directory(spool)), 0
     for directory in found:
         try:
-            run, store = deliver_spool(directory, collector, dir and dir.expanduser(), force)
+            run, store = deliver_spool(directory, collector, dir and local_directory(dir), force)
         except (OSError, ValueError) as error:
             if len(found) == 1:
                 raise

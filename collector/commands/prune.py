@@ -49,20 +49,27 @@ def prune(
     named = {run_id for run in runs or () for run_id in _ids(sources, run, is_filtered)}
     if not json:
         say(f"runs in {store}")
-    left_bytes = sum(removal.size_bytes(source.dir, source.id) for source in sources)
-    report: dict[str, Any] = dict(dir=store, dry_run=dry_run, deleted=[], kept_live=[])
+    sizes = {}
     for source in sources:
+        with catalog.reading_past_damage(source):
+            sizes[source] = removal.size_bytes(source.dir, source.id)
+    left_bytes = sum(sizes.values())
+    report: dict[str, Any] = dict(dir=store, dry_run=dry_run, deleted=[], kept_live=[])
+    for source in sizes:
         is_old = age_s is not None and time.time() - last_written(source) > age_s
         is_over = limit_bytes is not None and left_bytes > limit_bytes
         if (named and source.id not in named) or not (is_old or is_over or not is_filtered):
             continue
-        if _may_be_live(source):
+        name, may_be_live = None, True  # for a run that cannot be read
+        with catalog.reading_past_damage(source) as (readable, _):
+            name, may_be_live = read_info(readable).name, _may_be_live(readable)
+        if may_be_live:
             report["kept_live"].append(source.id)
             continue
         tables = removal.doomed_tables(source.dir, source.id, only_tensors=tensors, keep_graphs=not graphs)
         if freed_bytes := removal.size_bytes(source.dir, source.id, tables):
             what = "tensors" if tensors else "run" if "runs" in tables else "rows"
-            report["deleted"].append(dict(id=source.id, name=read_info(source).name, what=what, bytes=freed_bytes))
+            report["deleted"].append(dict(id=source.id, name=name, what=what, bytes=freed_bytes))
             left_bytes -= freed_bytes
             if not dry_run:
                 removal.remove(source.dir, source.id, tables)
@@ -86,10 +93,9 @@ def _store(dir: Path | None) -> Path:
 
 def _ids(sources: "list[Source]", run: str, may_be_several: bool) -> list[str]:
     from analysis import catalog
-    from analysis.info import read_info
 
     latest = catalog.find(sources, run)
-    found = [run] if latest.id == run else [source.id for source in sources if read_info(source).name == run]
+    found = [run] if latest.id == run else [source.id for source in sources if catalog.name_of(source) == run]
     if len(found) > 1 and not may_be_several:
         raise ValueError(
             f"{len(found)} runs in {latest.dir} are named {run!r}: {' '.join(found)}. "

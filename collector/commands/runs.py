@@ -1,8 +1,12 @@
+from typing import Any
+
 from collector.commands.terminal import DirOption, JsonOption, print_json, print_table, records, say, size
 
 
 def runs(dir: DirOption = None, json: JsonOption = False) -> None:
     """List the runs, oldest first."""
+    import pandas as pd
+
     from analysis import catalog
 
     found = catalog.list_runs(dir)
@@ -18,10 +22,14 @@ def runs(dir: DirOption = None, json: JsonOption = False) -> None:
             (
                 [
                     *(row["id"], row["name"], row["state"]),
-                    f"{row['start'].floor('s').to_pydatetime().astimezone():%Y-%m-%d %H:%M}",
+                    "" if pd.isna(row["start"]) else _local_time(row["start"]),
                     *(f"{row['steps']:,}", str(row["ranks"]), size(row["size_bytes"])),
                 ]
                 for row in rows.to_dict("records")
             ),
             left=["run", "name", "state", "started"],
         )
+
+
+def _local_time(start: Any) -> str:
+    return f"{start.floor('s').to_pydatetime().astimezone():%Y-%m-%d %H:%M}"

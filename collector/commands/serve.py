@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from collector.commands.terminal import complain, say
-from tracer.protocol.paths import DEFAULT_DIR
+from tracer.protocol.paths import DEFAULT_DIR, local_directory
 
 
 def serve(
@@ -31,7 +31,7 @@ def serve(
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
     own = endpoints.daemon_endpoint()
     endpoint = own if listen is None else endpoints.parse_endpoint(listen)
-    with Server(dir.expanduser().resolve(), log=complain) as server, contextlib.ExitStack() as stack:
+    with Server(local_directory(dir).resolve(), log=complain) as server, contextlib.ExitStack() as stack:
         bound = server.listen(endpoint)
         if endpoint != own:
             with contextlib.suppress(CannotListen):  # another daemon takes the jobs that name no collector

@@ -78,7 +78,7 @@ def _boards(collector: str | None, dir: Path | None) -> list[_Board]:
     if collector:
         return [_Board(collector)]
     if dir := dir or paths.dir_from_variable():
-        return [_Board(dir.expanduser().absolute())]
+        return [_Board(paths.local_directory(dir))]
     daemon = [_Board(endpoints.daemon_endpoint())] if endpoints.is_daemon_running() else []
     return [*daemon, _Board(Path(paths.DEFAULT_DIR).absolute())]
 

@@ -3,13 +3,15 @@ from collector.commands.terminal import CollectorOption, JsonOption, print_json,
 
 
 def status(collector: CollectorOption = None, json: JsonOption = False) -> None:
-    """Show a daemon's store, its senders, and what it has refused."""
+    """Show a daemon's store, its senders, what it has refused, and whether it can write."""
     from tracer.protocol.endpoints import daemon_endpoint
 
     answer = ask(collector or daemon_endpoint(), "info")
     if json:
-        print_json({name: answer[name] for name in ("dir", "host", "runs", "senders", "refusals")})
+        print_json({name: answer.get(name) for name in ("dir", "host", "runs", "senders", "refusals", "trouble")})
         return
     say(f"writing to {answer['dir']} on {answer['host']}")
+    if trouble := answer.get("trouble"):
+        say(f"trouble: {trouble}")
     say(f"runs: {answer['runs']}, senders: {answer['senders']}")
     say("refused: " + (", ".join(f"{count:,} {kind}" for kind, count in answer["refusals"].items()) or "nothing"))

@@ -24,14 +24,15 @@ def write(path: Path, draft: Path, parts: Sequence[pa.Table], marks: StreamMarks
     schema = parts[0].schema.with_metadata({MARKS_KEY: json.dumps(marks)})
     has_blobs = "data" in schema.names
     try:
-        with pa.OSFile(str(draft), "wb") as file:
+        # Opened twice, since before pyarrow 25 a file that is open for writing does not give its descriptor.
+        with pa.OSFile(str(draft), "wb") as file, draft.open("rb", buffering=0) as same_file:
             with pq.ParquetWriter(file, schema, **_options(schema, compact and not has_blobs)) as writer:
                 # A row group for each batch of tensors, so that reading one tensor reads little else.
                 for part in parts if has_blobs else [pa.concat_tables(parts)]:
                     writer.write_table(part, row_group_size=_ROW_GROUP_ROWS)
                     if has_blobs and sys.platform == "linux":  # sets the disk to work while the next part is encoded
-                        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-            os.fsync(file.fileno())
+                        os.posix_fadvise(same_file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            os.fsync(same_file.fileno())
         _make_directory(path.parent)
         draft.rename(path)
         files.sync(path.parent)

@@ -38,6 +38,7 @@ class TableWriter:
         files = [file for file in paths.table_files(writer.root, table, run) if file.writer == writer.number]
         self._live = [file for file in files if not file.sealed]
         self._last_commit = files[-1].last if files else 0
+        self._last_path = files[-1].path if files else None
         self.committed: StreamMarks = parquet.read_marks(files[-1].path) if files else {}
         self.received = dict(self.committed)
         self.sealed: StreamMarks = {} if self._live else dict(self.committed)
@@ -48,6 +49,10 @@ class TableWriter:
     @property
     def has_unsealed(self) -> bool:
         return bool(self._pending or self._live)
+
+    def is_deleted(self) -> bool:
+        """True if the file that it wrote last is gone."""
+        return self._last_path is not None and not os.path.exists(self._last_path)
 
     def recover(self, stream: str) -> None:
         """Finds how far `stream` had got with any earlier writer."""
@@ -109,7 +114,7 @@ class TableWriter:
                 self._seal_from = time.monotonic() + _RETRY_SEAL_AFTER_S
                 self.received = dict(self.committed)  # none of it was acknowledged, so the senders still have it
                 raise
-        self._last_commit = last
+        self._last_commit, self._last_path = last, path
         self.committed = dict(self.received)
         if sealed:
             self.sealed, self._live, self._live_rows, self._live_bytes = dict(self.committed), [], 0, 0

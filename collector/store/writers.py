@@ -1,6 +1,7 @@
 """Several collectors can share a store. Each holds a writer number, by a lock that dies with it."""
 
 import contextlib
+import errno
 import fcntl
 import itertools
 import os
@@ -28,6 +29,13 @@ class Writer(NamedTuple):
     def draft(self) -> Path:
         return _directory(self.root) / f".w{self.number}.draft"
 
+    def is_deleted(self) -> bool:
+        """True if its lock has left the store, as after `rm -rf`. Another collector could then take its number."""
+        try:
+            return not os.path.samestat(os.stat(self.lock.name), os.fstat(self.lock.fileno()))
+        except OSError as error:
+            return isinstance(error, FileNotFoundError) or error.errno == errno.ESTALE
+
 
 class StreamClaims:
     """Only one collector of a store has a stream at a time, or a suspended one could wake and store its rows again."""
@@ -50,6 +58,17 @@ class StreamClaims:
 
     def close(self) -> None:
         self._file.close()
+
+
+class OpenStore:
+    """The locks that one collector holds in a store."""
+
+    def __init__(self, root: Path) -> None:
+        with contextlib.ExitStack() as locks:
+            self.writer = claim_lowest(root)
+            locks.enter_context(self.writer.lock)
+            self.claims = locks.enter_context(contextlib.closing(StreamClaims(root)))
+            self.close = locks.pop_all().close
 
 
 def claim(root: Path, number: int) -> Writer | None:

@@ -11,7 +11,7 @@ from tracer.protocol.tables import FORMAT_VERSION
 
 # Rank 0 finishes. Rank 1 dies with its collector, so that its last rows are in live files.
 TRAINING = """
-import glob, os, socket, sys, time, psutil, torch, tracer
+import glob, os, socket, sys, time, torch, tracer
 sys.orig_argv, socket.gethostname, rank = ["python", "train.py"], lambda: "trainer", int(os.environ["RANK"])
 tracer.set_trace_level(1000000)
 tracer.set_node_timing(True)
@@ -26,7 +26,7 @@ if rank == 1:
     tracer.step()
     while not glob.glob("traces/_live/steps/*/*.parquet"):
         time.sleep(0.1)
-    psutil.Process().children()[0].kill()
+    os.kill(sys.modules["tracer.session"].current.sender._destination._private._process._pid, 9)
     os._exit(0)
 """
 

@@ -5,8 +5,8 @@ import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-import psutil
 import pytest
+from processes import private_collector_of
 from soak import soak
 from support import collector, plain, wait_until
 
@@ -99,7 +99,7 @@ def test_a_private_collector_that_is_killed_is_replaced(start_job):
     for _ in range(2):
         assert job("train(3) or tracer.flush()")
         job("train(3)")
-        psutil.Process(job.process.pid).children()[0].kill()
+        private_collector_of(job.process.pid).kill()
     job.end()
     assert steps_in("traces") == list(range(12))
 

@@ -15,7 +15,7 @@ from tracer.checks.shapes import ShapeRules
 from tracer.core import source
 from tracer.core.adapter import StepListener
 from tracer.core.calls import Call
-from tracer.core.gaps import make_mark
+from tracer.core.gaps import Mark, make_mark
 from tracer.core.recorder import Recorder
 from tracer.core.steps import Step
 from tracer.errors import AlarmError
@@ -54,16 +54,21 @@ class Checks(StepListener):
         place = Place(f"{node}/expect_shape", module, "expect_shape", *source.user_line(), "forward", position)
         expectation = Expectation(axes, tuple(map(int, x.shape)), place, id(x))
         self._expectations.expect(expectation, bool(top) or self._recorder.steps.is_under_way())
-        self.alarms.raise_pending()
 
-    def mark_gaps(self, x: Any, lengths: Any, batch_first: bool) -> None:
+    def read_gaps(self, x: Any, lengths: Any, batch_first: bool) -> Mark | None:
+        """Checks the arguments of `mark_gaps`. Returns None if `lengths` has no values to read."""
         recorder = self._recorder
-        if not (adapter := recorder.adapter_for(x)):
+        if not recorder.adapter_for(x):
             raise TypeError(f"mark_gaps() takes a tensor or an array, not {type(x).__name__}")
         owner = recorder.adapter_for(lengths)
         if (lengths := owner.to_array(lengths) if owner else np.asarray(lengths)) is None:
-            return
-        mark = make_mark(x.shape, "float" in str(x.dtype), lengths, batch_first)
+            return None
+        return make_mark(x.shape, "float" in str(x.dtype), lengths, batch_first)
+
+    def mark_gaps(self, x: Any, mark: Mark) -> None:
+        recorder = self._recorder
+        adapter = recorder.adapter_for(x)
+        assert adapter is not None
         mark.is_used = bool(recorder.lanes.lane.top) or recorder.steps.is_under_way()
         recorder.gaps.add(mark)
         if step := recorder.steps.current:

@@ -52,7 +52,7 @@ def _patterns(value: Any) -> tuple[str, ...]:
 
 
 def _directory(value: Any) -> Path:
-    directory = Path(os.path.abspath(os.path.expanduser(_text(os.fspath(value)))))
+    directory = paths.local_directory(_text(os.fspath(value)))
     paths.check_writable(directory)
     return directory
 

@@ -12,6 +12,7 @@ DEFAULT_DIR = "traces"
 MARKS_KEY = b"nodetrace.streams"
 """In a file's footer: the last batch of each stream."""
 _FILE_NAME = re.compile(r"w(\d+)-(\d+)-(\d+)\.parquet")
+_URL = re.compile(r"[a-z][a-z0-9+.:_-]+:/", re.IGNORECASE)  # one slash, as `Path` leaves it
 
 
 class StoreFile(NamedTuple):
@@ -27,7 +28,17 @@ class StoreFile(NamedTuple):
 def dir_from_variable() -> Path | None:
     """Where TRACER_DIR sends jobs, and so where commands look."""
     text = os.environ.get("TRACER_DIR")
-    return Path(os.path.abspath(os.path.expanduser(text))) if text else None
+    return local_directory(text) if text else None
+
+
+def local_directory(given: str | os.PathLike[str]) -> Path:
+    """The absolute path of a store that a user has named. Raises ValueError for a URL."""
+    text = os.fspath(given)
+    if _URL.match(text):
+        raise ValueError(
+            f"{text!r} is a URL, and a store must be a directory on this machine. Mount it, or copy the files."
+        )
+    return Path(os.path.abspath(os.path.expanduser(text)))
 
 
 def file_name(writer: int, first: int, last: int) -> str:

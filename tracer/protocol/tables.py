@@ -10,6 +10,10 @@ PHASES = ("forward", "backward")
 FORWARD, BACKWARD = range(2)
 RECORDED_PACKAGES = ("pytensor", "pymc", "numba", "numpy", "torch", "triton", "jax", "jaxlib", "flax")
 """Those whose versions a graph record may have: each has those of its own framework that are loaded."""
+UNSTORED_ROWS = "unstored rows"
+"""The topic of the note with which a rank ends, if failed writes kept some of its rows from the store."""
+LOST_ROWS = "lost rows"
+"""The topic of a note on rows that a spool should have had."""
 
 
 class Priority(enum.IntEnum):

@@ -5,6 +5,7 @@ from typing import Any
 
 from tracer import session
 from tracer.core.observers import Event, NodeView, Observer
+from tracer.guard import guard
 
 
 class OpHook(Observer):
@@ -25,7 +26,8 @@ class OpHook(Observer):
 
     def remove(self) -> None:
         if session.current:
-            session.current.recorder.observers.remove(self)
+            with guard("observers"):
+                session.current.recorder.observers.remove(self)
 
     def __enter__(self) -> "OpHook":
         return self

@@ -7,6 +7,7 @@ from typing import Any
 import zmq
 from zmq.utils.monitor import recv_monitor_message
 
+from tracer.core import descriptors
 from tracer.protocol import endpoints
 
 _RETRY_AFTER_S = 2.0
@@ -38,6 +39,7 @@ class Connection:
             self._retry_at = time.monotonic() + _RETRY_AFTER_S if event == zmq.EVENT_DISCONNECTED else math.inf
         if time.monotonic() >= self._retry_at:
             # ZeroMQ reconnects by itself, but not after a refused key or a garbled frame.
+            descriptors.check_spare()
             self._retry_at = math.inf
             self._close_sockets()
             self._open_sockets()

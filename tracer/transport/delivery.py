@@ -3,12 +3,14 @@
 import contextlib
 import shlex
 import time
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from tracer.core.notes import say
 from tracer.protocol import endpoints, keys, paths
-from tracer.protocol.messages import covers
+from tracer.protocol.messages import Marks, covers, encode
+from tracer.protocol.tables import LOST_ROWS
 from tracer.transport import introduction
 from tracer.transport.link import Link, Stream
 from tracer.transport.outbox import Outbox
@@ -18,6 +20,17 @@ from tracer.transport.spool import Spool
 _PATIENCE_S = 15.0  # longer than a collector holds on to a silent stream
 
 
+def describe_unstored(outbox: Outbox, lost: Iterable[str], trouble: str | None) -> str:
+    """Says which rows a job ends with, and why. The spool did not take all those of the tables in `lost`."""
+    cause = f"the collector {trouble.partition('. Senders keep')[0]}" if trouble else "no collector answered"
+    text = f"ended before its last rows of {_listed(outbox.held)} were stored, as {cause}."
+    if lost := list(lost):
+        text += f" Rows of {_listed(lost)} are lost, as its spool failed too: {_spool_trouble(outbox)}."
+    if outbox.spool.size_bytes:
+        text += f" It left {'the others' if lost else 'them'} in {outbox.spool.directory}, for `collector deliver`."
+    return text
+
+
 def leave_spool(outbox: Outbox, introduced: introduction.Introduction, run: str) -> None:
     """As the job ends. What no collector has taken stays on its disk."""
     spool = outbox.spool
@@ -25,9 +38,13 @@ def leave_spool(outbox: Outbox, introduced: introduction.Introduction, run: str)
         spool.remove()
         return
     if lost := outbox.spill_all():
-        say(f"{lost} batches of run {run} are lost: no collector took them, nor did {spool.directory}")
+        say(
+            f"{lost.total()} batches of run {run} are lost: no collector took them, "
+            f"nor did {spool.directory}: {_spool_trouble(outbox)}"
+        )
     if spool.size_bytes:
         spool.label["introduction"] = introduced.between({}, outbox.acknowledged)
+        spool.label["last"] = outbox.held
         spool.sync()
         say(
             f"no collector has the last rows of run {run} yet. To deliver them later:\n"
@@ -54,6 +71,8 @@ def deliver_spool(directory: Path, endpoint: str | None, store: Path | None, for
             if not (store or force):
                 _check_store(label, Path(status["dir"]))
             introduction.repeat(label.get("introduction", []), outbox)
+        if status["type"] == "status" and "sealed" not in heard:
+            _note_lost(outbox, status["committed"])
             link.seal = dict(outbox.last)
         heard.update(status)
 
@@ -82,6 +101,29 @@ def deliver_spool(directory: Path, endpoint: str | None, store: Path | None, for
                 )
         spool.remove()
     return stream.run, heard["dir"]
+
+
+def _note_lost(outbox: Outbox, committed: Marks) -> None:
+    """The label lists the job's last batches. Without them, the run must not read as if it were whole."""
+    last: Marks = outbox.spool.label.get("last", {})
+    if lost := [table for table, seq in last.items() if max(outbox.last.get(table, 0), committed.get(table, 0)) < seq]:
+        message = (
+            f"the last rows of {_listed(lost)} are lost: {outbox.spool.directory} does not have them. "
+            "The job could not write them, or its files were cut short."
+        )
+        say(message)
+        # A number that the job has not used, or the collector would take this batch for one that it has.
+        outbox.last["notes"] = max(marks.get("notes", 0) for marks in (outbox.last, last, committed))
+        row = dict(step=0, time_ns=time.time_ns(), topic=LOST_ROWS, message=message)
+        outbox.put("notes", encode([row]), b"", force=True)
+
+
+def _listed(tables: Iterable[str]) -> str:
+    return ", ".join(f"`{table}`" for table in tables)
+
+
+def _spool_trouble(outbox: Outbox) -> str:
+    return (outbox.spool_error and outbox.spool_error.strerror) or "its disk is full"
 
 
 def _check_store(label: dict[str, Any], store: Path) -> None:

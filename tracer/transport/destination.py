@@ -22,7 +22,8 @@ class Destination:
         self._notes, self._stream, self._name = notes, stream, name
         self._is_shared = stream.join is not None
         self._is_chosen = bool(settings.dir or settings.collector)
-        self._is_in_trouble = False
+        self.trouble: str | None = None
+        """Why the collector could not write, as of its last answer."""
         self.is_announced = False
         self.dir: Path | None = None
         """The store, which only a daemon's answer can tell."""
@@ -63,7 +64,7 @@ class Destination:
                 f"the collector at {self.endpoint} turns this job away: {keys.TOKEN_VARIABLE} is missing or wrong. "
                 "Paste the line that `collector serve --listen` printed. The rows are kept.",
             )
-        elif self.is_away(link) and not is_ending and not self._is_in_trouble:
+        elif self.is_away(link) and not is_ending and not self.trouble:
             where = "the private collector" if self._private else f"the collector at {self.endpoint}"
             self._notes.once("away", f"{where} takes no rows just now; run {self._stream.run} keeps them for it.")
 
@@ -76,10 +77,10 @@ class Destination:
             host = status["host"] if self.endpoint.startswith("tcp") else None
             on_store(status["dir"], host)
             self.announce(host)
-        self._is_in_trouble = bool(status.get("trouble"))
+        self.trouble = status.get("trouble")
         self._away_after_s = min(self._away_after_s, _PRIVATE_AWAY_AFTER_S)
-        if trouble := status.get("trouble"):
-            self._notes.once("collector in trouble", f"the collector {trouble}")
+        if self.trouble:
+            self._notes.once("collector in trouble", f"the collector {self.trouble}")
             self._away_after_s = AWAY_AFTER_S
         if refusal := status.get("refusal"):
             self._notes.once("refused", f"the collector refused a message: {refusal}")

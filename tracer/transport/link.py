@@ -101,7 +101,7 @@ class Link:
             self._ping({})
         if now < self._send_from:
             return
-        seal = {table: seq for table, seq in self.seal.items() if seq > self.sealed.get(table, 0)}
+        wanted = dict(self.seal)  # before sending, so that all that it names has been sent when we ask
         while found := self._outbox.next_batch():
             batch, is_oldest = found
             place = dict(table=batch.table, seq=batch.seq, oldest=is_oldest)
@@ -110,6 +110,9 @@ class Link:
             self._socket.send_multipart([header, *batch.frames()], zmq.NOBLOCK)
             self._outbox.mark_sent(batch)
             self.is_fresh = False
+        if "runs" in wanted and self._outbox.holds_back_last_row:  # a collector seals only once all of it has come
+            wanted["runs"] = min(wanted["runs"], self._outbox.last["runs"] - 1)
+        seal = {table: seq for table, seq in wanted.items() if seq > self.sealed.get(table, 0)}
         if seal and seal != self._asked_to_seal:
             self._ping(seal)
 

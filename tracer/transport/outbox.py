@@ -1,7 +1,7 @@
 """Holds each batch until a collector has committed it: in bounded memory, then in a bounded spool."""
 
 import threading
-from collections import deque
+from collections import Counter, deque
 from dataclasses import dataclass
 
 from tracer.protocol.messages import Marks
@@ -26,9 +26,17 @@ class Batch:
     seq: int
     size_bytes: int
     content: tuple[bytes, bytes] | Place
+    is_deleted: bool = False
+    """Whether its file was gone from the spool. It is then sent without rows, so that later batches can follow."""
 
     def frames(self) -> tuple[bytes, bytes]:
-        return self.content.read() if isinstance(self.content, Place) else self.content
+        if not isinstance(self.content, Place):
+            return self.content
+        try:
+            return self.content.read()
+        except FileNotFoundError:
+            self.is_deleted = True
+            return b"[]", b""
 
 
 class Outbox:
@@ -44,6 +52,10 @@ class Outbox:
         self.acknowledged: Marks = {}
         self.has_last_row = False
         """Whether the last batch of `runs` ends the run."""
+        self.deleted_tables: set[str] = set()
+        """The tables that lost batches because someone deleted the spool."""
+        self.spool_error: OSError | None = None
+        """Why the spool last refused a write."""
         self._memory_bytes = 0
         self._unsent: dict[str, deque[Batch]] = {table: deque() for table in TABLES}
         self._sent: dict[str, deque[Batch]] = {table: deque() for table in TABLES}
@@ -52,6 +64,17 @@ class Outbox:
     @property
     def is_empty(self) -> bool:
         return not any(self._unsent.values()) and not any(self._sent.values())
+
+    @property
+    def held(self) -> Marks:
+        """The last batch of each table that has any left to be acknowledged."""
+        return {table: self.last[table] for table in TABLES if self._sent[table] or self._unsent[table]}
+
+    @property
+    def holds_back_last_row(self) -> bool:
+        """A run must not read as finished until the store has all its other rows."""
+        is_unsent = self.has_last_row and bool(self._unsent["runs"]) and self.last["runs"] > 1
+        return is_unsent and any(self._sent[table] or self._unsent[table] for table in TABLES if table != "runs")
 
     def has_room(self, table: str, size_bytes: int) -> bool:
         return size_bytes <= self._memory_room(table) or size_bytes <= self._spool_room(table)
@@ -74,14 +97,15 @@ class Outbox:
             self._unsent[table].append(Batch(table, seq, place.meta_bytes + place.data_bytes, place))
             self.last[table] = seq
 
-    def spill_all(self) -> int:
-        """Moves what is in memory to the spool. Returns how many batches could not be written."""
+    def spill_all(self) -> Counter[str]:
+        """Moves what is in memory to the spool. Returns how many batches of each table could not be written."""
         with self.changed:
             # The job is over, so the limits no longer protect it.
             self.spool_limit = self._max_spooled_batches = 1 << 62
             self._spare_disk_bytes = 0
             batches = [batch for table in _SENDING_ORDER for batch in (*self._sent[table], *self._unsent[table])]
-            return sum(not self._spill(batch) for batch in batches if not isinstance(batch.content, Place))
+            in_memory = [batch for batch in batches if not isinstance(batch.content, Place)]
+            return Counter(batch.table for batch in in_memory if not self._spill(batch))
 
     def next_batch(self) -> tuple[Batch, bool] | None:
         """What to send next, and whether it is the oldest of its table that is still held."""
@@ -91,16 +115,20 @@ class Outbox:
         return None
 
     def mark_sent(self, batch: Batch) -> None:
-        self._sent[batch.table].append(batch)
-        self._unsent[batch.table].popleft()
+        if batch.is_deleted:
+            self.deleted_tables.add(batch.table)
+        with self.changed:  # `spill_all` may be going through the queues
+            self._sent[batch.table].append(batch)
+            self._unsent[batch.table].popleft()
         self._sent_bytes[batch.table] += batch.size_bytes
 
     def sent_marks(self) -> Marks:
         return {table: batches[-1].seq for table, batches in self._sent.items() if batches}
 
     def rewind(self, table: str) -> None:
-        self._unsent[table].extendleft(reversed(self._sent[table]))
-        self._sent[table].clear()
+        with self.changed:
+            self._unsent[table].extendleft(reversed(self._sent[table]))
+            self._sent[table].clear()
         self._sent_bytes[table] = 0
 
     def acknowledge(self, committed: Marks) -> None:
@@ -119,9 +147,7 @@ class Outbox:
             self.changed.notify_all()
 
     def _must_be_last(self, table: str) -> bool:
-        """A run whose rows are still here must not read as finished."""
-        is_the_end = table == "runs" and self.has_last_row and 1 < self._unsent[table][0].seq == self.last[table]
-        return is_the_end and any(batches for name, batches in self._unsent.items() if name != table)
+        return table == "runs" and self._unsent[table][0].seq == self.last[table] and self.holds_back_last_row
 
     def _memory_room(self, table: str) -> float:
         return self.memory_limit * _SHARE[table] - self._memory_bytes
@@ -140,7 +166,8 @@ class Outbox:
             return False
         try:
             batch.content = self.spool.write(batch.table, batch.seq, *batch.frames())
-        except OSError:
+        except OSError as error:
+            self.spool_error = error
             return False
         return True
 

@@ -8,17 +8,19 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from tracer.core import provenance
+from tracer.core import descriptors, provenance
 from tracer.core.launch import Launch, find_launch
 from tracer.core.orders import Orders
 from tracer.core.recorder import Recorder
 from tracer.core.rows import Row
 from tracer.core.system import SystemSampler
+from tracer.guard import guard
 from tracer.protocol import paths
 from tracer.protocol.messages import covers
+from tracer.protocol.tables import LOST_ROWS, UNSTORED_ROWS
 from tracer.transport import introduction
 from tracer.transport.batcher import Batcher
-from tracer.transport.delivery import leave_spool
+from tracer.transport.delivery import describe_unstored, leave_spool
 from tracer.transport.destination import AWAY_AFTER_S, Destination
 from tracer.transport.link import Link, Stream
 from tracer.transport.local_copy import LocalCopy
@@ -33,10 +35,16 @@ _LAST_CHANCE_S = 1.0
 """Even for a collector that seems away: it may be we who were suspended."""
 _DRAIN_WHILE_AWAY_EVERY_S = 10.0
 """Or sooner, if rows pile up. Days of tiny batches would cost more memory and time than their rows."""
+_LAST_NOTE_S = 5.0
+"""How long a collector that fails to write gets for the note that says so. It tries again only every few seconds."""
+_PAUSE_IN_SHORTAGE_S = 0.1
 
 
 class Sender:
-    def __init__(self, recorder: Recorder, orders: Orders) -> None:
+    def __init__(self, recorder: Recorder, orders: Orders, is_terminating: Callable[[], bool]) -> None:
+        """`is_terminating` tells whether a signal is waiting to end the process."""
+        descriptors.check_spare()
+        self._is_terminating = is_terminating
         self._recorder = recorder
         self._orders = orders
         settings = recorder.settings
@@ -45,29 +53,33 @@ class Sender:
         seat = launch.join["key"] if launch.join and launch.join["named"] else None
         self.stream = Stream(launch.run, os.urandom(8).hex(), launch.rank, launch.join, seat)
         self._opened_at = time.monotonic()
-        self._is_blocked = self._is_broken = False
+        self._is_blocked = self._is_broken = self._is_sampler_broken = False
         self._blocked_s = 0.0
         self._splits = 0
+        self._first_row = provenance.first_row(self._name)
+        self._sampler = SystemSampler()
         self._destination = Destination(settings, recorder.notes, self.stream, self._name)
         label = vars(self.stream) | self._destination.label()
         self._home = settings.home
         """As it is now: by default it lies in the working directory, which the program may change."""
         spool = Spool(paths.spool_dir(self._home) / self.stream.stream, label)
         self._outbox = Outbox(spool, settings.memory_limit, settings.spool_limit)
-        self._link = Link(self._destination.endpoint, self.stream, self._outbox, self._on_status)
+        try:
+            self._link = Link(self._destination.endpoint, self.stream, self._outbox, self._on_status)
+        except BaseException:
+            self._destination.close()
+            raise
         self._link.report = lambda: dict(name=self._name, blocked=self._is_blocked, **orders.report)
         self._batcher = Batcher(recorder.rows, recorder.notes, self._outbox, self._link.wake)
         recorder.rows.add_tensor = self._batcher.add_tensor
         recorder.keep_record = self._keep_record
         self._workers = 0
         self._local_copy: LocalCopy | None = None
-        self._first_row = provenance.first_row(self._name)
         recorder.rows.add("runs", self._first_row)
         self.apply()
         if self._destination.dir:
             self._destination.announce()
         self._ending = self._stopping = False
-        self._sampler = SystemSampler()
         self._drain_at, self._drained_at, self._sample_at = 0.0, 0.0, time.monotonic() + _SAMPLE_EVERY_S
         self._standing_in = threading.Lock()
         # A daemon thread, since Python joins any other before `atexit` could stop it.
@@ -115,7 +127,10 @@ class Sender:
 
         def give_up() -> bool:
             waited_s = time.monotonic() - started_at
-            return waited_s >= _LAST_CHANCE_S and self._is_away() if timeout_s is None else waited_s >= timeout_s
+            if timeout_s is not None and waited_s >= timeout_s:
+                return True
+            is_ending = timeout_s is None or self._is_terminating()
+            return is_ending and waited_s >= _LAST_CHANCE_S and self._is_away()
 
         while True:
             splits = self._splits
@@ -127,10 +142,26 @@ class Sender:
                 return is_sealed
 
     def close(self, state: str, reason: str | None, timeout_s: float | None) -> bool:
-        self._recorder.rows.add("runs", provenance.last_row(state, reason))
-        if self._local_copy:
-            self._keep_record(dict(runs=[provenance.last_row(state, reason)]))
-        self._ending = self._outbox.has_last_row = True
+        # Each of these runs whatever came before it, a second Ctrl-C too. A socket that is left open would hang the
+        # process, once ZeroMQ's context is collected.
+        with contextlib.ExitStack() as last_to_first:
+            last_to_first.callback(lambda: leave_spool(self._outbox, self._batcher.introduction, self.stream.run))
+            last_to_first.callback(self._destination.close)
+            last_to_first.callback(self.drain)
+            last_to_first.callback(self._stop_sending)
+            with guard(recorder=self._recorder):
+                self._add_totals()
+                if self._local_copy:
+                    self._keep_record(dict(runs=[provenance.last_row(state, reason)]))
+            self.drain()  # so that the outbox has all that the last row must wait for
+            self._outbox.has_last_row = True
+            self._recorder.rows.add("runs", provenance.last_row(state, reason))
+            if not (is_stored := self.flush(timeout_s)):
+                self._note_unstored()
+        return is_stored
+
+    def _add_totals(self) -> None:
+        self._ending = True
         self._sample()
         if dropped := self._batcher.dropped:
             counts = ", ".join(f"{count:,} of `{table}`" for table, count in dropped.most_common())
@@ -138,18 +169,28 @@ class Sender:
         if self._blocked_s >= 1:
             message = f"rank {self.stream.rank} waited {self._blocked_s:,.0f} s in all for its collector."
             self._recorder.notes.once("blocked in all", message)
-        try:
-            return self.flush(timeout_s)
-        finally:  # also after a second Ctrl-C
-            self._stopping = True
-            self._link.wake()
-            if self._thread.is_alive():
-                self._thread.join(5)
-            self._batcher.drain(wait=True)
-            if not self._thread.is_alive():
-                self._link.close()
-            self._destination.close()
-            leave_spool(self._outbox, self._batcher.introduction, self.stream.run)
+
+    def _note_unstored(self) -> None:
+        """If writes have failed, tells the store what it lacks. A note is small, and may fit where rows did not."""
+        lost, trouble = self._outbox.spill_all(), self._destination.trouble
+        if self._outbox.is_empty or not (lost or trouble):
+            return
+        message = describe_unstored(self._outbox, lost, trouble)
+        self._recorder.notes.once(UNSTORED_ROWS, f"rank {self.stream.rank} {message}")
+        self.drain()
+        self._link.seal = dict(notes=self._outbox.last["notes"])
+        self._link.wake()
+        give_up_at = time.monotonic() + _LAST_NOTE_S
+        if trouble:
+            self._wait(lambda: covers(self._link.sealed, self._link.seal), lambda: time.monotonic() > give_up_at)
+
+    def _stop_sending(self) -> None:
+        self._stopping = True
+        self._link.wake()
+        if self._thread.is_alive():
+            self._thread.join(5)
+        if not self._thread.is_alive():
+            self._link.close()
 
     def _keep_record(self, tables: dict[str, list[Row]]) -> None:
         run, home = self.whereabouts()[0], self._home
@@ -186,24 +227,47 @@ class Sender:
         return True
 
     def _turn(self, timeout_s: float) -> None:
+        try:
+            self._prepare_batches()
+            self._link.exchange(min(max(self._drain_at - time.monotonic(), 0), timeout_s))
+        except Exception as error:
+            if not descriptors.is_shortage(error):
+                raise
+            time.sleep(min(_PAUSE_IN_SHORTAGE_S, timeout_s))
+        if lost := self._outbox.deleted_tables:
+            tables = ", ".join(f"`{table}`" for table in sorted(lost))
+            self._recorder.notes.once(
+                LOST_ROWS, f"rows of {tables} are lost: their spool, {self._outbox.spool.directory}, was deleted."
+            )
+
+    def _prepare_batches(self) -> None:
         now = time.monotonic()
         if now >= self._sample_at and not self._ending:
             self._sample_at = now + _SAMPLE_EVERY_S
             self._sample()
         if now >= self._drain_at:
             self._drain_at = now + (_DRAIN_AT_REST_EVERY_S if self._recorder.is_resting else _DRAIN_EVERY_S)
-            self._destination.check(self._link, self._ending)
             if not self._is_away() or now - self._drained_at > _DRAIN_WHILE_AWAY_EVERY_S or self._has_piled_up():
                 self._drained_at = now
                 self._batcher.drain(wait=False)
-        self._link.exchange(min(max(self._drain_at - time.monotonic(), 0), timeout_s))
+            self._destination.check(self._link, self._ending)
 
     def _has_piled_up(self) -> bool:
         return self._recorder.rows.estimated_bytes() > min(1 << 20, self._outbox.memory_limit // 16)
 
     def _sample(self) -> None:
+        if self._is_sampler_broken:
+            return
         step = self._recorder.steps.current
-        self._recorder.rows.add("system", self._sampler.sample(step.number if step else 0))
+        try:
+            self._recorder.rows.add("system", self._sampler.sample(step.number if step else 0))
+        except Exception as error:
+            if descriptors.is_shortage(error):
+                message = "the program has no file descriptor left, so `system` has no rows until it frees some."
+                self._recorder.notes.once("no descriptors", message)
+            else:
+                self._is_sampler_broken = True
+                self._recorder.fault("system metrics", error)
 
     def _is_away(self) -> bool:
         return self._destination.is_away(self._link)

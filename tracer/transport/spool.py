@@ -14,6 +14,8 @@ from tracer.protocol import files, paths
 from tracer.protocol.messages import RUN_ID, STREAM_ID
 from tracer.protocol.tables import TABLES
 
+SPOOL_VERSION = 1
+"""Of the label, the files and the batches in them. A label that names no version is of version 1."""
 _RECORD = struct.Struct("<QII")  # the batch's number, then the sizes of its two frames
 _SEGMENT_BYTES = 64 << 20
 _LABEL = "stream.json"
@@ -65,10 +67,17 @@ class Spool:
             raise FileNotFoundError(f"{directory} is no spool, or it has been delivered already")
         try:
             label = json.loads((directory / _LABEL).read_bytes())
-            if not (RUN_ID.fullmatch(label["run"]) and STREAM_ID.fullmatch(label["stream"]) and label["rank"] >= 0):
+            version = label.get("spool_version", 1)
+            is_newer = version > SPOOL_VERSION  # its other keys may then be anything
+            if not is_newer and not _names_a_stream(label):
                 raise ValueError
-        except (ValueError, KeyError, TypeError):
+        except (ValueError, KeyError, TypeError, AttributeError):
             raise ValueError(f"{directory / _LABEL} is damaged, so nobody knows whose rows these are") from None
+        if is_newer:
+            raise ValueError(
+                f"{directory} has spool version {version}, and this nodetrace reads up to {SPOOL_VERSION}: "
+                "upgrade it. The spool is kept."
+            )
         spool = cls(directory, label)
         spool._hold()
         return spool
@@ -79,9 +88,10 @@ class Spool:
 
     def write(self, table: str, seq: int, meta: bytes, data: bytes) -> Place:
         segment = self._open.get(table)
-        if segment is None or not segment.batches or segment.size_bytes >= _SEGMENT_BYTES:
+        if not (segment and segment.batches and segment.size_bytes < _SEGMENT_BYTES and segment.path.exists()):
             self.directory.mkdir(parents=True, exist_ok=True)
             if not (self.directory / _LABEL).exists():
+                self.close()  # the lock of a directory that someone has deleted
                 self._hold()
                 self._write_label()
             segment = self._open[table] = Segment(self.directory / f"{table}.{seq}")
@@ -100,7 +110,7 @@ class Spool:
 
     def _write_label(self) -> None:
         with files.replacing(self.directory / _LABEL) as draft:
-            draft.write_text(json.dumps(self.label))
+            draft.write_text(json.dumps(self.label | dict(spool_version=SPOOL_VERSION)))
 
     def release(self, place: Place) -> None:
         place.segment.batches -= 1
@@ -151,3 +161,7 @@ class Spool:
         segment.batches += 1
         self.batches += 1
         return place
+
+
+def _names_a_stream(label: dict[str, Any]) -> bool:
+    return bool(RUN_ID.fullmatch(label["run"]) and STREAM_ID.fullmatch(label["stream"]) and label["rank"] >= 0)
