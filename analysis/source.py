@@ -94,7 +94,8 @@ class Source:
                         beside._create_view(connection, name, f"{name}_b")
                 for name, frame in frames.items():
                     connection.register(name, frame)
-                with progress.polling(connection.query_progress, "reading the run"):
+                percent = getattr(connection, "query_progress", lambda: -1.0)  # unknown before DuckDB 1.3
+                with progress.polling(percent, "reading the run"):
                     return connection.execute(_quote_values(query), parameters).df()
 
         try:

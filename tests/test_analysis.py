@@ -57,6 +57,9 @@ def test_filters(run):
     assert list(run.timings(steps=slice(8, None), nodes="Net", phase="forward", rank=0).step) == [8, 9]
     assert list(run.steps(steps=range(0, 10, 4)).step) == [0, 4, 8]
     assert run.values(phase="backward").empty and run.values(rank=1).empty and run.values(steps=[]).empty
+    assert list(run.steps(steps=range(8, 2**70)).step) == list(run.steps(steps=slice(8, 2**70)).step) == [8, 9]
+    assert list(run.steps(steps=run.steps().step[run.steps().step > 7]).step) == [8, 9]
+    assert run.timing_summary(steps=slice(8, None)).calls.max() == 2
     assert run.system().rss_bytes.min() > 1e6
 
 
@@ -102,6 +105,23 @@ def test_sql_names_the_tables(run):
         (lambda run: run.values(phase="back"), "phase must be 'forward' or 'backward', not 'back'"),
         (lambda run: run.values(steps=-1), "cannot be negative"),
         (lambda run: run.values(steps=1.5), "steps must be an integer, a range or a list"),
+        (lambda run: run.values(steps=run.steps().step > 4), "steps takes numbers, not True and False"),
+        (lambda run: run.values(steps=np.arange(10) > 4), "steps takes numbers, not True and False"),
+        (lambda run: run.plot_timing(steps=[np.True_]), "steps takes numbers, not True and False"),
+        (lambda run: run.values(rank=False), "rank takes numbers, not True and False"),
+        (lambda run: run.values(steps=slice(0.5, 3)), "steps must be an integer, a range or a list"),
+        (lambda run: run.values(steps=2**70), "steps cannot be above 9223372036854775807"),
+        (lambda run: run.timing_summary(steps=[1, 2**70]), "steps cannot be above"),
+        (lambda run: run.plot_flame(step=2**70), "steps cannot be above"),
+        (lambda run: run.values(rank=2**40), "rank cannot be above 2147483647"),
+        (lambda run: run.values(steps=range(0, 2**70, 2)), "steps can list up to 10,000,000 numbers"),
+        (lambda run: run.tensor("Net", 2**70), "step is too large"),
+        (lambda run: run.tensor("Net", 4, output=2**70), "output is too large"),
+        (lambda run: run.tensor("Net", True), "step must be an integer, not True"),
+        (lambda run: run.evidence(2**70), "alarm_id is too large"),
+        (lambda run: run.fusion_candidates(rank=2**200), "has no rank"),
+        (lambda run: analysis.diff(run, run, ranks=(0, 2**70)), "has no rank"),
+        (lambda run: analysis.open_run("s3://bucket/traces"), "is a URL"),
         (lambda run: run.values(step=1), "'step' is no filter"),
         (lambda run: run.steps(nodes="Net"), "`steps` has no node"),
         (lambda run: run.plot_values(statistic="norm"), "statistic must be one of numel, abs_sum"),
@@ -196,6 +216,7 @@ def test_the_daemon_is_found_and_a_live_run_is_read(start_daemon, capsys):
     [
         (["--listen", "5555"], "'5555' is not an endpoint"),
         (["--dir", "/proc/traces"], "cannot write traces to /proc/traces"),
+        (["--dir", "s3://bucket"], "is a URL"),
         (["--listen", "ipc://notes.txt"], "a file is there"),
         (["--listen", "ipc://missing/socket"], "No such file or directory"),
     ],

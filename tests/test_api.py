@@ -1,6 +1,7 @@
 """The public calls, and what they say to bad input."""
 
 import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -50,6 +51,9 @@ def test_import_starts_and_loads_nothing(tmp_path):
         (lambda: tracer.configure(include=3), TypeError, "include must be a glob or a list of globs"),
         (lambda: tracer.configure(spool_limit="lots"), ValueError, "must be a size such as 500MB"),
         (lambda: tracer.step(-1), ValueError, "a step number must be 0 or more"),
+        (lambda: tracer.step(2**70), ValueError, "a step number is too large"),
+        (lambda: tracer.configure(dir="s3://bucket/traces"), ValueError, "'s3://bucket/traces' is a URL"),
+        (lambda: tracer.configure(dir=Path("gs://bucket")), ValueError, "a store must be a directory on this machine"),
         (lambda: tracer.watch("Net", "name"), TypeError, "takes a model"),
         (lambda: tracer.node("name"), TypeError, "@node(name=...)"),
         (lambda: tracer.node(name="a#2"), ValueError, "no '#'"),
@@ -69,6 +73,7 @@ def test_bad_arguments(call, error, message):
         ("TRACER_EVERY", "ten", "TRACER_EVERY must be an integer, not 'ten'"),
         ("TRACER_COLLECTOR", "http://x", "TRACER_COLLECTOR: 'http://x' is not an endpoint"),
         ("TRACER_DIR", "/proc/x", "TRACER_DIR: cannot write traces to /proc/x"),
+        ("TRACER_DIR", "s3://bucket", "TRACER_DIR: 's3://bucket' is a URL"),
         ("TRACER_STRICT", "maybe", "TRACER_STRICT must be '1' or"),
     ],
 )

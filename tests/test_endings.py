@@ -6,6 +6,7 @@ import signal
 
 import psutil
 import pytest
+from pool_sweep import sweep
 from support import NUMPY_PROGRAM, collector, plain, python, start_python, wait_until, write_script
 
 import analysis
@@ -184,3 +185,60 @@ def test_a_fault_of_the_sender_loses_no_row_and_is_stored(tmp_path, faults):
         collector("deliver", "traces")
     run = analysis.open_run("traces")
     assert (run.info.state, len(run.tensors())) == ("finished", 1) and "fault in tracing" in list(run.notes().topic)
+
+
+def test_a_program_that_waits_for_all_its_children_ends(tmp_path):
+    code = """
+    tracer.set_trace_level(1000)
+    layer(np.ones(2))
+    child = os.fork() or os._exit(0)
+    signal.alarm(60)
+    assert os.wait()[0] == child
+    try:
+        os.wait()
+    except ChildProcessError:
+        layer(np.ones(2))
+    """
+    python(write_script(tmp_path, NUMPY_PROGRAM, code))
+    assert list(plain("values").step) == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("during", "then"),
+    [
+        ("flush", "pass"),  # at exit, as in a pool's worker
+        ("flush", "tracer.finish()"),
+        ("flush", "tracer.configure(run='next')"),
+        ("flush", "os.kill(os.getpid(), signal.SIGTERM)"),
+        ("apply", "pass"),  # as the run opens
+    ],
+)
+def test_sigterm_waits_for_a_run_that_is_opening_or_ending(tmp_path, shared_daemon, during, then):
+    code = f"""
+    from tracer.transport.sender import Sender
+    method = Sender.{during}
+    Sender.{during} = lambda *args: os.kill(os.getpid(), signal.SIGTERM) or method(*args)
+    tracer.configure(run={tmp_path.name!r}, collector={shared_daemon.endpoint!r})
+    tracer.set_trace_level(1000)
+    layer(np.ones(2))
+    {then}
+    """
+    python(write_script(tmp_path, NUMPY_PROGRAM, code), status=-signal.SIGTERM)
+    run = analysis.open_run(shared_daemon.store, tmp_path.name)
+    assert (run.info.state, len(run.steps()), len(run.values())) == ("finished", 1, during == "flush")
+
+
+def test_sigterm_cuts_short_the_wait_for_a_collector_that_is_away(tmp_path, runtime_dir):
+    code = f"""
+    import threading
+    tracer.configure(collector="ipc://{runtime_dir}/nobody")
+    tracer.set_trace_level(1000)
+    layer(np.ones(2))
+    threading.Timer(0.5, os.kill, [os.getpid(), signal.SIGTERM]).start()
+    tracer.finish(timeout=3600)
+    """
+    assert "collector deliver" in python(write_script(tmp_path, NUMPY_PROGRAM, code), status=-signal.SIGTERM).stderr
+
+
+def test_a_sweep_in_a_pool_loses_no_run(tmp_path):
+    assert sweep(tmp_path, runs=2, workers=2, method="fork") == []

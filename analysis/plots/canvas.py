@@ -50,7 +50,10 @@ def legend(ax: Axes, handles: Sequence[Any], **place: Any) -> None:
     has_neighbours = spec is None or spec.get_topmost_subplotspec().get_gridspec().ncols > 1
     beside: dict[str, Any] = dict(loc="upper left", bbox_to_anchor=(1, 1), frameon=False, ncols=len(handles) // 24 + 1)
     place = place or (dict(loc="best") if has_neighbours else beside)
-    for text in ax.legend(handles, [handle.get_label() for handle in handles], fontsize="small", **place).get_texts():
+    # The labels are set afterwards, since matplotlib before 3.10 leaves out one that begins with an underscore.
+    texts = ax.legend(handles, ["?"] * len(handles), fontsize="small", **place).get_texts()
+    for handle, text in zip(handles, texts, strict=True):
+        text.set_text(handle.get_label())
         text.set_parse_math(False)
 
 
