@@ -3,6 +3,7 @@
 import os
 import sys
 import threading
+import time
 import weakref
 from dataclasses import replace
 from typing import Any
@@ -24,6 +25,7 @@ from tracer.transport.sender import Sender
 
 _DESTINATION = ("dir", "collector", "run")
 _FRAMEWORKS = dict(torch="PyTorch", pytensor="PyTensor", jax="JAX")
+_LEAST_STORING_S = 2
 _NEVER_OPENED = "the run is lost: the program left no file descriptors to open it with. Raise `ulimit -n`."
 _lock = threading.RLock()
 _watched: dict[int, tuple[weakref.ref[Any], str]] = {}
@@ -84,14 +86,16 @@ class Session:
                 self._open_run()
             if self.sender:
                 self.sender.drain()  # first, so that the step's row counts what is dropped
+            began_at, is_whole = time.monotonic(), False
             with guard(recorder=self.recorder):
-                self.recorder.settle(final=False)
-            return self.sender.flush(timeout_s) if self.sender else self._has_nothing_to_store()
+                is_whole = self.recorder.settle(False, timeout_s)
+            is_stored = self.sender.flush(_left_s(timeout_s, began_at)) if self.sender else self._has_nothing_to_store()
+            return is_whole and is_stored
         return False
 
     def end_run(self, timeout_s: float | None, state: str = "finished", reason: str | None = None) -> bool:
         """The sender closes whatever happens before that, since it alone can save the rows."""
-        is_stored = False
+        began_at, is_whole, is_stored = time.monotonic(), False, False
         try:
             with guard(recorder=self.recorder):
                 self._open_run_at_last()
@@ -103,11 +107,12 @@ class Session:
             sender, self.sender = self.sender, None
             try:
                 with guard(recorder=self.recorder):
-                    self.recorder.close()
+                    is_whole = self.recorder.close(timeout_s)
             finally:
                 with guard(recorder=self.recorder):
-                    is_stored = sender.close(state, reason, timeout_s) if sender else self._has_nothing_to_store()
-        return is_stored
+                    left_s = _left_s(timeout_s, began_at)
+                    is_stored = sender.close(state, reason, left_s) if sender else self._has_nothing_to_store()
+        return is_whole and is_stored
 
     def detach(self) -> None:
         workers.disinherit()
@@ -260,6 +265,13 @@ def watch(model: Any, name: str) -> None:
 
 def watched_name(model: Any) -> str | None:
     return _watched.get(id(model), (None, None))[1]
+
+
+def _left_s(timeout_s: float | None, began_at: float) -> float | None:
+    """A device that hangs uses up the timeout, and the rows that say so still need a moment to be stored."""
+    if timeout_s is None:
+        return None
+    return max(timeout_s - (time.monotonic() - began_at), min(timeout_s, _LEAST_STORING_S))
 
 
 @guard()

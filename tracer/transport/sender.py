@@ -56,7 +56,7 @@ class Sender:
         self._is_blocked = self._is_broken = self._is_sampler_broken = False
         self._blocked_s = 0.0
         self._splits = 0
-        self._first_row = provenance.first_row(self._name)
+        self._first_row = provenance.first_row(self._name, recorder.kernels[-1])
         self._sampler = SystemSampler()
         self._destination = Destination(settings, recorder.notes, self.stream, self._name)
         label = vars(self.stream) | self._destination.label()
@@ -76,6 +76,7 @@ class Sender:
         self._workers = 0
         self._local_copy: LocalCopy | None = None
         recorder.rows.add("runs", self._first_row)
+        recorder.on_new_kernel = self._name_kernel
         self.apply()
         if self._destination.dir:
             self._destination.announce()
@@ -191,6 +192,13 @@ class Sender:
             self._thread.join(5)
         if not self._thread.is_alive():
             self._link.close()
+
+    def _name_kernel(self) -> None:
+        """A GPU's kernel is chosen after the run has opened, so the first row comes again, a nanosecond later."""
+        self._first_row = self._first_row | dict(
+            kernel=self._recorder.kernels[-1], time_ns=self._first_row["time_ns"] + 1
+        )
+        self._recorder.rows.add("runs", self._first_row)
 
     def _keep_record(self, tables: dict[str, list[Row]]) -> None:
         run, home = self.whereabouts()[0], self._home
