@@ -131,7 +131,7 @@ def three_runs(tmp_path_factory):
     [
         lambda data: data[: len(data) // 2],
         lambda data: b"",
-        lambda data: bytes(len(data) // 3) + data[len(data) // 3 :],
+        lambda data: bytes(1000) + data[1000:],
     ],
     ids=["cut", "empty", "zeroed"],
 )
