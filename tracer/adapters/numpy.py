@@ -65,7 +65,10 @@ class NumpyAdapter(Adapter):
         finally:
             began_ns = perf_counter_ns()
             output = np.asarray(result) if type(result) in (float, complex) else result
-            recorder.exit(lane, call, output, began_ns)
+            try:
+                recorder.exit(lane, call, output, began_ns)
+            except Exception as fault:
+                recorder.fault("tracing", fault)
             if error and wants_note(error):
                 recorder.guarded("error notes", self._checks.note_error_of_call, error, place_of(call), (args, kwargs))
             elif recorder.checking:

@@ -97,18 +97,9 @@ class JaxAdapter(Adapter):
         if not (recorder.tracing or recorder.recording):
             recorder.guarded("step counting", self._count, jitted)
             return jitted.plain(*args, **kwargs)
-        name = self._name(jitted)
-        if internals.is_transforming() or internals.is_jit_disabled():
-            message = f"{name} is not traced under another transform, or while jit is disabled. "
-            recorder.notes.once(f"untraced {name}", message + "Put tracer.jax_jit outermost, around grad and vmap.")
+        call = recorder.guarded("tracing", self._begin_call, jitted)
+        if call is None:
             return jitted.plain(*args, **kwargs)
-        parent = lane.innermost(sys._getframe())
-        step = parent.step if parent else recorder.steps.at_node() if recorder.has_model else recorder.steps.at_call()
-        site = recorder.names.site(name, "function", None, "jit")
-        repeat = step.repeats[site] = step.repeats.get(site, -1) + 1
-        call = Call(recorder.names.node(site, repeat), step, parent, 0, None)
-        call.line = source.user_line()
-        step.calls.append(call)
         lane.is_aside = True  # what Python runs now is being traced by JAX, or is a callback
         try:
             result, report = self._run(jitted, call, args, kwargs)
@@ -118,6 +109,22 @@ class JaxAdapter(Adapter):
             report()
         self._checks.alarms.raise_pending()
         return result
+
+    def _begin_call(self, jitted: Jitted) -> Call | None:
+        """None for a call that cannot be traced."""
+        recorder, name = self._recorder, self._name(jitted)
+        if internals.is_transforming() or internals.is_jit_disabled():
+            message = f"{name} is not traced under another transform, or while jit is disabled. "
+            recorder.notes.once(f"untraced {name}", message + "Put tracer.jax_jit outermost, around grad and vmap.")
+            return None
+        parent = recorder.lanes.lane.innermost(sys._getframe())
+        step = parent.step if parent else recorder.steps.at_node() if recorder.has_model else recorder.steps.at_call()
+        site = recorder.names.site(name, "function", None, "jit")
+        repeat = step.repeats[site] = step.repeats.get(site, -1) + 1
+        call = Call(recorder.names.node(site, repeat), step, parent, 0, None)
+        call.line = source.user_line()
+        step.calls.append(call)
+        return call
 
     def _count(self, jitted: Jitted) -> None:
         """At level 0, where the function is not looked into. It is taken to do what it did when it last was."""
