@@ -42,9 +42,9 @@ _OPS = """
 def candidates(source: Source, rank: int, min_launch_share: float) -> pd.DataFrame:
     if not 0 <= min_launch_share <= 1:
         raise ValueError(f"min_launch_share must be between 0 and 1, not {min_launch_share!r}")
+    check_rank(source, rank)
     ops = source.sql(_OPS, dict(rank=rank)).drop_duplicates("node").set_index("node")
     if ops.forward.isna().all():
-        check_rank(source, rank)
         raise NotFound(
             f'run {source.id} has no timed ops on rank {rank}. tracer.configure(nodes="op") and '
             "tracer.set_node_timing(True) record them."

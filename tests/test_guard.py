@@ -23,6 +23,11 @@ def fail(*args, **kwargs):
     raise TypeError("our own mistake")
 
 
+def call_jitted():
+    pytest.importorskip("jax")
+    assert tracer.jax_jit(lambda x: x + 1)(1) == 2
+
+
 def remove_hook():
     tracer.register_op_hook(lambda *_: None).remove()
 
@@ -46,6 +51,7 @@ CALLS = [
     ("mark_gaps", lambda: tracer.mark_gaps(BATCH, [1, 2]), "core.gaps.Gaps.add"),
     ("node", lambda: layer(BATCH), "core.recorder.Recorder.enter"),
     ("node", lambda: layer(BATCH), "core.recorder.Recorder.exit"),
+    ("jax_jit", call_jitted, "core.steps.Steps.at_call"),
     ("register_op_hook", remove_hook, "core.observers.Observers.add"),
     ("register_op_hook", remove_hook, "core.observers.Observers.remove"),
     ("debug_model", lambda: tracer.debug_model(layer)(BATCH), "core.observers.Observers.add"),
@@ -56,7 +62,7 @@ TOOLS = {"gradcheck", "bisect_rewrites", "save_graph"}
 
 def test_each_public_call_is_tried():
     calls = {name for name in tracer.__all__ if inspect.isfunction(getattr(tracer, name))}
-    assert calls - TOOLS - {"jax_jit"} == {name for name, _, _ in CALLS}
+    assert calls - TOOLS == {name for name, _, _ in CALLS}
 
 
 @pytest.mark.parametrize(("name", "call", "broken"), CALLS, ids=[f"{name}-{broken}" for name, _, broken in CALLS])
