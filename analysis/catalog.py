@@ -25,7 +25,7 @@ def open_run(dir: Directory = None, run: str | None = None) -> Run:
 
     With no `dir`, looks in TRACER_DIR if that is set, or else in ./traces and in the daemon's store.
     """
-    found = sources(dir)
+    found = sources(dir, likely_id=run)
     if not found:
         places = " or ".join(map(str, stores(dir)))
         raise NotFound(f"there is no run in {places}. A run opens at the first step after tracer.set_trace_level().")
@@ -72,11 +72,14 @@ def stores(dir: Directory) -> list[Path]:
     return [store]
 
 
-def sources(dir: Directory) -> list[Source]:
+def sources(dir: Directory, likely_id: str | None = None) -> list[Source]:
+    """If `likely_id` is a run's id, only that run: looking into each run of a large store takes long."""
     places = stores(dir)
     if dir is None and not paths.dir_from_variable() and len(places) == 1 and _is_daemon_suspended():
         print("your `collector serve` does not answer, so its store is left out", file=sys.stderr)
     found = {run: Source(store, run) for store in places for run in paths.run_ids(store)}
+    if isinstance(likely_id, str) and likely_id in found and _has_begun(found[likely_id]):
+        return [found[likely_id]]
     return [found[run] for run in sorted(found) if _has_begun(found[run])]
 
 

@@ -13,6 +13,7 @@ import tracer
 
 matplotlib.use("agg")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")  # compiling is nearly all the time of a JAX test
 if not os.path.exists("/dev/nvidiactl"):  # Triton reads this as it is imported, which torch.compile may do at any time
     os.environ.setdefault("TRITON_INTERPRET", "1")
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)

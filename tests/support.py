@@ -9,6 +9,7 @@ import textwrap
 import time
 from pathlib import Path
 
+import fork_server
 import pandas as pd
 
 ROOT = Path(__file__).parents[1]
@@ -78,8 +79,21 @@ def python(*args, **options):
     return run_command(sys.executable, *args, **options)
 
 
+def forked(libraries, *args, env=None, status=0):
+    done = fork_server.run(libraries, list(map(str, args)), {**os.environ, **(env or {})})
+    assert done.returncode == status, done.stdout + done.stderr
+    return done
+
+
 def collector(*args, **options):
-    return run_command(COLLECTOR, *args, **options)
+    return forked(
+        ("pandas", "pyarrow.dataset", "pyarrow.parquet", "duckdb", "jinja2", "typer"), COLLECTOR, *args, **options
+    )
+
+
+def python_with_torch(*args, **options):
+    """For a program that does not care whether torch was imported before it began."""
+    return forked(("torch", "torch._dynamo"), *args, **options)
 
 
 def plain(table, store="traces"):

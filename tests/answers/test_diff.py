@@ -4,7 +4,7 @@ import time
 import numpy as np
 import pytest
 import torch
-from support import NUMPY_PROGRAM, collector, python, write_script
+from support import NUMPY_PROGRAM, collector, python, python_with_torch, write_script
 from torch import nn
 from torch_support import Apply, Net, batch, sgd
 
@@ -174,8 +174,8 @@ def test_a_crashed_run_is_compared_as_far_as_it_got(tmp_path):
             assert str(step) != os.environ["TRACER_RUN"]
         """,
     )
-    python(script, env=dict(TRACER_RUN="whole"))
-    python(script, env=dict(TRACER_RUN="2"), status=1)
+    python_with_torch(script, env=dict(TRACER_RUN="whole"))
+    python_with_torch(script, env=dict(TRACER_RUN="2"), status=1)
     shown = collector("diff", "whole", "2").stdout
     assert all(part in shown for part in ("no difference", "state: finished -> crashed", "training steps: 5 -> 3"))
     assert "crashed (AssertionError" in collector("show", "2").stdout

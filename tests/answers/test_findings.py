@@ -8,7 +8,7 @@ import time
 import pytest
 import torch
 import workloads
-from support import ROOT, collector, python, run_command, write_script
+from support import ROOT, collector, python, python_with_torch, run_command, write_script
 from torch import nn
 from torch.nn import functional as F
 from torch_support import Apply, run_case
@@ -200,7 +200,7 @@ def test_a_leak(tmp_path):
             optimizer.step()
         """,
     )
-    python("-m", "tracer", "--level", 1, script, env={"TRACER_COLLECTOR": ""})
+    python_with_torch("-m", "tracer", "--level", 1, script, env={"TRACER_COLLECTOR": ""})
     assert list(analysis.open_run("traces").findings().kind) == ["growing_memory"]
 
 

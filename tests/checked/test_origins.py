@@ -7,7 +7,7 @@ import pytest
 import torch
 from alarm_support import assert_quiet, causes, only_alarm
 from checked_support import Around, from_step
-from support import python, write_script
+from support import python_with_torch, write_script
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
@@ -314,7 +314,10 @@ def test_a_nan_that_the_program_s_own_check_stops(tmp_path):
     loss = (torch.nn.Linear(2, 2)(torch.ones(2)) - 9).log().sum()
     assert loss.isfinite()
     """
-    assert "NaN born in the forward pass of /log, step 0" in python(write_script(tmp_path, code), status=1).stderr
+    assert (
+        "NaN born in the forward pass of /log, step 0"
+        in python_with_torch(write_script(tmp_path, code), status=1).stderr
+    )
 
 
 def test_a_parameter_that_came_in_bad_is_named(finished):

@@ -1,4 +1,4 @@
-from support import python, write_script
+from support import python_with_torch, write_script
 
 import analysis
 
@@ -25,7 +25,7 @@ def test_a_cell_run_again_starts_a_new_run(tmp_path, finished, shared_daemon):
             cell(code)
         ''',
     )
-    first, continued, second = python(script, env={"IPYTHONDIR": str(tmp_path)}).stdout.split()
+    first, continued, second = python_with_torch(script, env={"IPYTHONDIR": str(tmp_path)}).stdout.split()
     assert first == continued < second
     for run_id, steps in ((first, [0, 1, 2, 3]), (second, [0, 1])):
         run = analysis.open_run(shared_daemon.store, run=run_id)
