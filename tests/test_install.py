@@ -43,6 +43,7 @@ def test_from_a_wheel(tmp_path, checkout):
     assert kernel_of_installed(tmp_path, wheel) in ("avx2", "portable")
 
 
+@pytest.mark.slow
 def test_from_a_git_url(tmp_path, checkout):
     assert kernel_of_installed(tmp_path, f"git+file://{checkout}") in ("avx2", "portable")
 

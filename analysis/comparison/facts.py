@@ -73,7 +73,7 @@ def setup(pairing: Pairing) -> pd.DataFrame:
 def _setup_of(source: Source) -> dict[str, str | None]:
     """With the length, since runs that agree in the steps that they share may not have got equally far."""
     info, steps = read_info(source), source.sql("SELECT count(DISTINCT train_step) AS n FROM steps").n[0]
-    started = {"git commit": info.git_commit, "host": info.host, "ranks": str(len(info.ranks))}
+    started = {"git commit": info.git_commit, "host": info.host, "kernel": info.kernel, "ranks": str(len(info.ranks))}
     ended = {"state": info.state, "training steps": f"{steps:,}"}
     return {"command": shlex.join(info.command), **info.versions, **started, **ended}
 

@@ -35,7 +35,7 @@ def replay(
     say(
         f"ran {found['op']} again"
         if found["op"]
-        else "this alarm has no PyTorch op to run, or its inputs were too large to keep"
+        else "this alarm has no PyTorch op to run, or its inputs were too large to keep, or lay on a GPU"
     )
     for label, text in found["tensors"].items():
         say(f"  {label:13}  {text}")

@@ -204,7 +204,7 @@ def test_a_leak(tmp_path):
     assert list(analysis.open_run("traces").findings().kind) == ["growing_memory"]
 
 
-@pytest.mark.parametrize("place", ["node", "loader"])
+@pytest.mark.parametrize("place", ["node", pytest.param("loader", marks=pytest.mark.slow)])
 def test_a_straggler_under_ddp(tmp_path, shared_daemon, place):
     script = write_script(
         tmp_path,

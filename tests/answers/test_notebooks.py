@@ -1,5 +1,6 @@
 """The example notebooks, in a real kernel."""
 
+import pytest
 from notebooks import execute, shown
 
 
@@ -11,6 +12,7 @@ def outcome(name, folder):
     return "\n".join(parts), sum(len(shown(cell, "image/png")) for cell in cells)
 
 
+@pytest.mark.slow
 def test_node_timing(tmp_path):
     text, pictures = outcome("timing", tmp_path)
     assert pictures == 3 and "<b>Run timing</b>: finished, 100 steps" in text and "[60, 32, 64, 64]" in text

@@ -154,6 +154,14 @@ def test_the_real_sizes_lose_no_digits(triton_place, value):
     assert_close(Kernel(triton_place).measure(tensor), twin.measure(on_host(tensor)))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_subnormal_values(dtype):
+    """The interpreter misreads those of bfloat16."""
+    tensor = values(3000, dtype, torch.finfo(dtype).tiny / 4).cuda()
+    assert_close(Kernel("cuda").measure(tensor), twin.measure(on_host(tensor)))
+
+
 def test_nothing_happens_while_the_switch_is_off(triton_place):
     kernel, tensor = Kernel(triton_place), torch.ones(2, 8, device=triton_place)
     kernel.switch.zero_()

@@ -15,6 +15,7 @@ from torch import nn
 from torch.profiler import profile
 from torch_support import Apply, Net, batch, train
 
+import analysis
 import tracer
 from tracer.adapters.torch.device import choice, totals
 
@@ -42,9 +43,7 @@ def test_a_transformer_under_the_interpreter_equals_the_c_kernels_run(shared_dae
     ]
     assert [job.wait() for job in jobs] == [0, 0]
     diff = subprocess.run([COLLECTOR, "diff", "by-c", "by-triton", "--dir", shared_daemon.store], capture_output=True)
-    assert diff.returncode == 0, diff.stdout
-    import analysis
-
+    assert diff.returncode == 0 and b"no difference" in diff.stdout and b"-> triton" in diff.stdout, diff.stdout
     by_c, by_triton = (analysis.open_run(shared_daemon.store, run=name) for name in ("by-c", "by-triton"))
     assert by_triton.info.kernel == "triton" and by_c.info.kernel not in ("triton", "torch")
     assert len(by_triton.steps()) == 3 and by_triton.notes().empty
@@ -178,6 +177,16 @@ def test_the_torch_path_takes_over_and_says_so_once(finished, stand_in, monkeypa
     assert_same_values(run, expected)
     (message,) = run.notes().message
     assert words in message and run.info.kernel == "torch"
+
+
+def test_a_forced_kernel_that_fails_names_the_setting(finished, stand_in, monkeypatch):
+    stand_in("triton")
+    lose_the_c_compiler(monkeypatch)
+    monkeypatch.setenv("TRACER_STRICT", "0")
+    tracer.set_trace_level(1000)
+    training("cpu")(2)
+    run = finished()
+    assert "kernel='auto' would use the torch path" in run.notes().message.item() and len(run.steps()) == 2
 
 
 def test_a_forced_kernel_that_is_not_installed_is_refused(monkeypatch):

@@ -69,7 +69,7 @@ def test_every_abs_sum_of_distilgpt2_by_plain_pandas(distilgpt2):
         assert dict(zip(rows.node, rows.abs_sum, strict=True)) == pytest.approx(sums, rel=1e-6, abs=0)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("dtype", [pytest.param(torch.float32, marks=pytest.mark.slow), torch.bfloat16])
 def test_exact_bits_of_distilgpt2(distilgpt2, finished, dtype):
     model = copy.deepcopy(distilgpt2).to(dtype)
     model.zero_grad()

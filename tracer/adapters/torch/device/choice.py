@@ -75,15 +75,21 @@ class KernelChoice:
         return True
 
     def refuse(self, place: torch.device, error: Exception) -> None:
-        """Gives up the Triton kernel on `place` because of `error`. Raises it if it is not the kernel's fault."""
-        is_forced = self._recorder.settings.kernel == "triton"
-        if is_forced or isinstance(error, torch.OutOfMemoryError) or device.has_failed(place):
+        """Gives up the Triton kernel on `place` because of `error`. Raises if it is forced, or not at fault."""
+        if isinstance(error, torch.OutOfMemoryError) or device.has_failed(place):
             raise error
+        cause = error
+        while isinstance(cause.__cause__, Exception):  # Triton wraps it once for each function of the kernel
+            cause = cause.__cause__
+        reason = f"{type(cause).__name__}: " + str(cause).strip().rpartition("\n")[2]  # its source comes first
+        if self._recorder.settings.kernel == "triton":
+            raise RuntimeError(
+                f"the Triton kernel failed ({reason}); kernel='auto' would use the torch path"
+            ) from error
         self._refused.add(place)
-        reason = str(error).strip().rpartition("\n")[2]  # Triton puts the kernel's source first
         self._recorder.notes.once(
             "no Triton kernel",
-            f"cannot use the Triton kernel on {place} ({type(error).__name__}: {reason}). Statistics come from torch "
+            f"cannot use the Triton kernel on {place} ({reason}). Statistics come from torch "
             "ops, which gives the same numbers but is much slower. The kernel needs Triton and a C compiler; "
             "TRACER_KERNEL=torch does without them and without this note.",
         )
