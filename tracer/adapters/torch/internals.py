@@ -42,6 +42,12 @@ try:
     is_in_compiler: Callable[[], bool] = partial(getattr, torch.compiler, "_is_compiling_flag")
     """`torch.compiler.is_compiling` without its two Python calls, for code that Dynamo does not trace."""
     getattr(*ENGINE), getattr(*HAS_GLOBAL_HOOK), is_in_compiler()
+    _exclude_key: Callable[[Any, bool], None] = _c._dispatch_tls_set_dispatch_key_excluded
+    _CONJUGATE, _NEGATIVE, _ZERO_TENSOR, _JIT_TRACER = (
+        _c._parse_dispatch_key(name) for name in ("Conjugate", "Negative", "ZeroTensor", "Tracer")
+    )
+    _AUTOCAST_KEYS = _c.DispatchKey.AutocastCPU, _c.DispatchKey.AutocastCUDA
+    _keys_of_outermost_op = _c._RestorePythonTLSSnapshot
     _frames = _c._dynamo.eval_frame
     _SKIP = _frames._FrameExecStrategy(_frames._FrameAction.SKIP, _frames._FrameAction.SKIP)
 except AttributeError as error:
@@ -156,6 +162,38 @@ def set_dispatch_modes(modes: list[Any]) -> None:
         _c._pop_torch_dispatch_stack(None)
     for mode in modes:
         _c._push_on_torch_dispatch_stack(mode)
+
+
+def restore_dispatch_keys() -> None:
+    """Call it first in a dispatch mode. It lasts until the mode returns.
+
+    PyTorch runs a mode with all earlier dispatch keys switched off, and they stay off for the ops that a kernel calls
+    in turn. Those would ignore a lazy `conj()` or negation, read the memory that a ZeroTensor does not have, and be
+    missing from the graph of `torch.jit.trace`.
+    """
+    _exclude_key(_CONJUGATE, False)
+    _exclude_key(_NEGATIVE, False)
+    _exclude_key(_ZERO_TENSOR, False)
+    if is_jit_tracing():
+        _exclude_key(_JIT_TRACER, False)
+
+
+def autocast_keys_inside(func: Any) -> list[Any]:
+    """The devices' keys under which autocast leaves this op alone, and casts for the ops that it is made of.
+
+    A composite op reaches a mode whole under `inference_mode`. The kernel of `bilinear` always does.
+    """
+    if func is torch.ops.aten._trilinear.default:
+        func = torch.ops.aten.bilinear.default
+    return [key for key in _AUTOCAST_KEYS if not func.has_kernel_for_dispatch_key(key)] if is_composite(func) else []
+
+
+def restore_autocast(keys: list[Any]) -> None:
+    """Like `restore_dispatch_keys`, for those of `keys` that were on when the program called the op."""
+    with _keys_of_outermost_op():
+        enabled = [key for key in keys if not _c._dispatch_tls_is_dispatch_key_excluded(key)]
+    for key in enabled:
+        _exclude_key(key, False)
 
 
 def callable_and_schema(func: Any) -> tuple[Any, Any]:

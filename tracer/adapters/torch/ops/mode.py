@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tracer.adapters.torch import internals
-from tracer.adapters.torch.internals import is_in_compiler
+from tracer.adapters.torch.internals import is_in_compiler, is_jit_tracing
 from tracer.adapters.torch.ops.catalog import Operator, describe, known_operator
 
 Handler = Callable[[Operator, Any, dict[str, Any]], Any]
@@ -28,8 +28,11 @@ class OpMode(internals.TorchDispatchMode):
 
     @internals.never_compiled
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        internals.restore_dispatch_keys()
         operator, handler = known_operator(id(func)) or describe(func), self.handler
-        if handler is None or operator.is_bookkeeping or is_in_compiler():
+        if operator.autocast_keys:
+            internals.restore_autocast(operator.autocast_keys)
+        if handler is None or operator.is_bookkeeping or is_in_compiler() or is_jit_tracing():
             return operator.run(*args, **kwargs or {})
         return handler(operator, args, kwargs or {})
 
