@@ -21,6 +21,8 @@ try:
     next_sequence: Callable[[], int] = _c._autograd._get_sequence_nr
     """The number that this thread's next autograd node will get. The engine runs nodes in falling order of it."""
     running_graph_node: Callable[[], GraphNode] = _c._current_autograd_node
+    keeps_graph: Callable[[], bool] = _c._autograd._get_current_graph_task_keep_graph
+    """Whether the running backward pass has `retain_graph`."""
     is_jit_tracing: Callable[[], bool] = _c._is_tracing
     is_wrapped: Callable[[torch.Tensor], bool] = _c._functorch.is_functorch_wrapped_tensor
     is_batched: Callable[[torch.Tensor], bool] = _c._functorch.is_batchedtensor

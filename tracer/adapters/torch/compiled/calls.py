@@ -26,18 +26,21 @@ class RegionCalls:
         self._hooks = hooks
         self._frame = frame
         self._args = args
-        self.modules = modules
+        self.are_training = [getattr(module, "training", True) for module in modules]
         self.at_marks: list[Call | None] = []
         self._lane = recorder.lanes.lane
         self.outer = self._lane.innermost(frame)
         had_grad = torch.is_grad_enabled()
         try:
-            for mark, module in zip(region.plan.marks, self.modules, strict=True):
+            for mark, module in zip(region.plan.marks, modules, strict=True):
                 if mark.has_grad != torch.is_grad_enabled():
                     torch.set_grad_enabled(mark.has_grad)
                 self.at_marks.append(self._enter(mark, module) if mark.is_entry else self._exit(module))
         finally:
             torch.set_grad_enabled(had_grad)
+            # The graph's hooks keep this object, and the frame's callers keep the graph. The garbage collector cannot
+            # see a cycle through autograd, so it would keep all their locals for good.
+            del self._frame, self._args
 
     def names(self) -> list[str]:
         return list(dict.fromkeys(call.node.name for call in self.at_marks if call))

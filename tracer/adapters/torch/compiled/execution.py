@@ -140,6 +140,8 @@ class Execution:
         recorder.guarded(PROBE, self._record_gradients, None if self._sink_at is None else gradients[self._sink_at])
         if self._replay:
             recorder.guarded("checked mode", self._replay.after_backward, gradients, tangents)
+        if not internals.keeps_graph():
+            self._replay = None  # it has the region's inputs, and the program may keep its loss
         return tuple(None if at == self._sink_at else gradient for at, gradient in enumerate(gradients))
 
     def _record_gradients(self, found: Tensor | None) -> None:

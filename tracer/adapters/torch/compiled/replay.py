@@ -112,6 +112,9 @@ class Replay:
             facts.has_shapes_checked = True
             self._again(self._forward, None)
         self._when_bad(found, list(self._before.values()), "forward", self._forward)
+        if self._gradient_inputs:
+            # The graph keeps this object. An input that the region overwrote leads back to the graph, in a cycle.
+            self._args = [] if self._obstacle else _detached(self._args)
 
     def expect_backward(self, graph_node: internals.GraphNode) -> None:
         """Finds the input that each of the node's gradients is for."""
@@ -215,13 +218,14 @@ class Replay:
         return args
 
     def _at_marks(self, checks_calls: bool = True) -> Callable[[Any], None]:
-        lane, marks = self._recorder.lanes.lane, zip(self._region.plan.marks, self._calls.at_marks, self._calls.modules)  # noqa: B905
+        lane = self._recorder.lanes.lane
+        marks = zip(self._region.plan.marks, self._calls.at_marks, self._calls.are_training, strict=True)
         lane.top = self._calls.outer
 
         def at_mark(outputs: Any) -> None:
-            mark, call, module = next(marks)
+            mark, call, in_training_mode = next(marks)
             if call and not mark.is_entry and checks_calls:
-                is_training = mark.has_grad and getattr(module, "training", True)
+                is_training = mark.has_grad and in_training_mode
                 at_line(*mark.line or call.node.source)(self._checks.after_call, (call, outputs, is_training), {})
             if call:
                 lane.top = call if mark.is_entry else call.parent
@@ -244,6 +248,11 @@ class Replay:
             if step:
                 stack.callback(setattr, step, "repeats", dict(step.repeats))
             yield
+
+
+def _detached(args: Any) -> list[Any]:
+    with internals.unseen():
+        return [arg.detach().requires_grad_(arg.requires_grad) if isinstance(arg, Tensor) else arg for arg in args]
 
 
 def _may_be_written(placeholder: fx.Node) -> bool:
