@@ -47,6 +47,7 @@ class TorchChecks:
 
     def begin_step(self) -> None:
         self.origins.ruined_loss, self._batch = None, []
+        self._shapes.begin_step()
         self.padding.keep_only(self._recorder.gaps.marks)
 
     def end_step(self, step: Step) -> None:

@@ -29,6 +29,9 @@ class OpShapes:
         self._expanded: dict[int, torch.Tensor] = {}
         """What the last ops expanded to a square, by the result's `id`: F.mse_loss broadcasts before it computes."""
 
+    def begin_step(self) -> None:
+        self._expanded = {}
+
     def after_op(self, event: Event | None, operator: Operator, args: Any, kwargs: Any, result: Any) -> None:
         first = result[0] if type(result) in (tuple, list) and result else result
         if type(first) is not torch.Tensor or first.is_nested:
