@@ -68,6 +68,7 @@ class Stopwatch:
         self._lanes = recorder.lanes
         self._lane = lane = recorder.lanes.lane
         self._threads = threads
+        self._guarded = partial(recorder.guarded, "timing")
         self._spent = spent
         self._step = step
         self._builds_graph = builds_graph
@@ -89,7 +90,7 @@ class Stopwatch:
             every_node |= len(set(lanes)) > 1  # the numbers of two threads do not tell in which order the nodes run
         else:
             owners = list(map(tape_of(self._lane).owner, (sequence for sequence, _ in nodes)))
-        at_end: Callable[..., None] = self.credit
+        at_end: Callable[..., None] = partial(self._guarded, self.credit)
         if self._logs_directly and direct.note_time:
             at_end = partial(direct.note_time, self._log, perf_counter_ns, self._lane)
         for at, (sequence, node) in enumerate(nodes):

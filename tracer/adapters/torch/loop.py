@@ -72,13 +72,13 @@ class Loop:
                 return run_backward(roots, *args, **kwargs)
             final = kwargs.get("accumulate_grad", False)
             is_usual = self.sentry.is_on_duty and final and not self.passes and self._scale is None
-            if is_usual and self.sentry.before_backward(roots):
+            if is_usual and self._recorder.guarded(PROBE, self.sentry.before_backward, roots):
                 self.passes += 1
                 try:
                     return run_backward(roots, *args, **kwargs)
                 finally:
                     self.passes -= 1
-                    self.sentry.after_backward()
+                    self._recorder.guarded(PROBE, self.sentry.after_backward)
             nested = internals.running_graph_node() is not None
             if not self._recorder.works(PROBE):
                 return run_backward(roots, *args, **kwargs)
@@ -93,9 +93,7 @@ class Loop:
                 while self.on_failure:
                     self.on_failure.pop()()
                 if not nested:
-                    if stopwatch := self.stopwatch():
-                        stopwatch.read_log()  # which shows how far the pass came
-                    self.boundaries.backward_failed(error, graph_nodes(roots))
+                    self._recorder.guarded("error notes", self._note_failure, error, roots)
                 raise
             finally:
                 self.passes -= 1
@@ -106,6 +104,11 @@ class Loop:
 
         self.engine_code = traced_backward.__code__
         return traced_backward
+
+    def _note_failure(self, error: Exception, roots: Any) -> None:
+        if stopwatch := self.stopwatch():
+            stopwatch.read_log()  # which shows how far the pass came
+        self.boundaries.backward_failed(error, graph_nodes(roots))
 
     def _before_backward(self, roots: Any, args: Any, nested: bool, final: bool) -> None:
         steps = self._recorder.steps
@@ -187,13 +190,19 @@ class Loop:
 
     @internals.never_compiled
     def _after_update(self, optimizer: Any, args: Any, kwargs: Any) -> None:
-        if is_compiling() or _is_inner_update(sys._getframe(1)):
+        if is_compiling():
             return
-        if len(args) > 1 or kwargs or not self.sentry.after_update(id(optimizer)):
+        try:
+            if _is_inner_update(sys._getframe(1)):
+                return
+            if len(args) == 1 and not kwargs and self.sentry.after_update(id(optimizer)):
+                return
             self._guarded(self._recorder.steps.after_update, id(optimizer))
             self.sentry.wake()
             self._guarded(self.boundaries.after_update, optimizer)
-            self.boundaries.alarms.raise_pending()
+        except Exception as error:
+            self._recorder.fault(PROBE, error)
+        self.boundaries.alarms.raise_pending()
 
     def _guarded(self, handler: Callable[..., None], *args: Any) -> None:
         recorder, began_ns = self._recorder, perf_counter_ns()

@@ -173,7 +173,8 @@ class Parameters:
                 tensor._backward_hooks = None  # after `swap_tensors`, the old table is tied to the old body
             if tensor.requires_grad:
                 usual_pass = self._gradients.usual_pass if type(tensor) is Parameter else []
-                hook = partial(direct.record_gradient, usual_pass, partial(self._on_gradient, slot), slot.targets)
+                otherwise = partial(recorder.guarded, "values", self._on_gradient, slot)
+                hook = partial(direct.record_gradient, usual_pass, otherwise, slot.targets)
                 slot.handle = tensor.register_hook(transient(hook))
                 slot.hooks, slot.body = tensor._backward_hooks, tensor._cdata
 
@@ -194,7 +195,7 @@ class Parameters:
             and not self._gradients.provisional
         ):
             # Reentrant checkpoints deliver a shared parameter's gradient in parts.
-            with torch.no_grad():
+            with internals.unseen():
                 self._sums[slot] = gradient + self._sums[slot] if slot in self._sums else gradient.clone()
         else:
             self._gradients.record(targets, gradient)

@@ -7,6 +7,7 @@ back after the backward pass, or in inference when that call returns.
 import sys
 import threading
 from collections.abc import Callable
+from functools import partial
 from time import perf_counter_ns, time_ns
 from types import FrameType
 from typing import TYPE_CHECKING, Any
@@ -96,7 +97,7 @@ class Sentry:
     def _sleep_through(self, frame: FrameType) -> None:
         _PRE_HOOKS.pop(self._key, None)
         if self._recorder.steps.awaits_call:
-            frame.f_locals["tracer's sentry"] = _AtReturn(self.wake)
+            frame.f_locals["tracer's sentry"] = _AtReturn(partial(self._recorder.guarded, "tracing", self.wake))
 
     @internals.never_compiled
     def _before(self, module: Module, args: Any) -> None:

@@ -88,10 +88,12 @@ class Installation:
     def _wrap(self, callback_in_force: Any) -> Any:
         def traced(callback: Any) -> Any:
             callback = callback_in_force(callback)
-            variant = callback and self._choose_variant(callback)
-            if not variant:
-                return callback
-            return dynamo.traced_callback(callback, variant, lambda own: _Backend(own, variant), _fault)
+            try:
+                if variant := callback and self._choose_variant(callback):
+                    return dynamo.traced_callback(callback, variant, lambda own: _Backend(own, variant), _fault)
+            except Exception as error:
+                self.parts.recorder.fault(PROBE, error)
+            return callback
 
         return traced
 
