@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
-from torch_support import Apply, Net, abs_sum, abs_sums, batch, train
+from torch_support import Apply, Net, abs_sum, abs_sums, batch, steps_of, train
 
 import tracer
 
@@ -107,3 +107,24 @@ def test_ops_have_the_names_that_users_say_in_both_passes(finished, op, module, 
     run = finished()
     assert run.nodes(nodes=f"m/{op}").op.item() == op
     assert f"m/{op}" in abs_sums(run, "backward")
+
+
+def test_a_negated_view_has_its_own_sign(finished):
+    x = torch.arange(1.0, 5.0)
+    module = Apply(lambda x: torch._neg_view(x).view(2, 2))
+    for _ in range(3):
+        tracer.step()
+        module(x)
+    values = finished().values()
+    assert len(values) == 9 and set(values["max"]) == {-1}
+
+
+def test_steps_that_begin_inside_a_compiled_call(finished):
+    """A compiled call puts back the dispatch keys that it found, whether or not our mode came or went in between."""
+    tracer.configure(every=3)
+    model = Net()
+    compiled = torch.compile(lambda x: model(x), backend="eager")
+    for _ in range(10):
+        (compiled(batch()) - 1).sum().backward()
+    assert steps_of(finished(), "/sub") == [0, 3, 6, 9]
+    assert torch._C._len_torch_dispatch_stack() == 0

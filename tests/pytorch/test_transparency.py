@@ -187,12 +187,48 @@ def saved_outputs_warn_of_nothing():
     return train(copy.deepcopy(model))
 
 
+def descend(model, loss):
+    loss.backward()
+    sgd(model).step()
+    return model
+
+
+def complex_least_squares():
+    model = nn.Linear(3, 3, dtype=torch.complex64)
+    x = torch.randn(5, 3, dtype=torch.complex64)
+    return descend(model, torch.linalg.lstsq(model(x), x, driver="gels").solution.abs().sum())
+
+
+def negated_views():
+    model = nn.Linear(4, 4)
+    return descend(model, torch.linalg.solve(torch._neg_view(model(batch(4))), torch._neg_view(batch(4))).sum())
+
+
+def zero_tensors():
+    """The gradient of `sgn` is one, and so is the tangent of a constant in forward mode."""
+    model, x = nn.Linear(4, 4), batch().requires_grad_()
+    _, tangent = torch.func.jvp(lambda x: model(x) * x.detach(), (x,), (batch(),))
+    descend(model, model(x.sgn()).sum() + tangent.sum())
+    model.bias.data += x.grad.sum(0)
+    return model
+
+
+def autocast_inside_an_op():
+    model = nn.Bilinear(4, 4, 3)
+    with torch.autocast("cpu"):
+        output = model(batch(), batch())
+        with torch.inference_mode():
+            chained = torch.linalg.multi_dot([batch(4), batch(4), batch(4)])
+    return descend(model, output.float().square().sum() * chained.sum().item())
+
+
 @pytest.mark.parametrize(
     "program",
     [
         *(packed_sequences, sparse_gradients, double_backward, lazy_modules, meta_modules, threads),
         *(a_module_that_raises, a_backward_that_raises, retained_graph, lbfgs, parametrized, swapped_tensors),
         *(scripted_traced_and_exported, jacobians, under_the_program_s_own_mode, saved_outputs_warn_of_nothing),
+        *(complex_least_squares, negated_views, zero_tensors, autocast_inside_an_op),
     ],
 )
 def test_their_relatives(finished, switch_on, program):

@@ -31,6 +31,7 @@ class Gradients:
     def __init__(self, recorder: Recorder, values: Values) -> None:
         self._recorder = recorder
         self._values = values
+        self._guarded = partial(recorder.guarded, "values")
         self.divisor: Scale = 1.0
         self.provisional = False
         """True inside `autograd.grad`, whose gradients count only if `backward` brings no others in the step."""
@@ -58,7 +59,7 @@ class Gradients:
         graph_node = tensor.grad_fn if base is None else tensors.graph_node_of(tensor)
         if graph_node is None:
             if base is None:
-                hook = transient(partial(self.record, [target]))
+                hook = transient(partial(self._guarded, self.record, [target]))
                 self._leaf_hooks.append(tensor.register_hook(hook))
             return
         slot = tensor.output_nr
@@ -73,8 +74,7 @@ class Gradients:
         if base is not None and _is_plain_view(tensor, base):
             self._watch_view(tensor, base, targets)
         else:
-            hook = partial(direct.record_gradient, self.usual_pass, self.record, targets)
-            internals.on_gradient(tensor, graph_node, hook)
+            internals.on_gradient(tensor, graph_node, self._hook(targets))
 
     def divert(self, tensor: torch.Tensor, targets: list[Target]) -> None:
         """A call that returns `tensor` joins `targets`, whose owner knows its whole gradient."""
@@ -82,8 +82,10 @@ class Gradients:
 
     def watch_op(self, call: Call, index: int, tensor: torch.Tensor) -> None:
         if (graph_node := tensors.graph_node_of(tensor)) is not None:
-            hook = partial(direct.record_gradient, self.usual_pass, self.record, [(call.node, index, call)])
-            internals.on_gradient(tensor, graph_node, hook)
+            internals.on_gradient(tensor, graph_node, self._hook([(call.node, index, call)]))
+
+    def _hook(self, targets: list[Target]) -> Callable[[Any], None]:
+        return partial(direct.record_gradient, self.usual_pass, partial(self._guarded, self.record), targets)
 
     def _watch_view(self, view: torch.Tensor, base: torch.Tensor, targets: list[Target]) -> None:
         """An in-place op on a view takes the view's node out of the graph. The gradient then reaches only the base."""
@@ -103,8 +105,8 @@ class Gradients:
             if witness._version != first:
                 self.record(targets, gradient, cut_window)
 
-        internals.on_gradient(view, view.grad_fn, on_view)
-        internals.on_gradient(base, base.grad_fn, on_base)
+        internals.on_gradient(view, view.grad_fn, partial(self._guarded, on_view))
+        internals.on_gradient(base, base.grad_fn, partial(self._guarded, on_base))
 
     def record(self, targets: list[Target], gradient: torch.Tensor | None, prepare: Any = None) -> None:
         recorder = self._recorder

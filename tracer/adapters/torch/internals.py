@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import traceback
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, ClassVar, TypeVar
@@ -48,6 +49,7 @@ try:
     _CONJUGATE, _NEGATIVE, _ZERO_TENSOR, _JIT_TRACER = (
         _c._parse_dispatch_key(name) for name in ("Conjugate", "Negative", "ZeroTensor", "Tracer")
     )
+    _PYTHON = _c.DispatchKey.Python
     _AUTOCAST_KEYS = _c.DispatchKey.AutocastCPU, _c.DispatchKey.AutocastCUDA
     _keys_of_outermost_op = _c._RestorePythonTLSSnapshot
     _frames = _c._dynamo.eval_frame
@@ -164,6 +166,19 @@ def set_dispatch_modes(modes: list[Any]) -> None:
         _c._pop_torch_dispatch_stack(None)
     for mode in modes:
         _c._push_on_torch_dispatch_stack(mode)
+
+
+def are_modes_called() -> bool:
+    """False, whatever the stack of modes holds, once a compiled call has ended in which the first mode was pushed."""
+    return bool(_c._dispatch_tls_is_dispatch_key_included(_PYTHON))
+
+
+def must_keep_a_mode() -> bool:
+    """Whether a compiled call is running that began under a mode. At its end it puts back the dispatch keys that it
+    found, and the next op would then fail for want of a mode."""
+    frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "compile_wrapper")
+    saved_keys = (frame.f_locals.get("saved_include_set") for frame in frames)
+    return any(keys is not None and keys.has(_PYTHON) for keys in saved_keys)
 
 
 def restore_dispatch_keys() -> None:

@@ -150,7 +150,11 @@ static PyObject *record_gradient(PyObject *self, PyObject *const *args, Py_ssize
         }
         Py_DECREF(pass);
     }
-    if (PyErr_Occurred()) return NULL;
+    if (PyErr_Occurred()) { /* Python tries again, under the guard that keeps our faults from the program */
+        if (!PyErr_ExceptionMatches(PyExc_Exception)) return NULL;
+        PyErr_Clear();
+        is_done = 0;
+    }
     return is_done ? Py_NewRef(Py_None) : PyObject_CallFunctionObjArgs(args[1], targets, gradient, NULL);
 }
 

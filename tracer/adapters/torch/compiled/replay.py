@@ -73,9 +73,17 @@ class Replay:
 
     def run_for_real(self, watch: Callable[[int, Tensor], None]) -> Any:
         """In place of a backend that would run the same ops one by one."""
-        lane, slots = self._recorder.lanes.lane, self._region.plan.slots
+        lane = self._recorder.lanes.lane
+        top, interpreter = lane.top, self._recorder.guarded("checked mode", self._watching_interpreter, watch)
+        try:
+            return interpreter.run(*self._args) if interpreter else self._region.marked(*self._args)
+        finally:
+            lane.top = top
+
+    def _watching_interpreter(self, watch: Callable[[int, Tensor], None]) -> Interpreter:
+        slots = self._region.plan.slots
         first_owners = {slot.owners[0]: number for number, slot in enumerate(slots) if slot.owners}
-        top, at_marks, numbers = lane.top, self._at_marks(), itertools.count()
+        at_marks, numbers = self._at_marks(), itertools.count()
 
         def at_mark(outputs: Any) -> None:
             at_marks(outputs)
@@ -84,10 +92,7 @@ class Replay:
                 if (mark, index) in first_owners:
                     watch(first_owners[mark, index], tensor)
 
-        try:
-            return Interpreter(self._region.marked, at_mark).run(*self._args)
-        finally:
-            lane.top = top
+        return Interpreter(self._region.marked, functools.partial(self._recorder.guarded, "checked mode", at_mark))
 
     def note_error(self, error: Exception) -> None:
         """Names the call in which the same ops, one by one, raise as well. The lane must be aside."""

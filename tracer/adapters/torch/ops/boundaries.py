@@ -10,7 +10,7 @@ from torch.nn import Module
 
 from tracer.adapters.torch.checks import TorchChecks
 from tracer.adapters.torch.models import Member
-from tracer.adapters.torch.ops.follower import OpFollower
+from tracer.adapters.torch.ops.follower import PROBE, OpFollower
 from tracer.checks import place_of, wants_note
 from tracer.core.calls import Call
 from tracer.core.recorder import Recorder
@@ -94,9 +94,9 @@ class Boundaries:
 
     def _wrap_closure(self, optimizer: Any, closure: Callable[..., Any]) -> Callable[..., Any]:
         def checked_closure(*args: Any, **kwargs: Any) -> Any:
-            self._set_updating(False)
+            self._recorder.guarded(PROBE, self._set_updating, False)
             loss = closure(*args, **kwargs)
-            self._begin_update(optimizer)
+            self._recorder.guarded(PROBE, self._begin_update, optimizer)
             self.alarms.raise_pending()
             return loss
 

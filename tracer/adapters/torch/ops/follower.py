@@ -40,9 +40,10 @@ class OpFollower:
         self._recomputation = recomputation
         self._checks = checks
         self._alarms = checks.alarms
-        self.mode = OpMode()
+        self.mode = OpMode(self._fault)
         self._wants_nodes = False
         self._replaying_in: Any = None
+        self._may_raise = True
         self._sites: dict[tuple[Node | None, str], Site] = {}
 
     def apply(self) -> None:
@@ -50,6 +51,7 @@ class OpFollower:
         self._wants_nodes = recorder.settings.nodes == "op"
         is_wanted = recorder.tracing and (recorder.checking or self._wants_nodes) and recorder.works(PROBE)
         self.mode.handler = self._run if is_wanted and not (recorder.is_resting and recorder.has_model) else None
+        self.mode.must_stay &= is_wanted
         self.mode.enter_thread()
         self.mode.after_outermost()
 
@@ -59,6 +61,7 @@ class OpFollower:
         lane, loop = self._recorder.lanes.lane, self._loop
         changes: list[tuple[object, str, object]] = [
             (self, "_wants_nodes", False),
+            (self, "_may_raise", False),  # the guard around a replay would take an alarm for a fault of ours
             (self, "_replaying_in", running_graph_node()),
             (loop.threads, "caller", lane),
             (loop, "engine_code", internals.plain_grad.__code__),
@@ -97,9 +100,9 @@ class OpFollower:
         lane = recorder.lanes.lane
         if lane.is_aside:
             return operator.run(*args, **kwargs)
-        ops = lane.ops or self.op_lane(lane)
         event = call = saved = None
         try:
+            ops = lane.ops or self.op_lane(lane)
             if ops.unhooked or checks.padding.unhooked:
                 self.hook_last_outputs(lane)
             if graph_node is None and not ops.is_updating:
@@ -112,19 +115,21 @@ class OpFollower:
                 self._loop.threads.note_work(lane)
             if operator.needs_earlier_values and recorder.checking:
                 saved = checks.before_write(operator, args, kwargs)
+            if call and call.step.timing:
+                recorder.start_clock(lane, call, began_ns, args)
+            else:
+                lane.own_ns += perf_counter_ns() - began_ns
         except Exception as error:
             self._fault(error)
-        if call and call.step.timing:
-            recorder.start_clock(lane, call, began_ns, args)
-        else:
-            lane.own_ns += perf_counter_ns() - began_ns
+            if call:
+                lane.top = call.parent
+            return operator.run(*args, **kwargs)
         try:
             result = operator.run(*args, **kwargs)
         except BaseException as error:
             if call:
-                self._end_node(lane, operator, call, event, None, perf_counter_ns())
-            if wants_note(error):
-                recorder.guarded("error notes", self._note_error, error, event, ops, graph_node, operator, args, kwargs)
+                recorder.guarded(PROBE, self._end_node, lane, operator, call, event, None, perf_counter_ns())
+            recorder.guarded("error notes", self._note_error, error, event, ops, graph_node, operator, args, kwargs)
             raise
         began_ns = perf_counter_ns()
         try:
@@ -139,7 +144,7 @@ class OpFollower:
         except Exception as error:
             self._fault(error)
         lane.own_ns += perf_counter_ns() - began_ns
-        if self._alarms.pending:
+        if self._alarms.pending and self._may_raise:
             self._alarms.raise_pending()
         return result
 
@@ -191,7 +196,9 @@ class OpFollower:
 
     def _end_node(self, lane: Lane, operator: Operator, call: Call, event: Any, result: Any, began_ns: int) -> None:
         step, ops = call.step, lane.ops
-        self._recorder.exit(lane, call, result, began_ns)
+        # A view gets its `_base` only after we return, and without one the kernel would not ask for its sign.
+        is_negated = step.reads and operator.is_view and type(result) is torch.Tensor and result.is_neg()
+        self._recorder.exit(lane, call, result.resolve_neg() if is_negated else result, began_ns)
         event.position = call.position
         # With gradients off, an ATen op that has an autograd node is only the first op of a custom function.
         if not event.builds_graph or not (torch.is_grad_enabled() or operator.func.namespace != "aten"):
@@ -219,7 +226,8 @@ class OpFollower:
         )
 
     def _note_error(self, error: Exception, event: Event | None, ops: OpLane, graph_node: Any, *op: Any) -> None:
-        self._checks.note_op_error(error, event or self._event_elsewhere(ops, op[0], graph_node), *op)
+        if wants_note(error):
+            self._checks.note_op_error(error, event or self._event_elsewhere(ops, op[0], graph_node), *op)
 
     def _fault(self, error: Exception) -> None:
         self._recorder.fault(PROBE, error)

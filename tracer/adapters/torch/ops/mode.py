@@ -14,9 +14,13 @@ Handler = Callable[[Operator, Any, dict[str, Any]], Any]
 class OpMode(internals.TorchDispatchMode):
     supports_higher_order_operators = True
 
-    def __init__(self) -> None:
+    def __init__(self, on_fault: Callable[[Exception], None]) -> None:
         super().__init__()
+        self._on_fault = on_fault
         self.handler: Handler | None = None
+        self.must_stay = False
+        """True if steps begin inside compiled calls, where a mode can neither come nor go. It then stays in the steps
+        that are passed over, with no handler."""
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -28,24 +32,31 @@ class OpMode(internals.TorchDispatchMode):
 
     @internals.never_compiled
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        internals.restore_dispatch_keys()
-        operator, handler = known_operator(id(func)) or describe(func), self.handler
-        if operator.autocast_keys:
-            internals.restore_autocast(operator.autocast_keys)
+        try:
+            internals.restore_dispatch_keys()
+            operator, handler = known_operator(id(func)) or describe(func), self.handler
+            if operator.autocast_keys:
+                internals.restore_autocast(operator.autocast_keys)
+        except Exception as error:
+            self._on_fault(error)
+            return func(*args, **kwargs or {})
         if handler is None or operator.is_bookkeeping or is_in_compiler() or is_jit_tracing():
             return operator.run(*args, **kwargs or {})
         return handler(operator, args, kwargs or {})
 
     def enter_thread(self) -> None:
         """A mode belongs to a thread."""
-        if self.handler and self not in (stack := internals.dispatch_modes()):
-            internals.set_dispatch_modes([self, *stack])
+        if self.handler and (self not in (stack := internals.dispatch_modes()) or not internals.are_modes_called()):
+            internals.set_dispatch_modes([self, *(mode for mode in stack if mode is not self)])
 
     def leave_thread(self) -> None:
         if self in (stack := internals.dispatch_modes()):
-            internals.set_dispatch_modes([mode for mode in stack if mode is not self])
+            if internals.must_keep_a_mode():
+                self.must_stay = True
+            else:
+                internals.set_dispatch_modes([mode for mode in stack if mode is not self])
 
     def after_outermost(self) -> None:
         # A thread that ends with a Python object in PyTorch's thread-local state can deadlock.
-        if not self.handler or threading.current_thread() is not threading.main_thread():
+        if not (self.handler or self.must_stay) or threading.current_thread() is not threading.main_thread():
             self.leave_thread()
