@@ -57,9 +57,9 @@ def trainer(compile, steps, after_step, adapt=lambda model: model):
     texts = [dict(input_ids=tokens, labels=tokens) for tokens in torch.randint(50, (steps * BATCH, 8))]
     with tempfile.TemporaryDirectory() as folder:
         quiet = dict(save_strategy="no", logging_strategy="no", disable_tqdm=True, report_to=[], use_cpu=True)
-        arguments = transformers.TrainingArguments(
-            folder, num_train_epochs=1, per_device_train_batch_size=BATCH, gradient_accumulation_steps=2, **quiet
-        )
+        sizes = dict(num_train_epochs=1, per_device_train_batch_size=BATCH, gradient_accumulation_steps=2)
+        # A compiled model's signature does not tell the Trainer which columns it takes.
+        arguments = transformers.TrainingArguments(folder, remove_unused_columns=False, **sizes, **quiet)
         fitter = transformers.Trainer(model, arguments, train_dataset=texts, callbacks=[Callback])
         fitter.remove_callback(transformers.PrinterCallback)
         fitter.train()

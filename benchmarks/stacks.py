@@ -214,6 +214,7 @@ def main(folder):
 
 if __name__ == "__main__":
     with scratch() as folder:
+        os.environ["TRACER_DIR"] = str(folder / "spools")
         daemon, os.environ["TRACER_COLLECTOR"] = start_daemon(folder / "store")
         try:
             sys.exit(main(folder))

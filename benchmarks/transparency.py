@@ -46,6 +46,8 @@ ENTRIES_PER_RUN = 25
 
 MOVED_BY_ROUNDING = set()
 """The list in docs/limits.md."""
+MISSED_BY_AUTOCAST = {"linalg.pinv", "linalg.pinv.hermitian", "linalg.pinv.singular"}
+"""Untraced, autocast rounds the last product inside these or makes it raise. docs/limits.md has them too."""
 HAVE_ARBITRARY_PHASES = {"linalg.eig", "linalg.eigh", "linalg.svd", "svd", "svd_lowrank", "pca_lowrank"}
 """A loss must not depend on the phases of their complex vectors."""
 ROUNDING_EPSILONS = {4: 100, 2: 4}
@@ -203,7 +205,9 @@ def verdicts(names, dtype, context, modes=MODES, count=0):
             yield mode, sample.name, sample.number, *compare(found, expected)
 
 
-def is_allowed(mode, name, verdict):
+def is_allowed(mode, name, context, verdict):
+    if mode != "modules" and "autocast" in context and name in MISSED_BY_AUTOCAST:
+        return True
     may_move = mode != "modules" and name in MOVED_BY_ROUNDING
     return verdict <= (Verdict.ROUNDING if may_move else Verdict.SAME_ERROR)
 
@@ -232,7 +236,7 @@ def main():
             counts[verdict] += 1
             if verdict is Verdict.ROUNDING:
                 rounded.add(name)
-            if not is_allowed(mode, name, verdict):
+            if not is_allowed(mode, name, context, verdict):
                 if (name, mode, verdict) not in findings:
                     print(f"  {name}, sample {number}, {mode}: {verdict.name.lower()}: {part}", flush=True)
                 findings.add((name, mode, verdict))
@@ -245,7 +249,8 @@ def main():
 
 if __name__ == "__main__":
     with scratch() as folder:
-        daemon, os.environ["TRACER_COLLECTOR"] = start_daemon(folder)
+        os.environ["TRACER_DIR"] = str(folder / "spools")
+        daemon, os.environ["TRACER_COLLECTOR"] = start_daemon(folder / "store")
         try:
             sys.exit(main())
         finally:

@@ -4,6 +4,7 @@ import runpy
 
 import lightning
 import pytest
+import stacks
 import torch
 from support import ROOT
 from torch import nn
@@ -100,3 +101,17 @@ def test_accumulation_by_hand(finished):
     own = [abs_sum(torch.autograd.grad(loss, model[0].weight)[0]) for loss in losses]
     assert list(run.steps().loss[:3]) == [loss.item() for loss in losses]
     assert list(run.values(nodes="Sequential.0.weight", phase="backward").abs_sum[:3]) == pytest.approx(own)
+
+
+def test_the_recipe_s_checks_pass_on_a_plain_loop_and_see_a_leak(finished, shared_daemon):
+    def leak(node, phase, value):
+        kept.append(value.detach().repeat(*[2] * value.dim(), 100))
+
+    trial, kept = stacks.Trial("plain", "none", "statistics", 16), []
+    untraced, traced = stacks.train_each([trial._replace(mode=stacks.UNTRACED), trial])
+    assert list(stacks.faults_in_process(traced, untraced)) == []
+    assert list(stacks.faults_in_store(shared_daemon.store, trial, rank=0)) == []
+    assert list(stacks.faults_in_store(shared_daemon.store, trial._replace(steps=18), rank=0)) != []
+    tracer.register_op_hook(leak)
+    faults = "; ".join(stacks.faults_in_process(stacks.train(trial._replace(mode="shapes")), untraced))
+    assert "outlive their step" in faults and "bytes" in faults
