@@ -192,8 +192,8 @@ def main(folder):
     parser.add_argument("--backends", nargs="+", choices=["none", "eager", "aot_eager"], default=["none", "aot_eager"])
     parser.add_argument("--steps", type=int, default=200)
     options = parser.parse_args()
-    if options.steps < 12 or options.steps % 2:
-        parser.error("--steps must be even, and at least 12")
+    if options.steps < 40 or options.steps % 2:
+        parser.error("--steps must be even, and at least 40")
     failures = 0
     for stack in options.stacks:
         modes = [UNTRACED, *options.modes]

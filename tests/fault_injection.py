@@ -11,9 +11,15 @@ import tracer
 _TRACER = str(Path(tracer.__file__).parent)
 _PUBLIC = str(Path(tracer.api.__file__))
 
-GUARD = {"Recorder.guarded", "Recorder.works", "Loop._guarded", "Boundaries._check", "Alarms.raise_pending"}
+GUARD = {
+    *("Recorder.guarded", "Recorder.works", "Loop._guarded", "Boundaries._check", "Records.guarded"),
+    "Alarms.raise_pending",
+}
 """The guard's own functions, and the one that raises the alarms that the user asked for."""
-PARTS_OF_HOOKS = {"OpFollower._run", "_run", "Execution.run", "Replay.run_for_real", "_hand_over", "Execution._take"}
+PARTS_OF_HOOKS = {
+    *("OpFollower._run", "_run", "Execution.run", "Replay.run_for_real", "_hand_over", "Execution._take"),
+    "_Callback._mark",
+}
 """A hook hands its whole work to these. Each must guard what it calls, as a hook does."""
 INTERPRETER = "Interpreter.run_node"
 """In checked mode it takes the place of `torch.compile`'s eager backend, and the program cannot go on without it."""

@@ -109,7 +109,7 @@ def test_the_recipe_s_checks_pass_on_a_plain_loop_and_see_a_leak(finished, share
 
     trial, kept = stacks.Trial("plain", "none", "statistics", 16), []
     untraced, traced = stacks.train_each([trial._replace(mode=stacks.UNTRACED), trial])
-    assert list(stacks.faults_in_process(traced, untraced)) == []
+    assert (traced.digest, traced.survivors) == (untraced.digest, untraced.survivors)
     assert list(stacks.faults_in_store(shared_daemon.store, trial, rank=0)) == []
     assert list(stacks.faults_in_store(shared_daemon.store, trial._replace(steps=18), rank=0)) != []
     tracer.register_op_hook(leak)
