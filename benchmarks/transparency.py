@@ -37,6 +37,7 @@ CONTEXTS = {
     "training": [],
     "lazy": [],  # the inputs are lazily conjugated or negated
     "autocast": [lambda: torch.autocast("cpu")],
+    "no_grad": [torch.no_grad],
     "inference": [torch.inference_mode],
     "inference+autocast": [torch.inference_mode, lambda: torch.autocast("cpu")],
 }
@@ -44,8 +45,10 @@ ENTRIES = {entry.name if isinstance(entry, ModuleInfo) else entry.full_name: ent
 
 ENTRIES_PER_RUN = 25
 
-MOVED_BY_ROUNDING = set()
+MOVED_BY_ROUNDING = {"prod", "cumprod", "masked.prod", "masked_fill", "nn.LinearCrossEntropyLoss"}
 """The list in docs/limits.md."""
+NOT_REPEATABLE = {"linalg.lstsq", "linalg.lstsq.grad_oriented"}
+"""Two untraced calls differ by rounding as well."""
 MISSED_BY_AUTOCAST = {"linalg.pinv", "linalg.pinv.hermitian", "linalg.pinv.singular"}
 """Untraced, autocast rounds the last product inside these or makes it raise. docs/limits.md has them too."""
 HAVE_ARBITRARY_PHASES = {"linalg.eig", "linalg.eigh", "linalg.svd", "svd", "svd_lowrank", "pca_lowrank"}
@@ -208,7 +211,7 @@ def verdicts(names, dtype, context, modes=MODES, count=0):
 def is_allowed(mode, name, context, verdict):
     if mode != "modules" and "autocast" in context and name in MISSED_BY_AUTOCAST:
         return True
-    may_move = mode != "modules" and name in MOVED_BY_ROUNDING
+    may_move = name in NOT_REPEATABLE or (mode != "modules" and name in MOVED_BY_ROUNDING)
     return verdict <= (Verdict.ROUNDING if may_move else Verdict.SAME_ERROR)
 
 
@@ -234,7 +237,7 @@ def main():
         found = (verdicts(part, getattr(torch, dtype), context, options.modes, count) for part in runs)
         for mode, name, number, verdict, part in itertools.chain.from_iterable(found):
             counts[verdict] += 1
-            if verdict is Verdict.ROUNDING:
+            if verdict is Verdict.ROUNDING and name not in NOT_REPEATABLE:
                 rounded.add(name)
             if not is_allowed(mode, name, context, verdict):
                 if (name, mode, verdict) not in findings:
