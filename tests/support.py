@@ -1,6 +1,7 @@
 """Real processes for the tests: daemons, training scripts and the command line."""
 
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -11,7 +12,7 @@ from pathlib import Path
 import pandas as pd
 
 ROOT = Path(__file__).parents[1]
-COLLECTOR = str(Path(sys.executable).with_name("collector"))
+COLLECTOR = shutil.which("collector", path=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
 
 # A program that needs no torch, and so starts quickly.
 NUMPY_PROGRAM = """

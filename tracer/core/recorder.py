@@ -155,12 +155,12 @@ class Recorder:
     @contextlib.contextmanager
     def keeping_out(self) -> Iterator[None]:
         """For the time in which a device's work is captured to be replayed later, as in a CUDA graph."""
-        self.is_capturing = True
+        timeline, self.timeline, self.is_capturing = self.timeline, None, True
         try:
             with self.paused():
                 yield
         finally:
-            self.is_capturing = False
+            self.timeline, self.is_capturing = timeline, False
 
     @contextlib.contextmanager
     def following_capture(self) -> Iterator[Step]:

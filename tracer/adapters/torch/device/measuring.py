@@ -37,9 +37,13 @@ def when_known(number: Scale | None, take: Callable[[float | None], object]) -> 
 
 
 def set_statistics(statistics: Later[bytes], scale: Scale, rows: Rows | None) -> None:
-    """Statistics whose totals or scale are lost never come, and neither do those of a gradient that was not computed."""
-    if rows is not None and not (rows and rows[0][0] == totals.MISSING):
-        when_known(scale, lambda divisor: divisor and statistics.set(totals.pack(rows, divisor)))
+    """They never come if the totals or the scale are lost, or if they are of a gradient that was not computed."""
+
+    def take(divisor: float | None) -> None:
+        if divisor and rows is not None and not (rows and rows[0][0] == totals.MISSING):
+            statistics.set(totals.pack(rows, divisor))
+
+    when_known(scale, take)
 
 
 def set_number(number: Number, rows: Rows | None) -> None:
@@ -143,8 +147,7 @@ class Measurer:
         keep = None if gaps is None else self._keep(gaps, tensor.device)
         launcher = self.choice.launcher_for(tensor, is_masked=keep is not None)
         if not (launcher and self._launch(tensor.device, 1, partial(launcher.measure, tensor, keep), take)):
-            if launcher or not self.choice.allows_triton(tensor.device):
-                self._recorder.use_kernel("torch")
+            self._note_torch_path(tensor.device)
             pieces = totals.totals_in_pieces(tensor, keep)
             if pieces:
                 self._inbox.expect(tensor.device, len(pieces), partial(write_rows, torch.stack(pieces)), take)
@@ -173,6 +176,7 @@ class Measurer:
 
         launcher: Launcher | None = self.choice.launcher_for(tensor)
         if not (launcher and self._launch(tensor.device, 1, partial(launcher.measure, tensor, None), take_totals)):
+            self._note_torch_path(tensor.device)
             self._inbox.expect(tensor.device, 1, partial(write_number, tensors.flag_of(tensor)), take_flag)
 
     def _launch(self, place: torch.device, count: int, write: Write, take: Take) -> bool:
@@ -184,6 +188,10 @@ class Measurer:
             return False
         self._recorder.use_kernel("triton")
         return True
+
+    def _note_torch_path(self, place: torch.device) -> None:
+        if not self.choice.allows_triton(place):  # and not only for this tensor's dtype
+            self._recorder.use_kernel("torch")
 
     def _keep(self, gaps: Mask, place: torch.device) -> Tensor:
         key = id(gaps), place, device.current_stream(place)
