@@ -186,7 +186,7 @@ class Loop:
             return None
         if self.sentry.is_on_duty and len(args) == 1 and not kwargs:
             return None
-        self._recorder.steps.before_update()
+        self._recorder.guarded(PROBE, self._recorder.steps.before_update)
         if step := self._recorder.steps.current:
             self._guarded(self._parameters.before_update, step, optimizer)
         arguments = self._recorder.guarded(PROBE, self.boundaries.before_update, optimizer, args, kwargs)

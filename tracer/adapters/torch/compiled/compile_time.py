@@ -43,13 +43,13 @@ class CompileTime:
         # A device's backward pass runs on a thread of its own, and is timed for the thread that called it.
         lane = recorder.lanes.lane if internals.running_graph_node() is None else self._loop.threads.caller
         if timeline := recorder.timeline:
-            timeline.pause()
+            recorder.guarded("timing", timeline.pause)
         began_ns = perf_counter_ns() - lane.own_ns
         self._thread.is_compiling = True
         try:
             yield
         finally:
             if timeline:
-                timeline.resume()
+                recorder.guarded("timing", timeline.resume)
             self._thread.is_compiling = False
-            recorder.meter.leave_out(lane, perf_counter_ns() - lane.own_ns - began_ns)
+            recorder.guarded("timing", recorder.meter.leave_out, lane, perf_counter_ns() - lane.own_ns - began_ns)
