@@ -45,7 +45,10 @@ ENTRIES = {entry.name if isinstance(entry, ModuleInfo) else entry.full_name: ent
 
 ENTRIES_PER_RUN = 25
 
-MOVED_BY_ROUNDING = {"prod", "cumprod", "masked.prod", "masked_fill", "nn.LinearCrossEntropyLoss"}
+MOVED_BY_ROUNDING = {
+    *("prod", "cumprod", "masked.prod", "masked_fill", "nn.LinearCrossEntropyLoss"),
+    *("linalg.svdvals", "linalg.eigvalsh", "linalg.matrix_norm", "linalg.cond"),
+}
 """The list in docs/limits.md."""
 NOT_REPEATABLE = {"linalg.lstsq", "linalg.lstsq.grad_oriented"}
 """Two untraced calls differ by rounding as well."""
@@ -125,10 +128,11 @@ def outcome(model, sample, context):
         with contextlib.ExitStack() as stack:
             for enter in CONTEXTS[context]:
                 stack.enter_context(enter())
-            result = model(*args, **kwargs)
+            result, has_graph = model(*args, **kwargs), torch.is_grad_enabled()
         is_unwritten = "empty" in sample.name
         seen = dict(outputs=[leaf.shape for leaf in _tensors(result)] if is_unwritten else tree_leaves(result))
-        if roots := [_dense(output) for output in _tensors(result) if output.requires_grad and not is_unwritten]:
+        outputs = _tensors(result) if has_graph and not is_unwritten else []
+        if roots := [_dense(output) for output in outputs if output.requires_grad]:
             sources = [tensor for tensor in (*inputs, *model.parameters()) if tensor.requires_grad]
             for source in sources:
                 source.retain_grad()

@@ -222,13 +222,23 @@ def autocast_inside_an_op():
     return descend(model, output.float().square().sum() * chained.sum().item())
 
 
+def views_made_in_inference_mode():
+    model = Net()
+    loss = model(batch()).sum()
+    with torch.inference_mode():
+        model.head.weight.T.mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+    return train(model)
+
+
 @pytest.mark.parametrize(
     "program",
     [
         *(packed_sequences, sparse_gradients, double_backward, lazy_modules, meta_modules, threads),
         *(a_module_that_raises, a_backward_that_raises, retained_graph, lbfgs, parametrized, swapped_tensors),
         *(scripted_traced_and_exported, jacobians, under_the_program_s_own_mode, saved_outputs_warn_of_nothing),
-        *(complex_least_squares, negated_views, zero_tensors, autocast_inside_an_op),
+        *(complex_least_squares, negated_views, zero_tensors, autocast_inside_an_op, views_made_in_inference_mode),
     ],
 )
 def test_their_relatives(finished, switch_on, program):

@@ -49,7 +49,7 @@ try:
     _CONJUGATE, _NEGATIVE, _ZERO_TENSOR, _JIT_TRACER = (
         _c._parse_dispatch_key(name) for name in ("Conjugate", "Negative", "ZeroTensor", "Tracer")
     )
-    _PYTHON = _c.DispatchKey.Python
+    _PYTHON, _VIEW_TRACKING = _c.DispatchKey.Python, _c.DispatchKey.ADInplaceOrView
     _AUTOCAST_KEYS = _c.DispatchKey.AutocastCPU, _c.DispatchKey.AutocastCUDA
     _keys_of_outermost_op = _c._RestorePythonTLSSnapshot
     _frames = _c._dynamo.eval_frame
@@ -195,22 +195,25 @@ def restore_dispatch_keys() -> None:
         _exclude_key(_JIT_TRACER, False)
 
 
-def autocast_keys_inside(func: Any) -> list[Any]:
-    """The devices' keys under which autocast leaves this op alone, and casts for the ops that it is made of.
+def keys_of_parts(func: Any) -> list[Any]:
+    """The dispatch keys that leave this op alone and act on the ops that it is made of: autocast, and view tracking.
 
     A composite op reaches a mode whole under `inference_mode`. The kernel of `bilinear` always does.
     """
+    keys = [*_AUTOCAST_KEYS, _VIEW_TRACKING]
     if func is torch.ops.aten._trilinear.default:
-        func = torch.ops.aten.bilinear.default
-    return [key for key in _AUTOCAST_KEYS if not func.has_kernel_for_dispatch_key(key)] if is_composite(func) else []
+        func, keys = torch.ops.aten.bilinear.default, list(_AUTOCAST_KEYS)
+    return [key for key in keys if not func.has_kernel_for_dispatch_key(key)] if is_composite(func) else []
 
 
-def restore_autocast(keys: list[Any]) -> None:
+def restore_keys_of_parts(keys: list[Any]) -> None:
     """Like `restore_dispatch_keys`, for those of `keys` that were on when the program called the op."""
     with _keys_of_outermost_op():
         enabled = [key for key in keys if not _c._dispatch_tls_is_dispatch_key_excluded(key)]
     for key in enabled:
-        _exclude_key(key, False)
+        # Outside `inference_mode`, autograd has switched view tracking off on the way here.
+        if key != _VIEW_TRACKING or torch.is_inference_mode_enabled():
+            _exclude_key(key, False)
 
 
 def callable_and_schema(func: Any) -> tuple[Any, Any]:

@@ -73,7 +73,7 @@ class Operator:
     def __init__(self, func: Any) -> None:
         self.func = func
         self.run, schema = internals.callable_and_schema(func)
-        self.autocast_keys = internals.autocast_keys_inside(func)
+        self.keys_of_parts = internals.keys_of_parts(func)
         self.aten_name = re.sub(r"^(foreach|amp_foreach)_", "", func.__name__.split(".")[0].strip("_"))
         name = USER_NAMES.get(self.aten_name, self.aten_name)
         self.name = "scaled_dot_product_attention" if re.match(r"scaled_dot_product_(?!.*backward)", name) else name

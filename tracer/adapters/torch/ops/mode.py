@@ -35,8 +35,8 @@ class OpMode(internals.TorchDispatchMode):
         try:
             internals.restore_dispatch_keys()
             operator, handler = known_operator(id(func)) or describe(func), self.handler
-            if operator.autocast_keys:
-                internals.restore_autocast(operator.autocast_keys)
+            if operator.keys_of_parts:
+                internals.restore_keys_of_parts(operator.keys_of_parts)
         except Exception as error:
             self._on_fault(error)
             return func(*args, **kwargs or {})
