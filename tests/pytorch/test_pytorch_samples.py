@@ -8,7 +8,10 @@ from transparency import ENTRIES, Verdict, compare, is_allowed, verdicts
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
-MADE_OF_OTHER_OPS = ["linalg.pinv", "linalg.lstsq", "sgn", "nn.functional.bilinear", "linalg.multi_dot", "nn.Linear"]
+MADE_OF_OTHER_OPS = [
+    *("linalg.pinv", "linalg.lstsq", "sgn", "nn.functional.bilinear", "linalg.multi_dot", "nn.Linear"),
+    *("reshape", "unsafe_split"),
+]
 """Their kernels call other ops, which a dispatch mode can change."""
 
 

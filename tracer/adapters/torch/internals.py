@@ -198,8 +198,10 @@ def restore_dispatch_keys() -> None:
 def keys_of_parts(func: Any) -> list[Any]:
     """The dispatch keys that leave this op alone and act on the ops that it is made of: autocast, and view tracking.
 
-    A composite op reaches a mode whole under `inference_mode`. The kernel of `bilinear` always does.
+    A composite op reaches a mode whole under `inference_mode`. `unsafe_split` and the kernel of `bilinear` always do.
     """
+    if func in (torch.ops.aten.unsafe_split.Tensor, torch.ops.aten.unsafe_split_with_sizes.default):
+        return [_VIEW_TRACKING]
     keys = [*_AUTOCAST_KEYS, _VIEW_TRACKING]
     if func is torch.ops.aten._trilinear.default:
         func, keys = torch.ops.aten.bilinear.default, list(_AUTOCAST_KEYS)
