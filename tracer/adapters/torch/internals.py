@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import traceback
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, ClassVar, TypeVar
@@ -21,6 +22,8 @@ try:
     next_sequence: Callable[[], int] = _c._autograd._get_sequence_nr
     """The number that this thread's next autograd node will get. The engine runs nodes in falling order of it."""
     running_graph_node: Callable[[], GraphNode] = _c._current_autograd_node
+    keeps_graph: Callable[[], bool] = _c._autograd._get_current_graph_task_keep_graph
+    """Whether the running backward pass has `retain_graph`."""
     is_jit_tracing: Callable[[], bool] = _c._is_tracing
     is_wrapped: Callable[[torch.Tensor], bool] = _c._functorch.is_functorch_wrapped_tensor
     is_batched: Callable[[torch.Tensor], bool] = _c._functorch.is_batchedtensor
@@ -42,6 +45,13 @@ try:
     is_in_compiler: Callable[[], bool] = partial(getattr, torch.compiler, "_is_compiling_flag")
     """`torch.compiler.is_compiling` without its two Python calls, for code that Dynamo does not trace."""
     getattr(*ENGINE), getattr(*HAS_GLOBAL_HOOK), is_in_compiler()
+    _exclude_key: Callable[[Any, bool], None] = _c._dispatch_tls_set_dispatch_key_excluded
+    _CONJUGATE, _NEGATIVE, _ZERO_TENSOR, _JIT_TRACER = (
+        _c._parse_dispatch_key(name) for name in ("Conjugate", "Negative", "ZeroTensor", "Tracer")
+    )
+    _PYTHON, _VIEW_TRACKING = _c.DispatchKey.Python, _c.DispatchKey.ADInplaceOrView
+    _AUTOCAST_KEYS = _c.DispatchKey.AutocastCPU, _c.DispatchKey.AutocastCUDA
+    _keys_of_outermost_op = _c._RestorePythonTLSSnapshot
     _frames = _c._dynamo.eval_frame
     _SKIP = _frames._FrameExecStrategy(_frames._FrameAction.SKIP, _frames._FrameAction.SKIP)
 except AttributeError as error:
@@ -156,6 +166,56 @@ def set_dispatch_modes(modes: list[Any]) -> None:
         _c._pop_torch_dispatch_stack(None)
     for mode in modes:
         _c._push_on_torch_dispatch_stack(mode)
+
+
+def are_modes_called() -> bool:
+    """False, whatever the stack of modes holds, once a compiled call has ended in which the first mode was pushed."""
+    return bool(_c._dispatch_tls_is_dispatch_key_included(_PYTHON))
+
+
+def must_keep_a_mode() -> bool:
+    """Whether a compiled call is running that began under a mode. At its end it puts back the dispatch keys that it
+    found, and the next op would then fail for want of a mode."""
+    frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "compile_wrapper")
+    saved_keys = (frame.f_locals.get("saved_include_set") for frame in frames)
+    return any(keys is not None and keys.has(_PYTHON) for keys in saved_keys)
+
+
+def restore_dispatch_keys() -> None:
+    """Call it first in a dispatch mode. It lasts until the mode returns.
+
+    PyTorch runs a mode with all earlier dispatch keys switched off, and they stay off for the ops that a kernel calls
+    in turn. Those would ignore a lazy `conj()` or negation, read the memory that a ZeroTensor does not have, and be
+    missing from the graph of `torch.jit.trace`.
+    """
+    _exclude_key(_CONJUGATE, False)
+    _exclude_key(_NEGATIVE, False)
+    _exclude_key(_ZERO_TENSOR, False)
+    if is_jit_tracing():
+        _exclude_key(_JIT_TRACER, False)
+
+
+def keys_of_parts(func: Any) -> list[Any]:
+    """The dispatch keys that leave this op alone and act on the ops that it is made of: autocast, and view tracking.
+
+    A composite op reaches a mode whole under `inference_mode`. `unsafe_split` and the kernel of `bilinear` always do.
+    """
+    if func in (torch.ops.aten.unsafe_split.Tensor, torch.ops.aten.unsafe_split_with_sizes.default):
+        return [_VIEW_TRACKING]
+    keys = [*_AUTOCAST_KEYS, _VIEW_TRACKING]
+    if func is torch.ops.aten._trilinear.default:
+        func, keys = torch.ops.aten.bilinear.default, list(_AUTOCAST_KEYS)
+    return [key for key in keys if not func.has_kernel_for_dispatch_key(key)] if is_composite(func) else []
+
+
+def restore_keys_of_parts(keys: list[Any]) -> None:
+    """Like `restore_dispatch_keys`, for those of `keys` that were on when the program called the op."""
+    with _keys_of_outermost_op():
+        enabled = [key for key in keys if not _c._dispatch_tls_is_dispatch_key_excluded(key)]
+    for key in enabled:
+        # Outside `inference_mode`, autograd has switched view tracking off on the way here.
+        if key != _VIEW_TRACKING or torch.is_inference_mode_enabled():
+            _exclude_key(key, False)
 
 
 def callable_and_schema(func: Any) -> tuple[Any, Any]:

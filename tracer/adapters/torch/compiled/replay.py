@@ -73,9 +73,17 @@ class Replay:
 
     def run_for_real(self, watch: Callable[[int, Tensor], None]) -> Any:
         """In place of a backend that would run the same ops one by one."""
-        lane, slots = self._recorder.lanes.lane, self._region.plan.slots
+        lane = self._recorder.lanes.lane
+        top, interpreter = lane.top, self._recorder.guarded("checked mode", self._watching_interpreter, watch)
+        try:
+            return interpreter.run(*self._args) if interpreter else self._region.marked(*self._args)
+        finally:
+            lane.top = top
+
+    def _watching_interpreter(self, watch: Callable[[int, Tensor], None]) -> Interpreter:
+        slots = self._region.plan.slots
         first_owners = {slot.owners[0]: number for number, slot in enumerate(slots) if slot.owners}
-        top, at_marks, numbers = lane.top, self._at_marks(), itertools.count()
+        at_marks, numbers = self._at_marks(), itertools.count()
 
         def at_mark(outputs: Any) -> None:
             at_marks(outputs)
@@ -84,10 +92,7 @@ class Replay:
                 if (mark, index) in first_owners:
                     watch(first_owners[mark, index], tensor)
 
-        try:
-            return Interpreter(self._region.marked, at_mark).run(*self._args)
-        finally:
-            lane.top = top
+        return Interpreter(self._region.marked, functools.partial(self._recorder.guarded, "checked mode", at_mark))
 
     def note_error(self, error: Exception) -> None:
         """Names the call in which the same ops, one by one, raise as well. The lane must be aside."""
@@ -112,6 +117,9 @@ class Replay:
             facts.has_shapes_checked = True
             self._again(self._forward, None)
         self._when_bad(found, list(self._before.values()), "forward", self._forward)
+        if self._gradient_inputs:
+            # The graph keeps this object. An input that the region overwrote leads back to the graph, in a cycle.
+            self._args = [] if self._obstacle else _detached(self._args)
 
     def expect_backward(self, graph_node: internals.GraphNode) -> None:
         """Finds the input that each of the node's gradients is for."""
@@ -215,13 +223,14 @@ class Replay:
         return args
 
     def _at_marks(self, checks_calls: bool = True) -> Callable[[Any], None]:
-        lane, marks = self._recorder.lanes.lane, zip(self._region.plan.marks, self._calls.at_marks, self._calls.modules)  # noqa: B905
+        lane = self._recorder.lanes.lane
+        marks = zip(self._region.plan.marks, self._calls.at_marks, self._calls.are_training, strict=True)
         lane.top = self._calls.outer
 
         def at_mark(outputs: Any) -> None:
-            mark, call, module = next(marks)
+            mark, call, in_training_mode = next(marks)
             if call and not mark.is_entry and checks_calls:
-                is_training = mark.has_grad and getattr(module, "training", True)
+                is_training = mark.has_grad and in_training_mode
                 at_line(*mark.line or call.node.source)(self._checks.after_call, (call, outputs, is_training), {})
             if call:
                 lane.top = call if mark.is_entry else call.parent
@@ -244,6 +253,11 @@ class Replay:
             if step:
                 stack.callback(setattr, step, "repeats", dict(step.repeats))
             yield
+
+
+def _detached(args: Any) -> list[Any]:
+    with internals.unseen():
+        return [arg.detach().requires_grad_(arg.requires_grad) if isinstance(arg, Tensor) else arg for arg in args]
 
 
 def _may_be_written(placeholder: fx.Node) -> bool:
