@@ -377,7 +377,7 @@ def distilgpt2():
 HEALTHY = [
     *(frozen_backbone, zero_initialised_with_warm_up, causal_attention, scaled_float16_with_a_mask, sampled, gan),
     *(validation_and_checkpoints, single_examples, sure_classifier, target_network, accumulation, op_nodes),
-    *(transformer, resnet, tiny_with_orthogonal_weights, distilgpt2),
+    *(transformer, resnet, tiny_with_orthogonal_weights, pytest.param(distilgpt2, marks=pytest.mark.slow)),
 ]
 
 
