@@ -25,7 +25,15 @@ test-torch *args:
     ./dev test-torch 2.11 "$@"
     ./dev test-torch newest "$@"
 
-# The tests that are too slow for CI: every sample program under Inductor
+# PyTorch's op_db and module_db, traced against untraced, in each mode
+transparency *args:
+    ./dev run python benchmarks/transparency.py "$@"
+
+# Real training stacks in each mode, eager and compiled: results, steps, memory and the lives of tensors
+stacks *args:
+    ./dev run python benchmarks/stacks.py "$@"
+
+# The tests that are too slow for CI, such as every sample program under Inductor
 test-slow *args:
     ./dev test -m slow "$@"
 
