@@ -1,10 +1,12 @@
 """With the real compiler. Each graph takes seconds, so most of the sample programs are marked `slow`."""
 
+import contextlib
 import json
 
 import pytest
 import torch
 from compiled_support import assert_same_values, compile_module, run_compiled_case
+from device_support import StandIn
 from support import collector
 from torch import nn
 from torch._inductor import config
@@ -13,12 +15,11 @@ from torch_support import CASES, Net, train
 
 import analysis
 import tracer
-from tracer.adapters.torch import device
-from tracer.adapters.torch.device import totals
+from tracer.adapters.torch.device.measuring import Measurer
 
 pytestmark = pytest.mark.usefixtures("quick_inductor")
 TRUTH = json.loads((CASES / "cases.json").read_text())
-QUICK = ["sqrt_zero_distance", "masked_attention_row"]
+QUICK = ["sqrt_zero_distance"]
 
 
 class TanhAsSigmoid(CustomGraphPass):
@@ -57,12 +58,12 @@ def test_diff_against_eager_and_a_planted_pass():
 @pytest.mark.slow
 def test_the_statistics_that_inductor_fuses_for_a_gpu(monkeypatch):
     eager = run_of("eager", lambda model: model)
-    monkeypatch.setattr(device, "TYPES", {"cpu"})
-    monkeypatch.setattr(device, "new_event", lambda place: torch.cpu.Event())
-    packed, pack = [], totals.pack
-    monkeypatch.setattr(totals, "pack", lambda *args: packed.append(args) or pack(*args))
-    assert_same_values(run_of("fused", torch.compile(fullgraph=True)), eager, rtol=1e-3)
-    assert len(packed) == 3 * 2 * 6
+    counts, of_totals = [], Measurer.of_totals
+    monkeypatch.setattr(Measurer, "of_totals", lambda *args: counts.append(len(args[1])) or of_totals(*args))
+    with contextlib.ExitStack() as cleanup:
+        StandIn(monkeypatch, cleanup)
+        assert_same_values(run_of("fused", torch.compile(fullgraph=True)), eager, rtol=1e-3)
+    assert counts == [6] * 3 * 2
 
 
 @pytest.mark.parametrize(
