@@ -3,7 +3,8 @@
 import contextlib
 import glob
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
@@ -23,6 +24,23 @@ _ATTEMPTS = 10
 _SQL_MEMORY = "600MB"
 _ASKS_FOR_TABLES = re.compile(r"\b(show|describe|pragma|information_schema|(duckdb|sqlite|pg)_\w+)\b", re.IGNORECASE)
 _NO_TABLE = re.compile(r"Table with name (.+?) does not exist")
+_database = ContextVar[duckdb.DuckDBPyConnection | None]("database", default=None)
+
+
+@contextlib.contextmanager
+def one_database() -> Iterator[None]:
+    """For work of many queries. Starting DuckDB takes longer than a query on a small run."""
+    with _connect() as database:
+        token = _database.set(database)
+        try:
+            yield
+        finally:
+            _database.reset(token)
+
+
+def _connect() -> duckdb.DuckDBPyConnection:
+    database = _database.get()
+    return database.cursor() if database else duckdb.connect(config={"memory_limit": _SQL_MEMORY})
 
 
 @dataclass(frozen=True)
@@ -85,7 +103,7 @@ class Source:
         """The query may also read `frames`, and the tables of the run `beside` this one as `TABLE_b`."""
 
         def read() -> pd.DataFrame:
-            with duckdb.connect(config={"memory_limit": _SQL_MEMORY}) as connection:
+            with _connect() as connection:
                 with contextlib.suppress(duckdb.InvalidInputException):  # refused in Jupyter without ipywidgets
                     connection.execute("SET enable_progress_bar_print = false; SET enable_progress_bar = true")
                 for name in TABLES if _ASKS_FOR_TABLES.search(query) else filter(query.lower().__contains__, TABLES):

@@ -7,8 +7,10 @@ from analysis.comparison import facts, values
 from analysis.comparison.pairing import pair
 from analysis.comparison.result import Diff
 from analysis.run import Run
+from analysis.source import one_database
 
 
+@one_database()
 def diff(a: Run, b: Run, rtol: float = 1e-5, *, atol: float = 0.0, ranks: tuple[int, int] | None = None) -> Diff:
     """Compares the steps of equal `train_step`, and each rank with its like, or else `a`'s and `b`'s two `ranks`.
 

@@ -7,7 +7,7 @@ import pandas as pd
 from analysis import progress
 from analysis.findings import activations, gradients, loss, parameters, speed
 from analysis.findings.survey import Finding, Survey
-from analysis.source import Source
+from analysis.source import Source, one_database
 
 _WORST_FIRST = (
     loss.not_finite,
@@ -28,6 +28,7 @@ _WORST_FIRST = (
 _COLUMNS = ["kind", "node", "step", "rank", "message", "evidence", "next_step"]
 
 
+@one_database()
 def find(source: Source) -> pd.DataFrame:
     survey = Survey(source)
     found: list[Finding] = []

@@ -13,7 +13,10 @@ HARD = {"native_layer_norm", "native_batch_norm", "erfc", "linalg.norm.subgradie
 SAMPLE = [*random.Random(0).sample(op_db.op_db, 40), *(op for op in op_db.op_db if op.full_name in HARD)]
 
 
-@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.complex128])
+@pytest.mark.parametrize(
+    "dtype",
+    [torch.float32, *(pytest.param(dtype, marks=pytest.mark.slow) for dtype in (torch.float64, torch.complex128))],
+)
 def test_blames_nothing_that_pytorch_accepts(dtype):
     reports = list(op_db.verdicts(SAMPLE, dtype, 2))
     assert [f"{name}: {report}" for name, report in reports if report.ok is False] == []
