@@ -14,14 +14,16 @@ import tracer
 matplotlib.use("agg")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")  # compiling is nearly all the time of a JAX test
+os.environ.setdefault("NUMBA_OPT", "0")  # and of a PyTensor test
 if not os.path.exists("/dev/nvidiactl"):  # Triton reads this as it is imported, which torch.compile may do at any time
     os.environ.setdefault("TRITON_INTERPRET", "1")
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 hypothesis.settings.load_profile("seeded")
 
 
-def pytest_collection_finish():
-    """The tracer searches the heap for models and functions, and need not go through all that the tests have imported.
+@pytest.fixture(scope="module", autouse=True)
+def frozen_heap():
+    """The tracer searches the heap for models and functions, and need not go through all that earlier tests have left.
 
     So a test must build such a model or function itself, and not as its file is imported.
     """

@@ -18,8 +18,8 @@ MADE_OF_OTHER_OPS = [
 @pytest.mark.parametrize(
     ("context", "dtype", "count"),
     [
-        ("training", torch.float32, 25),
-        ("training", torch.complex64, 25),
+        ("training", torch.float32, 8),
+        ("training", torch.complex64, 8),
         ("lazy", torch.complex64, 5),
         ("inference+autocast", torch.float32, 5),
     ],

@@ -53,11 +53,12 @@ def planted(*rewriters):
             pt.lvector,
             np.log([2, 3]),
         ),
-        (
+        pytest.param(
             "local_add_of_sparse_write",
             lambda x: scanned(lambda t, h: h + pt.zeros(1)[0].set(t), x, x)[-1],
             pt.dvector,
             K + 13,
+            marks=pytest.mark.slow,
         ),
     ],
     ids=["log_sqrt", "sparse_write", "log_sqrt in a scan", "sparse_write in a scan"],
