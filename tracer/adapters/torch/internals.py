@@ -42,8 +42,10 @@ try:
         torch.nn.modules.module._global_forward_pre_hooks,
         torch.nn.modules.module._global_forward_hooks,
     )
-    is_in_compiler: Callable[[], bool] = partial(getattr, torch.compiler, "_is_compiling_flag")
-    """`torch.compiler.is_compiling` without its two Python calls, for code that Dynamo does not trace."""
+    is_in_compiler: Callable[[], bool] = torch.compiler.is_compiling
+    """For code that Dynamo does not trace."""
+    if hasattr(torch.compiler, "_is_compiling_flag"):  # in older releases, reading this saves two Python calls
+        is_in_compiler = partial(getattr, torch.compiler, "_is_compiling_flag")
     getattr(*ENGINE), getattr(*HAS_GLOBAL_HOOK), is_in_compiler()
     _exclude_key: Callable[[Any, bool], None] = _c._dispatch_tls_set_dispatch_key_excluded
     _CONJUGATE, _NEGATIVE, _ZERO_TENSOR, _JIT_TRACER = (

@@ -29,7 +29,7 @@ stride travels as `TAG + 2 * value`, which is always odd and wide."""
 # Outside this range, squares in float32 overflow or lose digits.
 _LEAST_SAFE, _MOST_SAFE = tl.constexpr(1e-15), tl.constexpr(1e15)
 _EXACT_ELEMENTS = tl.constexpr(512)
-_PARTS_AT_ONCE = tl.constexpr(128)
+_PARTS_AT_ONCE = tl.constexpr(64)
 
 
 @triton.jit(do_not_specialize=["numel", "row"])
