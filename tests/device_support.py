@@ -250,9 +250,9 @@ def use_stand_in_graphs(monkeypatch, stand_in):
             for work in graph.stand_in.work:
                 work()
 
-    for method in (capture_begin, capture_end, replay):
-        monkeypatch.setattr(torch.cuda.CUDAGraph, method.__name__, method)
-    return lambda: object.__new__(torch.cuda.CUDAGraph)
+    methods = {method.__name__: method for method in (capture_begin, capture_end, replay)}
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", type("CUDAGraph", (), methods))
+    return torch.cuda.CUDAGraph
 
 
 class Gpu:

@@ -102,10 +102,10 @@ class CudaGraphs:
     # Replay
 
     def _wrap_replay(self, replay: Any) -> Any:
-        def traced_replay(graph: Any) -> Any:
+        def traced_replay(graph: Any, *args: Any, **kwargs: Any) -> Any:
             recorder, captured = self._recorder, self._captured.get(graph)
             step = captured and recorder.guarded(PROBE, self._before_replay, *captured)
-            result = replay(graph)
+            result = replay(graph, *args, **kwargs)
             if captured and step:
                 recorder.guarded(PROBE, self._after_replay, step, *captured)
             return result
