@@ -12,6 +12,7 @@ from torch import fx
 from torch._dynamo import convert_frame, decorators, eval_frame, exc, functional_export, guards
 from torch._dynamo.callback import CompilationCallbackHandler
 from torch._dynamo.types import ConvertFrameReturn
+from torch._dynamo.variables.base import VariableTracker
 from torch._higher_order_ops.utils import _in_hop_compile
 from torch._subclasses.fake_tensor import FakeTensor
 
@@ -174,6 +175,11 @@ def _user_line(tx: Any) -> tuple[str, int] | None:
     return tx and (tx.f_code.co_filename, tx.lineno)
 
 
+def _attribute(tx: Any, variable: Any, name: str) -> Any:
+    """As if the traced code called `getattr`. The variable's own method for this changes its name between releases."""
+    return VariableTracker.build(tx, getattr).call_function(tx, [variable, VariableTracker.build(tx, name)], {})
+
+
 def _tensors_in(tx: Any, variable: Any, depth: int) -> Iterator[Any]:
     """As `leaves` would find them."""
     try:
@@ -188,7 +194,7 @@ def _tensors_in(tx: Any, variable: Any, depth: int) -> Iterator[Any]:
     elif issubclass(kind, Mapping):
         items = variable.call_method(tx, "values", [], {}).unpack_var_sequence(tx)
     elif dataclasses.is_dataclass(kind):
-        items = [variable.var_getattr(tx, field.name) for field in dataclasses.fields(kind)]
+        items = [_attribute(tx, variable, field.name) for field in dataclasses.fields(kind)]
     elif issubclass(kind, torch.distributions.Distribution):
         attributes = tx.output.side_effects.store_attr_mutations.get(variable.realize(), {})
         items = [item for name, item in attributes.items() if not name.startswith("_")]
