@@ -68,6 +68,8 @@ def test_each_public_call_is_tried():
 @pytest.mark.parametrize(("name", "call", "broken"), CALLS, ids=[f"{name}-{broken}" for name, _, broken in CALLS])
 def test_a_fault_is_said_and_stored(name, call, broken, finished, shared_daemon, monkeypatch, capsys):
     monkeypatch.delenv("TRACER_STRICT")
+    # With its clocks on, the meter calls the methods that it took before this test replaced them.
+    monkeypatch.setattr("tracer.core.budget.Budget.wants_clocks", lambda self: False)
     tracer.set_trace_level(1000)
     tracer.set_checked_mode(True)
     layer(BATCH)

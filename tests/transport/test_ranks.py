@@ -106,6 +106,7 @@ def test_fsdp2_with_a_daemon_gives_each_rank_s_shard(tmp_path, start_daemon):
             np.testing.assert_allclose(rows.abs_sum, [abs(seen[f"{name}{step}"]).sum() for step in range(3)], 1e-5)
 
 
+@pytest.mark.slow
 def test_torchrun_on_two_hosts_twice(tmp_path):
     """The launches have equal variables, and the second begins with the rank that the first one lacks."""
     code = """
