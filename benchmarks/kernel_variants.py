@@ -49,7 +49,7 @@ def compile_variants(capability: int, dtypes: list[torch.dtype]) -> list[dict]:
     triton.runtime.driver.set_active(AbsentGpu(capability))
     place, compiled, found = torch.device("cpu"), [], []
     launches.launch = lambda function, place, programs, *args: compiled.append(
-        function.run(*args, grid=(programs,), warmup=True)
+        function.run(*args, grid=(programs,), warmup=True, **launches.compiler_options(function))
     )
     launcher = launches.Launcher(place, totals.sign_table(place), torch.ones(1, dtype=torch.int32))
     rows = torch.empty(64, totals.WIDTH, dtype=torch.float64)

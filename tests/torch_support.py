@@ -4,6 +4,7 @@ import runpy
 import time
 from pathlib import Path
 
+import pytest
 import torch
 from torch import nn
 
@@ -74,6 +75,8 @@ def steps_of(run, node, phase="forward"):
 
 def run_case(name):
     """Runs a program from cases/ in this process, and returns the bytes of its final parameters."""
+    if name == "jit_export_each_epoch" and not hasattr(torch.jit, "save"):
+        pytest.skip("this release of torch cannot save TorchScript")
     try:
         return runpy.run_path(str(CASES / f"{name}.py"), run_name="__main__")["blob"]
     finally:

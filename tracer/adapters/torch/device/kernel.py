@@ -44,7 +44,7 @@ def measure_contiguous(x, numel: tl.int64, rows, row: tl.int64, scratch, signs, 
 @triton.jit(do_not_specialize=["row"])
 def measure_table(table, rows, row: tl.int64, scratch, signs, DTYPE: tl.constexpr, CHUNK: tl.constexpr):
     """For many tensors that `measure_contiguous` could take, all of one dtype."""
-    program = tl.program_id(0).to(tl.int64)
+    program = tl.program_id(0)
     entry = table + program * TABLE_WIDTH
     x = tl.multiple_of(tl.load(entry).to(tl.pointer_type(DTYPE)), 16)
     part, parts = tl.load(entry + 3).to(tl.int32), tl.load(entry + 4).to(tl.int32)

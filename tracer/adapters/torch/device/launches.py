@@ -80,7 +80,12 @@ def launch(function: Any, place: torch.device, programs: int, *args: Any) -> Non
             function[(programs,)](*args)
     else:
         with device.runtime(place).device(place):  # Triton launches on the current device
-            function[(programs,)](*args)
+            function[(programs,)](*args, **compiler_options(function))
+
+
+def compiler_options(function: Any) -> dict[str, int]:
+    """Left to itself, the assembler holds the table's kernel to 128 registers, and spills."""
+    return dict(maxnreg=168) if function is kernel.measure_table else {}
 
 
 def _count_programs(numel: int, elements_each: int) -> int:
