@@ -203,7 +203,7 @@ class BackwardThread:
 
     def run_backward(self, *args, **kwargs):
         # Python cannot hand the state of a compiler or of torch.func to another thread.
-        is_transformed = internals.is_in_compiler() or torch._C._are_functorch_transforms_active()
+        is_transformed = torch._guards.TracingContext.try_get() or torch._C._are_functorch_transforms_active()
         if is_transformed or threading.current_thread().name.startswith("autograd"):
             return self._engine.run_backward(*args, **kwargs)
         self.worker.submit(internals.set_dispatch_modes, internals.dispatch_modes())

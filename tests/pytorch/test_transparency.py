@@ -153,6 +153,8 @@ def swapped_tensors():
 
 
 def scripted_traced_and_exported():
+    if not hasattr(torch.jit, "script"):
+        pytest.skip("this release of torch has no TorchScript")
     model = Net()
     with warnings.catch_warnings(action="ignore"):
         copies = [torch.jit.script(model), torch.jit.trace(model, batch()), torch.fx.symbolic_trace(model)]

@@ -3,6 +3,7 @@
 import contextlib
 import sys
 import weakref
+from functools import partial
 from time import perf_counter_ns
 from typing import Any, NamedTuple
 
@@ -53,6 +54,8 @@ class Installation:
     def __init__(self, parts: Parts) -> None:
         self.parts = parts
         self._patches = [Patch(*place, _unhooked_for_export) for place in dynamo.HOOK_READERS]
+        count_apart = partial(dynamo.count_variants_apart, _Backend)
+        self._patches += [Patch(*place, count_apart) for place in dynamo.RECOMPILE_COUNTERS]
         self._patches.append(Patch(*dynamo.CALLBACK_IN_FORCE, self._wrap))
         self._patches.append(CompileTime(parts.recorder, parts.hooks.loop).install())
         self._leaders = weakref.WeakKeyDictionary[Any, _Leader]()

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._dynamo import convert_frame, decorators, eval_frame, exc, functional_export, guards
+from torch._dynamo import cache_size, convert_frame, decorators, eval_frame, exc, functional_export, guards
 from torch._dynamo.callback import CompilationCallbackHandler
 from torch._dynamo.types import ConvertFrameReturn
 from torch._dynamo.variables.base import VariableTracker
@@ -43,6 +43,7 @@ class _Callback(convert_frame.CatchErrorsWrapper):
     def __init__(self, original: Any, backend: Backend, on_fault: Callable[[Exception], None]) -> None:
         converter = original._torchdynamo_orig_backend._clone_with_backend(eval_frame.get_compiler_fn(backend))
         super().__init__(converter, original.hooks)
+        self.backend = backend
         self._on_fault = on_fault
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -90,6 +91,27 @@ def traced_callback(
             _allowances[key] = next(eval_frame._next_isolate_recompiles_id)
         isolate(_allowances[key])
     return known[variant]
+
+
+RECOMPILE_COUNTERS = (
+    [] if hasattr(eval_frame, "set_eval_frame_isolate_recompiles_id") else [(convert_frame, "compute_cache_size")]
+)
+"""Where an older release, such as 2.11, counts the code of all backends against one recompile limit."""
+
+
+def count_variants_apart(our_backends: type, count: Any) -> Any:
+    """Wraps such a counter, so that a variant counts only its own code, and the program none of ours."""
+
+    def counted(frame: Any, entry: Any) -> Any:
+        size, ours = count(frame, entry), getattr(markers.compilation.mark, "__self__", None)
+        while entry:
+            is_another = entry.backend != ours.backend if ours else isinstance(entry.backend, our_backends)
+            if is_another and cache_size._has_same_id_matched_objs(frame, entry):
+                size.num_cache_entries_with_same_id_matched_objs -= 1
+            entry = entry.next
+        return size
+
+    return counted
 
 
 def may_break(context: Any) -> bool:
