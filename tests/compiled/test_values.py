@@ -263,6 +263,7 @@ def test_timing_is_of_the_region_and_says_so(finished, how, region):
     assert "timed whole" in run.notes().message.item()
 
 
+@pytest.mark.xfail(torch.__version__ < "2.12", reason="a known limit: see Platforms in docs/limits.md")
 def test_what_cannot_be_seen_is_named(finished):
     class Branching(nn.Module):
         def __init__(self):
