@@ -86,9 +86,8 @@ def forked(libraries, *args, env=None, status=0):
 
 
 def collector(*args, **options):
-    return forked(
-        ("pandas", "pyarrow.dataset", "pyarrow.parquet", "duckdb", "jinja2", "typer"), COLLECTOR, *args, **options
-    )
+    """Each fork imports DuckDB itself: an old one starts a thread as it is imported, and would wait for it at exit."""
+    return forked(("pandas", "pyarrow.dataset", "pyarrow.parquet", "jinja2", "typer"), COLLECTOR, *args, **options)
 
 
 def python_with_torch(*args, **options):
