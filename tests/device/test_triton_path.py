@@ -50,11 +50,9 @@ def test_a_transformer_under_the_interpreter_equals_the_c_kernels_run(shared_dae
     assert_same_values(by_triton, by_c)
 
 
-def test_each_float_variant_compiles_for_a100_and_h100():
-    """`just kernel-variants` has the integers too, which differ only in their load."""
-    command = [sys.executable, ROOT / "benchmarks" / "kernel_variants.py", "--dtypes", "float32", "float16", "bfloat16"]
-    variants = json.loads(subprocess.check_output([*command, "int64", "bool"]))
-    assert {variant["target"] for variant in variants} == {"sm_80", "sm_90"} and len(variants) == 2 * (3 * 4 + 2)
+def test_each_variant_compiles_for_a100_and_h100():
+    variants = json.loads(subprocess.check_output([sys.executable, ROOT / "benchmarks" / "kernel_variants.py"]))
+    assert {variant["target"] for variant in variants} == {"sm_80", "sm_90"} and len(variants) == 2 * (3 * 4 + 9)
     for variant in variants:
         assert (variant["compilations"], variant["spilled_bytes"]) == (1, 0), variant
         assert variant["has_128_bit_loads"] or variant["variant"] not in ("contiguous", "table"), variant
