@@ -150,7 +150,8 @@ class Server:
             return stream
         if self._stream_count >= MAX_STREAMS:
             raise Refusal(f"this collector has {MAX_STREAMS} senders already", "busy")
-        store = self._store or self.open_store()
+        self._leave_deleted_store()  # or a new sender would join a store that is gone
+        store, run = self._store or self.open_store(), self._runs.get(header["run"])
         if not store.claims.claim(header["stream"]):
             raise Refusal(
                 "another collector of this store still has rows of this sender: let it go on, or end it", "busy"

@@ -30,7 +30,7 @@ def command(*arguments):
 
 
 def test_a_daemon_goes_on_after_its_files_are_deleted(start_daemon, capsys):
-    daemon, damaged = start_daemon(), set()
+    daemon = start_daemon()
     for number, pattern in enumerate(["store/*", "store", "store/*/run=*"]):
         tracer.configure(run=f"named {number}")
         tracer.set_trace_level(1000)
@@ -43,13 +43,11 @@ def test_a_daemon_goes_on_after_its_files_are_deleted(start_daemon, capsys):
         assert "its earlier rows are no longer there" in capsys.readouterr().err
         run = analysis.open_run(daemon.store, f"named {number}")
         assert (run.info.state, list(run.values(nodes="layer").step)) == ("finished", [3, 4])
-        damaged.add(run.id)
     shutil.rmtree(daemon.store)
     tracer.set_trace_level(1000)
     train(2)
     assert tracer.finish() and list(plain("values", daemon.store).step) == [0, 1]
-    # The last run is named too if it greeted the daemon before that had noticed the deletion.
-    assert set(re.findall(r"files of run (\S+) were deleted", daemon.stop())) >= damaged
+    assert len(set(re.findall(r"files of run (\S+) were deleted", daemon.stop()))) == 3
 
 
 def test_a_deleted_live_file_does_not_stop_its_table(start_daemon, connect):
