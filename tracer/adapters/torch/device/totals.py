@@ -48,10 +48,6 @@ def signs_like(tensor: Tensor) -> Tensor:
     return _sign(_mix(index % BLOCK + 8 * (key % OFFSETS) + 1) ^ key).view(tensor.shape)
 
 
-def count_pieces(tensor: Tensor) -> int:
-    return -(-tensor.numel() // PIECE)
-
-
 def totals_in_pieces(tensor: Tensor, keep: Tensor | None = None) -> list[Tensor]:
     if not tensor.numel():
         return []
