@@ -12,7 +12,7 @@ from functools import partial
 
 import torch
 
-from tracer.adapters.torch import device
+from tracer.adapters.torch import accelerator
 from tracer.adapters.torch.device import launches, pools, selftest, totals
 
 TARGETS = {torch.float32: 1.3, torch.bfloat16: 1.5}
@@ -27,10 +27,10 @@ def new_launcher(place: torch.device) -> launches.Launcher:
 def device_time_ms(work: Callable[[], object], place: torch.device, calls: int) -> float:
     """Many calls are queued between two events, so that the device never waits for the host."""
     work()
-    start = pools.record_event(place, device.current_stream(place), is_timed=True)
+    start = pools.record_event(place, accelerator.current_stream(place), is_timed=True)
     for _ in range(calls):
         work()
-    end = pools.record_event(place, device.current_stream(place), is_timed=True)
+    end = pools.record_event(place, accelerator.current_stream(place), is_timed=True)
     end.synchronize()
     return start.elapsed_time(end) / calls
 
@@ -78,7 +78,7 @@ def main() -> None:
         "--dry-run", action="store_true", help="on the CPU, with TRITON_INTERPRET=1; times mean nothing"
     )
     args = parser.parse_args()
-    place = torch.device("cpu") if args.dry_run else device.current()
+    place = torch.device("cpu") if args.dry_run else accelerator.current()
     if args.exercise:
         exercise(place, [torch.int64] if args.dry_run else [torch.float32, torch.bfloat16, torch.int64])
     elif args.dry_run:

@@ -133,7 +133,7 @@ def empty_mode(model: nn.Module, step: Step) -> Iterator[Step]:
         def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
             return func._op(*args, **kwargs or {})
 
-    with Empty():
+    with Empty(print):
         yield step
 
 

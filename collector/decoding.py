@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from collector.refusals import Refusal
-from tracer.protocol import messages, seats
+from tracer.protocol import messages, ranks
 from tracer.protocol.tables import FORMAT_VERSION, PHASES, TABLES, Table
 
 MAX_BATCH_ROWS = 200_000
@@ -143,7 +143,7 @@ def _is_short_text(value: Any) -> bool:
 
 def _is_join(value: Any) -> bool:
     fields = dict(key=_spelled(messages.JOIN_KEY), named=_is_switch, ranked=_is_switch)
-    return bool(_object(**fields)(value) or _object(**fields, process=_spelled(seats.PROCESS))(value))
+    return bool(_object(**fields)(value) or _object(**fields, process=_spelled(ranks.PROCESS))(value))
 
 
 def _is_taken(value: Any) -> bool:

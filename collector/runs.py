@@ -1,4 +1,4 @@
-"""A run that has senders at this collector: when its tables are written, and what is on its board."""
+"""A run that has senders at this collector: when its tables are written, and its orders and the list of its ranks."""
 
 import contextlib
 import time
@@ -9,7 +9,7 @@ from collector.decoding import decode_batch
 from collector.store.table import TableWriter
 from collector.store.writers import Writer
 from collector.troubles import RECOVERED_AFTER_S, Troubles
-from tracer.protocol import board, messages
+from tracer.protocol import control, messages
 from tracer.protocol.messages import Order
 from tracer.protocol.tables import FORMAT_VERSION, TABLES
 
@@ -20,7 +20,7 @@ _OWN_STREAM = "collector"
 _SENT_ONCE = ("runs", "nodes", "shapes")
 """Later rows cannot be read without these tables."""
 _RETRY_AFTER_S = 1.0
-_READ_BOARD_EVERY_S = 0.2
+_READ_ORDERS_EVERY_S = 0.2
 _LIST_RANKS_EVERY_S = 4.0
 
 
@@ -30,15 +30,15 @@ class OpenRun:
         self.writer = writer
         self.tables = {table: TableWriter(writer, run_id, table) for table in TABLES}
         self.streams: dict[str, Stream] = {}
-        self.orders: list[Order] = board.read_orders(writer.root, run_id, 0)
+        self.orders: list[Order] = control.read_orders(writer.root, run_id, 0)
         self.trouble: str | None = None
         self.is_gap_logged = False
         self.tended_at = 0.0
         self._troubles = troubles
         self._failed_at = 0.0
         self._has_missed_a_file = False
-        self._read_board_at = self._list_ranks_at = 0.0
-        self._listed: list[board.Presence] = []
+        self._read_orders_at = self._list_ranks_at = 0.0
+        self._listed: list[control.RankStatus] = []
 
     @property
     def pending_bytes(self) -> int:
@@ -74,7 +74,7 @@ class OpenRun:
         """Returns whether every table is sealed."""
         closed = [self._attempt(table.close) for table in self.tables.values()]
         with contextlib.suppress(OSError):
-            self._leave_board()
+            self._unlist_ranks()
         return all(closed)
 
     def _attempt(self, write: Callable[[], None]) -> bool:
@@ -97,26 +97,26 @@ class OpenRun:
                 stream.wants_sealed = {}
         return wanted
 
-    def visit_board(self, now: float) -> bool:
+    def sync_control_files(self, now: float) -> bool:
         """Returns whether there is a new order."""
-        if now < self._read_board_at:
+        if now < self._read_orders_at:
             return False
-        self._read_board_at = now + _READ_BOARD_EVERY_S
+        self._read_orders_at = now + _READ_ORDERS_EVERY_S
         with contextlib.suppress(OSError):  # the tables' writes report a full disk
             ranks = [stream.presence() for stream in self.streams.values()]
             is_going = not all(rank["has_ended"] for rank in ranks)
             if ranks != self._listed or (now >= self._list_ranks_at and is_going):
                 self._listed, self._list_ranks_at = ranks, now + _LIST_RANKS_EVERY_S
-                board.list_ranks(self.writer.root, self.id, self.writer.number, ranks)
+                control.list_ranks(self.writer.root, self.id, self.writer.number, ranks)
         with contextlib.suppress(OSError):
-            new = board.read_orders(self.writer.root, self.id, self.orders[-1]["number"] if self.orders else 0)
+            new = control.read_orders(self.writer.root, self.id, self.orders[-1]["number"] if self.orders else 0)
             self.orders += new
             return bool(new)
         return False
 
-    def _leave_board(self) -> None:
-        board.unlist_ranks(self.writer.root, self.id, self.writer.number)
+    def _unlist_ranks(self) -> None:
+        control.unlist_ranks(self.writer.root, self.id, self.writer.number)
         # `collector set` may still be waiting to hear who took its order, also one that it posted just now.
-        if self.streams and board.read_orders(self.writer.root, self.id, 0):
-            self._read_board_at, self._listed = 0.0, []
-            self.visit_board(time.monotonic())
+        if self.streams and control.read_orders(self.writer.root, self.id, 0):
+            self._read_orders_at, self._listed = 0.0, []
+            self.sync_control_files(time.monotonic())

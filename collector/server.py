@@ -18,7 +18,7 @@ from collector.store import writers
 from collector.store.table import seal_leftovers
 from collector.streams import Stream
 from collector.troubles import Troubles
-from tracer.protocol import board, messages, paths, seats
+from tracer.protocol import control, messages, paths, ranks
 
 MAX_STREAMS = 4096
 FORGET_AFTER_S = 10.0
@@ -132,15 +132,15 @@ class Server:
 
     def _answer(self, question: dict[str, Any]) -> dict[str, Any]:
         if question["type"] == "join":
-            proposed = seats.Seat(question["run"], question["rank"], question["stream"])
-            return seats.take_seat(self.directory, question["join"], proposed)._asdict()
+            proposed = ranks.Assignment(question["run"], question["rank"], question["stream"])
+            return ranks.assign_rank(self.directory, question["join"], proposed)._asdict()
         if question["type"] == "ranks":
-            return dict(ranks=board.heard_ranks(self.directory))
+            return dict(ranks=control.heard_ranks(self.directory))
         if question["type"] == "set":
-            if all(rank["run"] != question["run"] for rank in board.heard_ranks(self.directory)):
+            if all(rank["run"] != question["run"] for rank in control.heard_ranks(self.directory)):
                 raise Refusal("that run is not live")
             order = {name: question[name] for name in ("run", "changes", "steps", "reset")}
-            return dict(number=board.post_order(self.directory, **order))
+            return dict(number=control.post_order(self.directory, **order))
         counts = dict(runs=len(self._runs), senders=self._stream_count, refusals=self.refusals.counts)
         return dict(counts, trouble=self._troubles.current)
 
@@ -195,7 +195,7 @@ class Server:
                 self._forget_deleted(run)
                 continue
             run.tended_at = now
-            has_order = run.visit_board(now)
+            has_order = run.sync_control_files(now)
             has_written = run.may_write(now) and run.write(now, is_full)
             if has_order or has_written:
                 self._acknowledge(run, everyone=has_order)

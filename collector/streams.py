@@ -8,8 +8,8 @@ from collector.decoding import decode_batch
 from collector.refusals import Refusal
 from collector.runs import OpenRun
 from collector.store.table import seal_leftovers
-from tracer.protocol import seats
-from tracer.protocol.board import Presence
+from tracer.protocol import ranks
+from tracer.protocol.control import RankStatus
 from tracer.protocol.messages import Marks, Order
 
 _ORDERS_AT_A_TIME = 8
@@ -32,7 +32,7 @@ class Stream:
         self._name: str | None = None
         self._taken = [0, 0]
         self._doubt: str | None = None
-        self._seat: str | None = None
+        self._ledger_key: str | None = None
         if not is_fresh:
             seal_leftovers(run.writer, run.id)
             for table in run.tables.values():
@@ -45,15 +45,15 @@ class Stream:
     def hear(self, ping: dict[str, Any]) -> None:
         self.wants_sealed = ping["seal"] or self.wants_sealed
         self._name, self._taken = ping.get("name"), ping.get("taken") or self._taken
-        self._doubt, self._seat, self.is_blocked = ping.get("doubt"), ping.get("seat"), bool(ping.get("blocked"))
+        self._doubt, self._ledger_key, self.is_blocked = ping.get("doubt"), ping.get("seat"), bool(ping.get("blocked"))
 
     def end(self) -> None:
-        if self._seat and not self.has_ended:
-            seats.leave_seat(self.run.writer.root, self._seat, self.id)
+        if self._ledger_key and not self.has_ended:
+            ranks.release_rank(self.run.writer.root, self._ledger_key, self.id)
         self.has_ended = True
 
-    def presence(self) -> Presence:
-        return Presence(
+    def presence(self) -> RankStatus:
+        return RankStatus(
             run=self.run.id,
             name=self._name,
             rank=self.rank,

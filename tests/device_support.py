@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 from torch_support import Apply, Net, batch, sgd, train
 
 import tracer
-from tracer.adapters.torch import device, direct, internals, tensors
+from tracer.adapters.torch import accelerator, direct, internals, tensors
 from tracer.adapters.torch.device import choice, inbox, pools
 from tracer.core import source
 
@@ -40,10 +40,10 @@ class StandIn:
         self._pinned = weakref.WeakSet()
         monkeypatch.setenv("TRACER_KERNEL", kernel)
         monkeypatch.setattr(choice, "serve_cpu", lambda recorder: None)
-        monkeypatch.setattr(device, "TYPES", {"cpu"})
-        monkeypatch.setattr(device, "runtime", lambda place: self)
-        monkeypatch.setattr(device, "start_copy", self._start_copy)
-        monkeypatch.setattr(device, "host_tensor", self._pinning(device.host_tensor))
+        monkeypatch.setattr(accelerator, "TYPES", {"cpu"})
+        monkeypatch.setattr(accelerator, "runtime", lambda place: self)
+        monkeypatch.setattr(accelerator, "start_copy", self._start_copy)
+        monkeypatch.setattr(accelerator, "host_tensor", self._pinning(accelerator.host_tensor))
         monkeypatch.setattr(pools, "_free_pages", defaultdict(list))
         monkeypatch.setattr(inbox, "time", types.SimpleNamespace(sleep=self._sleep))
         monkeypatch.setattr(tensors, "_KERNEL_DTYPES", {})

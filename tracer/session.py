@@ -41,7 +41,7 @@ class Session:
 
     def __init__(self, settings: Settings, arm: bool, debug: Debug) -> None:
         self.sender: Sender | None = None
-        self.heir: workers.Heir | None = None
+        self.worker_setup: workers.WorkerSetup | None = None
         self._is_waiting_to_open = False
         """True while the run has begun, and cannot open for lack of file descriptors."""
         self._debug = debug
@@ -115,7 +115,7 @@ class Session:
         return is_whole and is_stored
 
     def detach(self) -> None:
-        workers.disinherit()
+        workers.remove_setup()
         if self._exits:
             self._exits.remove()
         for event, callback in self._cell_events.items() if self._shell else ():
@@ -154,10 +154,10 @@ class Session:
 
     def _expect_workers(self) -> None:
         """PyMC runs each chain's functions in a process of its own. Such a process joins this run as a rank."""
-        if self._exits and not self.heir:
-            self.heir = workers.Heir(self._legacy, apply)
+        if self._exits and not self.worker_setup:
+            self.worker_setup = workers.WorkerSetup(self._worker_settings, apply)
 
-    def _legacy(self) -> workers.Legacy:
+    def _worker_settings(self) -> workers.WorkerSettings:
         if self.recorder.tracing or self.recorder.recording:
             self.recorder.steps.at_node()  # the run must be open to be joined
         return self.recorder.settings, self.sender.place_for_worker() if self.sender else None, self._debug
@@ -288,8 +288,8 @@ def _is_data_worker() -> bool:
 
 @guard()
 def _before_fork() -> None:
-    if current and current.heir:
-        current.heir.prepare()
+    if current and current.worker_setup:
+        current.worker_setup.prepare()
 
 
 def _after_fork() -> None:
@@ -302,8 +302,8 @@ def _after_fork() -> None:
             session.detach()
         with guard(recorder=session.recorder):
             session.recorder.apply(session.recorder.settings)
-            if session.heir:
-                session.heir.arrive()
+            if session.worker_setup:
+                session.worker_setup.join_after_fork()
 
 
 for _framework in _FRAMEWORKS:

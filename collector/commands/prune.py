@@ -106,7 +106,7 @@ def _ids(sources: "list[Source]", run: str, may_be_several: bool) -> list[str]:
 
 def _may_be_live(source: "Source") -> bool:
     from analysis.info import is_unaccounted_for, last_written, read_info
-    from tracer.protocol.board import heard_ranks
+    from tracer.protocol.control import heard_ranks
 
     return (
         read_info(source).state == "live"

@@ -9,28 +9,28 @@ from collector.commands.asking import ask
 from collector.commands.terminal import CollectorOption, DirOption, complain, say
 
 if TYPE_CHECKING:
-    from tracer.protocol.board import Presence
+    from tracer.protocol.control import RankStatus
 
-_LOOK_FOR_S = 3.0  # a run that has just opened is not on the board yet
+_LOOK_FOR_S = 3.0  # a run that has just opened is not listed yet
 _Globs = list[str] | None
 
 
 @dataclass(frozen=True)
-class _Board:
-    """A store's board: at a path, or behind a daemon's endpoint."""
+class _Store:
+    """A store's control files: at a path, or behind a daemon's endpoint."""
 
     place: Path | str
 
-    def ranks(self) -> "list[Presence]":
-        from tracer.protocol import board
+    def ranks(self) -> "list[RankStatus]":
+        from tracer.protocol import control
 
-        return board.heard_ranks(self.place) if isinstance(self.place, Path) else ask(self.place, "ranks")["ranks"]
+        return control.heard_ranks(self.place) if isinstance(self.place, Path) else ask(self.place, "ranks")["ranks"]
 
     def post(self, **order: Any) -> int:
-        from tracer.protocol import board
+        from tracer.protocol import control
 
         if isinstance(self.place, Path):
-            return board.post_order(self.place, **order)
+            return control.post_order(self.place, **order)
         return int(ask(self.place, "set", **order)["number"])
 
 
@@ -66,47 +66,47 @@ def set(
         changes["budget"] = budget and settings.checked("budget", str(budget), "--budget")
     if not changes and (steps or not reset):
         raise ValueError("say what to change, such as --level 1000 or --timing")
-    board, ranks = _find(_boards(collector, dir), run)
-    number = board.post(run=ranks[0]["run"], changes=changes, steps=steps or 0, reset=reset)
+    store, ranks = _find(_stores(collector, dir), run)
+    number = store.post(run=ranks[0]["run"], changes=changes, steps=steps or 0, reset=reset)
     say(f"run {ranks[0]['run']}: waiting for {len(ranks)} rank{'s' * (len(ranks) > 1)}")
-    _follow(board, ranks, number, steps, timeout)
+    _follow(store, ranks, number, steps, timeout)
 
 
-def _boards(collector: str | None, dir: Path | None) -> list[_Board]:
+def _stores(collector: str | None, dir: Path | None) -> list[_Store]:
     from tracer.protocol import endpoints, paths
 
     if collector:
-        return [_Board(collector)]
+        return [_Store(collector)]
     if dir := dir or paths.dir_from_variable():
-        return [_Board(paths.local_directory(dir))]
-    daemon = [_Board(endpoints.daemon_endpoint())] if endpoints.is_daemon_running() else []
-    return [*daemon, _Board(Path(paths.DEFAULT_DIR).absolute())]
+        return [_Store(paths.local_directory(dir))]
+    daemon = [_Store(endpoints.daemon_endpoint())] if endpoints.is_daemon_running() else []
+    return [*daemon, _Store(Path(paths.DEFAULT_DIR).absolute())]
 
 
-def _find(boards: list[_Board], run: str | None) -> "tuple[_Board, list[Presence]]":
+def _find(stores: list[_Store], run: str | None) -> "tuple[_Store, list[RankStatus]]":
     give_up_at = time.monotonic() + _LOOK_FOR_S
     while True:
-        live = [(board, rank) for board in boards for rank in board.ranks() if not rank["has_ended"]]
-        if wanted := [(board, rank) for board, rank in live if run in (None, rank["run"], rank["name"])]:
-            board, latest = max(wanted, key=lambda found: found[1]["run"])
-            return board, [rank for other, rank in live if other is board and rank["run"] == latest["run"]]
+        live = [(store, rank) for store in stores for rank in store.ranks() if not rank["has_ended"]]
+        if wanted := [(store, rank) for store, rank in live if run in (None, rank["run"], rank["name"])]:
+            store, latest = max(wanted, key=lambda found: found[1]["run"])
+            return store, [rank for other, rank in live if other is store and rank["run"] == latest["run"]]
         if time.monotonic() > give_up_at:
             others = ", ".join(sorted({rank["name"] or rank["run"] for _, rank in live}))
             raise ValueError(
-                f"there is no live run{f' {run!r}' if run else ''} at {' or '.join(str(b.place) for b in boards)}. "
+                f"there is no live run{f' {run!r}' if run else ''} at {' or '.join(str(s.place) for s in stores)}. "
                 + (f"These are live: {others}." if others else "A job that has its own dir needs --dir.")
             )
         time.sleep(0.1)
 
 
-def _follow(board: _Board, ranks: "list[Presence]", number: int, steps: int | None, timeout_s: float) -> None:
+def _follow(store: _Store, ranks: "list[RankStatus]", number: int, steps: int | None, timeout_s: float) -> None:
     run, give_up_at = ranks[0]["run"], time.monotonic() + timeout_s
     waiting, answered, ended = {rank["stream"]: rank["rank"] for rank in ranks}, [], []
     doubts: dict[str, None] = {}
     while waiting and time.monotonic() < give_up_at:
         time.sleep(0.1)
         try:
-            heard = [rank for rank in board.ranks() if rank["run"] == run and rank["stream"] not in answered]
+            heard = [rank for rank in store.ranks() if rank["run"] == run and rank["stream"] not in answered]
         except ConnectionError:  # the order is in the store, so it outlasts the daemon's restart
             continue
         for rank in heard:

@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from collector.store import writers
 from collector.store.table import TableWriter
-from tracer.protocol import paths, seats
+from tracer.protocol import paths, ranks
 from tracer.protocol.tables import TABLES
 
 GRAPH_TABLES = ("graphs", "rewrites")
@@ -40,8 +40,8 @@ def remove(root: Path, run: str, tables: list[str]) -> None:
         for directory in (paths.live_dir(root, table, run), paths.sealed_dir(root, table, run)):
             _remove_directory(directory)
     if "runs" in tables:
-        _remove_directory(paths.board_dir(root) / run)
-        seats.forget_runs(root, {run})
+        _remove_directory(paths.control_dir(root) / run)
+        ranks.forget_runs(root, {run})
     else:
         what = "full tensors" if tables == ["tensors"] else "rows, but for its graph records,"
         _note(root, run, f"`collector prune` removed this run's {what} on {time.strftime('%Y-%m-%d')}.")

@@ -14,7 +14,7 @@ from torch_support import Apply, Net, train
 
 import analysis
 import tracer
-from tracer.adapters.torch import device
+from tracer.adapters.torch import accelerator
 from tracer.adapters.torch.device import totals
 from tracer.core.system import SystemSampler
 
@@ -45,7 +45,7 @@ def test_too_little_memory_for_statistics_costs_one_row(finished, stand_in, monk
 @pytest.mark.parametrize("level", [0, 1_000_000])
 def test_too_little_memory_for_a_loss_or_a_copy_costs_only_that(finished, stand_in, monkeypatch, level):
     stand_in()
-    fail_once(monkeypatch, device, "start_copy", at_call=1)
+    fail_once(monkeypatch, accelerator, "start_copy", at_call=1)
     tracer.set_trace_level(level)
     training("cpu")(4)
     run = finished()

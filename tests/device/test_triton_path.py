@@ -81,7 +81,7 @@ def test_tracing_allocates_no_tensor(finished, switch_on_device, monkeypatch):
     place = switch_on_device("triton")
     if place.name == "cpu":
         monkeypatch.setattr(launches, "launch", lambda *args: None)
-        monkeypatch.setattr("tracer.adapters.torch.device.start_copy", lambda target, source: None)
+        monkeypatch.setattr("tracer.adapters.torch.accelerator.start_copy", lambda target, source: None)
         monkeypatch.setattr(torch.autograd.Variable, "_execution_engine", torch._C._ImperativeEngine())
     model, x = nn.Sequential(*(Net() for _ in range(1)), Apply(torch.t)).to(place.name), batch().to(place.name)
 

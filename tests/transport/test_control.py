@@ -8,7 +8,7 @@ import pytest
 from support import COLLECTOR, NUMPY_PROGRAM, collector, start_python, wait_until, write_script
 
 import analysis
-from tracer.protocol import board
+from tracer.protocol import control
 
 LOOP = """
 import os, time, tracer
@@ -56,7 +56,7 @@ def looping(tmp_path):
     def start(program, *environments, store=tmp_path / "traces"):
         script = write_script(tmp_path, NUMPY_PROGRAM, LOOP, program)
         jobs.extend(start_python(script, env=env) for env in environments or [{}])
-        wait_until(lambda: len(board.heard_ranks(store)) == len(jobs), 90)
+        wait_until(lambda: len(control.heard_ranks(store)) == len(jobs), 90)
 
         def stop():
             (tmp_path / "stop").touch()
@@ -181,10 +181,10 @@ def test_a_job_that_ends_first_is_named(start_job):
 
 def test_an_order_cannot_move_the_rows_or_break_the_job(looping, tmp_path):
     stop = looping(NUMPY_LOOP)
-    run = board.heard_ranks(tmp_path / "traces")[0]["run"]
+    run = control.heard_ranks(tmp_path / "traces")[0]["run"]
     for changes in (dict(strict=False), dict(level=-1)):
-        number = board.post_order(tmp_path / "traces", run, changes, 0, False)
-    wait_until(lambda: board.heard_ranks(tmp_path / "traces")[0]["taken"][0] == number)
+        number = control.post_order(tmp_path / "traces", run, changes, 0, False)
+    wait_until(lambda: control.heard_ranks(tmp_path / "traces")[0]["taken"][0] == number)
     time.sleep(0.1)
     run = stop()
     assert [message.partition("ignored: ")[2] for message in run.notes().message] == [

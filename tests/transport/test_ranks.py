@@ -13,7 +13,7 @@ from support import NUMPY_PROGRAM, free_port, plain, python, run_command, start_
 import analysis
 from tracer.protocol import endpoints
 from tracer.protocol.messages import RUN_ID
-from tracer.protocol.seats import Join, Seat, new_run_id, take_seat
+from tracer.protocol.ranks import Assignment, Join, assign_rank, new_run_id
 
 TORCHRUN = (sys.executable, "-m", "torch.distributed.run")
 TWO_STEPS = NUMPY_PROGRAM + "tracer.set_trace_level(1000); layer(np.ones(2)); layer(np.ones(2))\n"
@@ -236,7 +236,7 @@ def test_a_run_that_has_ended_is_resumed_by_its_id(start_job):
 
 def test_a_silent_process_of_another_machine_keeps_its_rank(tmp_path):
     join = Join(key="0" * 32, named=True, ranked=False, process=f"{'0' * 16}:999999999")
-    assert [take_seat(tmp_path, join, Seat(new_run_id(), 0, digit * 16)).rank for digit in "01"] == [0, 1]
+    assert [assign_rank(tmp_path, join, Assignment(new_run_id(), 0, digit * 16)).rank for digit in "01"] == [0, 1]
 
 
 def test_each_rank_s_second_run_joins_the_others_second(tmp_path):
@@ -245,9 +245,11 @@ def test_each_rank_s_second_run_joins_the_others_second(tmp_path):
     assert ranks_of_runs() == [[0, 1], [0, 1]]
 
 
-def test_seats_are_taken_once_however_many_come_at_a_time(tmp_path):
+def test_ranks_are_assigned_once_however_many_come_at_a_time(tmp_path):
     join = Join(key="0" * 32, named=True, ranked=False)
-    wishes = [Seat(new_run_id(), 0, f"{index % 50:016x}") for index in range(100)]
+    wishes = [Assignment(new_run_id(), 0, f"{index % 50:016x}") for index in range(100)]
     with ThreadPoolExecutor(16) as pool:
-        seats = set(pool.map(lambda wish: take_seat(tmp_path, join, wish), wishes))
-    assert len({seat.run for seat in seats}) == 1 and sorted(seat.rank for seat in seats) == list(range(50))
+        assignments = set(pool.map(lambda wish: assign_rank(tmp_path, join, wish), wishes))
+    assert len({entry.run for entry in assignments}) == 1 and sorted(entry.rank for entry in assignments) == list(
+        range(50)
+    )

@@ -35,7 +35,7 @@ def fault(origin: Alarm) -> Tag:
     return Tag(Status.FAULT, origin, next(_births))
 
 
-class Conduct(NamedTuple):
+class OpTraits(NamedTuple):
     """How an op treats values, and where it runs."""
 
     moves: bool
@@ -50,7 +50,7 @@ class Conduct(NamedTuple):
     """It moves values to another type, where finite ones may overflow."""
 
 
-def judge(worst: int, inputs: list[tuple[int, Tag]], op: Conduct, accuse: Callable[[str | None], Tag]) -> Tag:
+def judge(worst: int, inputs: list[tuple[int, Tag]], op: OpTraits, accuse: Callable[[str | None], Tag]) -> Tag:
     """The tag of an op's output that is not finite.
 
     `inputs` has the worst value and the tag of each input that is not finite. `accuse` makes the op an origin,

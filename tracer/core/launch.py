@@ -13,7 +13,8 @@ from typing import Any
 
 import psutil
 
-from tracer.protocol.seats import TIMED_RUN_ID, Join, new_run_id, this_process
+from tracer.core import internals
+from tracer.protocol.ranks import TIMED_RUN_ID, Join, new_run_id, this_process
 
 _STORE_TIMEOUT = timedelta(seconds=10)
 _SLURM_STEP = ("SLURM_CLUSTER_NAME", "SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT")
@@ -57,8 +58,8 @@ def _rank_and_size(is_named: bool) -> tuple[int | None, int]:
     if (rank := _number("RANK")) is not None and (is_named or _number("WORLD_SIZE")):
         return rank, _number("WORLD_SIZE") or 1
     if (tasks := _number("SLURM_STEP_NUM_TASKS") or _number("SLURM_NTASKS") or 1) > 1 and _is_slurm_task():
-        return (None if _spawn_index() is not None else _number("SLURM_PROCID")), tasks
-    return _spawn_index(), 1
+        return (None if internals.spawn_index() is not None else _number("SLURM_PROCID")), tasks
+    return internals.spawn_index(), 1
 
 
 def _common_facts(ordinal: int) -> str | None:
@@ -70,11 +71,18 @@ def _common_facts(ordinal: int) -> str | None:
     if (distributed := _process_group()) and distributed.get_world_size() > 1:
         with contextlib.suppress(RuntimeError, AttributeError):  # the store's owner has gone
             return _agree(distributed.group.WORLD.get_group_store(), ordinal)
-    if (index := _spawn_index()) is not None:
+    if (index := internals.spawn_index()) is not None:
         # multiprocessing numbers a parent's children, and one call of `spawn` makes its own in a row.
-        process: Any = multiprocessing.current_process()
-        first = 0 if variables.get("TORCH_MP_PARALLEL_START") == "1" else process._identity[-1] - index
-        return ascii([socket.gethostname(), process._parent_pid, hashlib.sha256(process.authkey).hexdigest(), first])
+        parent_pid, number = internals.parent_and_child_number()
+        first = 0 if variables.get("TORCH_MP_PARALLEL_START") == "1" else number - index
+        return ascii(
+            [
+                socket.gethostname(),
+                parent_pid,
+                hashlib.sha256(multiprocessing.current_process().authkey).hexdigest(),
+                first,
+            ]
+        )
     if (_number("WORLD_SIZE") or 1) > 1 and _number("RANK") is not None and "MASTER_PORT" in variables:
         return ascii([variables.get(name) for name in _RENDEZVOUS])
     return None
@@ -106,13 +114,6 @@ def _agree(store: Any, ordinal: int) -> str:
 def _process_group() -> Any:
     distributed: Any = sys.modules.get("torch.distributed")
     return distributed if hasattr(distributed, "is_initialized") and distributed.is_initialized() else None
-
-
-def _spawn_index() -> int | None:
-    """The first argument of the function that torch.multiprocessing.spawn runs here."""
-    process: Any = multiprocessing.current_process()
-    is_spawned = getattr(getattr(process, "_target", None), "__module__", None) == "torch.multiprocessing.spawn"
-    return next((arg for arg in process._args if type(arg) is int), None) if is_spawned else None
 
 
 def _is_slurm_task() -> bool:

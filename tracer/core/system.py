@@ -40,7 +40,7 @@ class SystemSampler:
 def _device_use() -> Row:
     """Of the GPU where PyTorch holds most memory. This thread has no current device, and must not start one."""
     cuda = sys.modules.get("torch.cuda")
-    if not (cuda and getattr(cuda, "_initialized", False)):
+    if not (cuda and hasattr(cuda, "is_initialized") and cuda.is_initialized()):
         return {}
     row: Row = {}
     index = 0 if cuda.device_count() == 1 else None

@@ -61,7 +61,7 @@ def ledger_dir(root: Path) -> Path:
     return root / "_live" / "_ledgers"
 
 
-def board_dir(root: Path) -> Path:
+def control_dir(root: Path) -> Path:
     return root / "_live" / "_board"
 
 

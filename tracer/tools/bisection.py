@@ -6,16 +6,17 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from tracer.core.internals import DYNAMO
 from tracer.core.notes import say
 from tracer.core.trial import NOTHING_COMPILED, Trial
-from tracer.tools.aside import aside
+from tracer.tools.untraced import untraced
 
 # PyTensor first, since a trial of Inductor's discards all that the program has compiled.
-_COMPILERS = {"pytensor": "tracer.adapters.pytensor.trials", "torch._dynamo": "tracer.adapters.torch.records.trials"}
+_COMPILERS = {"pytensor": "tracer.adapters.pytensor.trials", DYNAMO: "tracer.adapters.torch.records.trials"}
 
 
 def bisect_rewrites(is_right: Callable[[], object]) -> list[str]:
-    with aside() as rewind:
+    with untraced() as rewind:
 
         def trial(allows: Callable[[str], bool]) -> Trial:
             rewind()  # each trial gets the same random inputs

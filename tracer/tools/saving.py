@@ -13,9 +13,9 @@ from tracer.checks import Checks
 from tracer.core.recorder import Recorder
 from tracer.core.settings import SHAPES, Settings
 from tracer.protocol import graph_file
-from tracer.tools.aside import aside
 from tracer.tools.stand_ins import eager_with_gradients, model_name, standing_in
 from tracer.tools.structures import replaced
+from tracer.tools.untraced import untraced
 
 
 def save(model: Module, path: Path, args: Any, kwargs: Any, nodes: str) -> None:
@@ -29,7 +29,7 @@ def save(model: Module, path: Path, args: Any, kwargs: Any, nodes: str) -> None:
         return (model_name(root) or owners.class_name(root)) if module is root else None
 
     recorder = Recorder(Settings(level=SHAPES, nodes=nodes, strict=True), lambda step: None, lambda: recorder)
-    with aside(), eager_with_gradients(), contextlib.ExitStack() as stack:
+    with untraced(), eager_with_gradients(), contextlib.ExitStack() as stack:
         twins: dict[int, torch.Tensor] = {}
         stack.enter_context(standing_in(root.modules(), lambda t: twins.setdefault(id(t), _stand_in(t))))
         args, kwargs = replaced((args, kwargs), (torch.Tensor,), _input, in_objects=True)

@@ -12,7 +12,7 @@ from torch.nn.parameter import is_lazy
 from tracer import session
 from tracer.adapters.torch import internals
 from tracer.adapters.torch.ops.mode import OpMode
-from tracer.tools.aside import uncompiled
+from tracer.tools.untraced import uncompiled
 
 
 @contextlib.contextmanager
@@ -20,7 +20,7 @@ def standing_in(modules: Iterable[Module], stand_in: Callable[[torch.Tensor], to
     """Replaces each parameter, buffer and tensor attribute. Attributes that a forward pass sets are undone too."""
     with contextlib.ExitStack() as stack:
         for module in modules:
-            tables: list[Any] = [module._parameters, module._buffers, vars(module)]
+            tables: list[Any] = [internals.parameters_of(module), internals.buffers_of(module), vars(module)]
             for table in tables:
                 before = dict(table.items())
                 stack.callback(_restore, table, before)

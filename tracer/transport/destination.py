@@ -8,7 +8,7 @@ from typing import Any
 
 from tracer.core.notes import Notes, say
 from tracer.core.settings import Settings
-from tracer.protocol import endpoints, keys, paths, seats
+from tracer.protocol import endpoints, keys, paths, ranks
 from tracer.transport.link import Link, Stream
 from tracer.transport.private import PrivateCollector
 
@@ -97,7 +97,7 @@ class Destination:
         self.dir = settings.home
         paths.check_writable(self.dir)
         if (stream := self._stream).join:
-            stream.run, stream.rank, _ = seats.take_seat(self.dir, stream.join, seats.Seat(**stream.address()))
+            stream.run, stream.rank, _ = ranks.assign_rank(self.dir, stream.join, ranks.Assignment(**stream.address()))
             stream.join = None
         self._private = PrivateCollector(self.dir, stream.stream)
         return self._private.endpoint

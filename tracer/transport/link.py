@@ -13,7 +13,7 @@ import zmq
 
 from tracer.protocol import messages
 from tracer.protocol.messages import Marks
-from tracer.protocol.seats import Join
+from tracer.protocol.ranks import Join
 from tracer.transport.connection import Connection
 from tracer.transport.outbox import WINDOW_BYTES, Outbox
 
@@ -27,7 +27,7 @@ class Stream:
     stream: str
     rank: int
     join: Join | None = None
-    """Until a collector has given it a seat, `run` and `rank` are only what it proposes."""
+    """Until a collector has assigned it a rank, `run` and `rank` are only what it proposes."""
     seat: str | None = None
     """The key of a ledger in which a later process may take its rank."""
 

@@ -50,8 +50,8 @@ class Sender:
         settings = recorder.settings
         self._launch = launch = find_launch()
         self._name = settings.run or launch.name
-        seat = launch.join["key"] if launch.join and launch.join["named"] else None
-        self.stream = Stream(launch.run, os.urandom(8).hex(), launch.rank, launch.join, seat)
+        ledger_key = launch.join["key"] if launch.join and launch.join["named"] else None
+        self.stream = Stream(launch.run, os.urandom(8).hex(), launch.rank, launch.join, ledger_key)
         self._opened_at = time.monotonic()
         self._is_blocked = self._is_broken = self._is_sampler_broken = False
         self._blocked_s = 0.0

@@ -148,12 +148,12 @@ class Search:
         inputs = [(kind, tag) for _, kind, tag in suspects if tag]
         is_backward = task.context.is_backward and not task.context.is_recomputed
         moves = task.op in _MOVES or (task.op == "convert_element_type" and bool(inputs))
-        conduct = origins.Conduct(moves and bool(inputs), task.op in _KEEPS_MASKS, False, True, True, is_backward)
+        traits = origins.OpTraits(moves and bool(inputs), task.op in _KEEPS_MASKS, False, True, True, is_backward)
 
         def accuse(_: str | None = None) -> Tag:
             return origins.fault(self._accuse(task, given, x, worst))
 
-        tag = origins.judge(worst, inputs, conduct, accuse)
+        tag = origins.judge(worst, inputs, traits, accuse)
         if worst == twin.NAN and not tag.origin and task.op == "select_n":
             tag = accuse()._replace(status=origins.Status.ON_PURPOSE)  # as where `var` has too few elements
         return x, worst, tag

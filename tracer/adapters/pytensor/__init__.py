@@ -11,7 +11,7 @@ from typing import Any
 import pytensor
 
 from tracer.adapters.numpy import NumpyAdapter
-from tracer.adapters.pytensor import internals, kernels, words
+from tracer.adapters.pytensor import descriptions, internals, kernels
 from tracer.adapters.pytensor.compiling import RECORDING, Compiler
 from tracer.adapters.pytensor.internals import Function
 from tracer.adapters.pytensor.plan import Plan
@@ -165,7 +165,7 @@ class PyTensorAdapter(NumpyAdapter):
             notes.once(f"opaque {name}", f"cannot see inside {name}: {type(error).__name__}: {error}")
             return None
         for task in plan.tasks:  # so that the debugger knows them before they run
-            self._recorder.names.site(f"{name}/{task.label}", "op", None, words.op_name(task.node.op))
+            self._recorder.names.site(f"{name}/{task.label}", "op", None, descriptions.op_name(task.node.op))
         message = f"while traced, functions run node by node, each node with the code of their {backend}."
         notes.once(f"linker {backend}", message + " The first call compiles the nodes.")
         return plan

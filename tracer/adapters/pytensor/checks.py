@@ -9,7 +9,7 @@ import numpy as np
 from pytensor.compile.builders import OpFromGraph
 from pytensor.link.basic import PerformLinker
 
-from tracer.adapters.pytensor import words
+from tracer.adapters.pytensor import descriptions
 from tracer.adapters.pytensor.kernels import ThunkKernel
 from tracer.adapters.pytensor.plan import Task
 from tracer.checks import Checks, describing, origins
@@ -89,7 +89,7 @@ class Origins:
         if self._alarms.is_known(alarm.kind, alarm.place):
             return alarm
         if part:
-            alarm.details.append(("fused", f"{part}, in {words.signature(task.node.op)}"))
+            alarm.details.append(("fused", f"{part}, in {descriptions.signature(task.node.op)}"))
             others = dict.fromkeys(written[:2] for written in task.lines if written[:2] != line)
             alarm.details += [
                 ("with", f"{where}  {code}") for at in list(others)[:3] for where, code in source_line(*at)
@@ -124,7 +124,7 @@ def _guilty_inner_part(graph: Any, worst: int, inputs: Any) -> str | None:
         with np.errstate(all="ignore"):
             known.update(zip(node.outputs, ThunkKernel(node, PerformLinker())(*map(copy.copy, given)), strict=True))
         for value in (known[output] for output in node.outputs if worst_in(known[output]) == worst):
-            return _guilty_part(node.op, value, given) or words.op_name(node.op)
+            return _guilty_part(node.op, value, given) or descriptions.op_name(node.op)
     return None
 
 
@@ -140,12 +140,12 @@ def _guilty_part(op: Any, value: Any, inputs: Any) -> str | None:
             try:
                 result = node.op.impl(*[known[v] if v in known else np.asarray(v.data)[()] for v in node.inputs])
             except (ArithmeticError, ValueError, NotImplementedError):
-                return words.op_name(node.op)
+                return descriptions.op_name(node.op)
             for output, element in zip(node.outputs, result if len(node.outputs) > 1 else [result], strict=True):
                 known[output] = element = np.asarray(element).astype(output.type.dtype)[()]
                 if worst := worst_in(element):
                     sources = [
                         v for v in node.inputs if v in blamed and not (worst == twin.NAN and known[v] == -np.inf)
                     ]
-                    blamed[output] = blamed[sources[0]] if sources else words.op_name(node.op)
+                    blamed[output] = blamed[sources[0]] if sources else descriptions.op_name(node.op)
     return next((blamed[v] for v in graph.outputs if v in blamed and worst_in(known[v]) == worst_in(value)), None)

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
-from tracer.adapters.pytensor import internals, words
+from tracer.adapters.pytensor import descriptions, internals
 from tracer.adapters.pytensor.internals import Apply, Graph
 from tracer.core import source
 
@@ -43,7 +43,7 @@ def joined(is_backward: bool, lineages: Iterable[Lineage], events: Iterable[Any]
 
 def own_first(node: Apply, lines: tuple[Line, ...]) -> tuple[Line, ...]:
     """Of the lines that went into a node, those where its own op was written say most."""
-    op = words.op_name(node.op)
+    op = descriptions.op_name(node.op)
     return tuple(sorted(lines, key=lambda line: line[2] != op))
 
 
@@ -61,14 +61,14 @@ def mark_as_gradient(node: Apply) -> None:
     while frame and frame.f_code.co_name != function:
         frame = frame.f_back
     _, lines, events = of(frame.f_locals[variable] if frame else None)
-    put(node, (True, tuple((file, line, words.op_name(node.op)) for file, line, _ in lines), events))
+    put(node, (True, tuple((file, line, descriptions.op_name(node.op)) for file, line, _ in lines), events))
 
 
 def _from_trace(node: Apply) -> Lineage:
     """PyTensor notes the stack where each variable was made. That serves graphs from before we were armed too."""
     stacks = getattr(node.outputs[0].tag, "trace", None) if node.outputs else None
     is_backward, place = _read_stack(tuple(stacks[0])) if stacks else (False, None)
-    return is_backward, ((*place, words.op_name(node.op)),) if place else (), frozenset()
+    return is_backward, ((*place, descriptions.op_name(node.op)),) if place else (), frozenset()
 
 
 @functools.lru_cache(4096)

@@ -9,7 +9,7 @@ from pytensor.graph.basic import Constant
 from pytensor.link.vm import VMLinker
 from pytensor.scalar.basic import ScalarOp
 
-from tracer.adapters.pytensor import internals, kernels, lineage, words
+from tracer.adapters.pytensor import descriptions, internals, kernels, lineage
 from tracer.adapters.pytensor.internals import Apply, Graph, Variable
 from tracer.core.nodes import Node, Site
 
@@ -45,7 +45,7 @@ class Plan:
         self.inputs = list(map(self._slot, graph.inputs))
         self.tasks: list[Task] = []
         self.makers: dict[int, Task] = {}
-        for node, label in words.labels(graph.toposort()).items():
+        for node, label in descriptions.labels(graph.toposort()).items():
             is_backward, lines, _ = lineage.of(node)
             if outer:
                 is_backward, lines = is_backward or outer.is_backward, lines or outer.lines
@@ -57,7 +57,7 @@ class Plan:
                 continue
             task.kernel = kernels.kernel_for(node, linker)
             if internals.inner_graph(node.op) is not None and not isinstance(node.op, OpFromGraph | ScalarOp):  # fused
-                on_opaque(words.signature(node.op))
+                on_opaque(descriptions.signature(node.op))
         self.outputs = list(map(self._slot, graph.outputs))
         self.has_backward = any(task.is_backward for task in self.tasks)
         self._is_lazy = isinstance(linker, VMLinker) and any(map(_is_if_else, self.tasks))

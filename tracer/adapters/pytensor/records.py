@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from tracer.adapters.pytensor import internals, lineage, words
+from tracer.adapters.pytensor import descriptions, internals, lineage
 from tracer.adapters.pytensor.internals import Graph, Variable
 from tracer.adapters.pytensor.rewrites import Event, Tree
 from tracer.core import provenance
@@ -77,30 +77,32 @@ def _listing(graph: Graph, linker: Any, parent: str, outer: lineage.Lineage, lis
     def row(node: str, op: str, variables: list[Variable], **facts: Any) -> Row:
         places.update((v, f"{len(listed)}.{at}" if at else str(len(listed))) for at, v in enumerate(variables))
         listed.append(None)
-        types = [words.type_text(variable.type) for variable in variables]
+        types = [descriptions.type_text(variable.type) for variable in variables]
         is_output = not outputs.isdisjoint(variables)
         return dict(node=node, parent=parent, op=op, outputs=types, is_output=is_output, **facts)
 
     def leaves(variables: list[Variable]) -> Iterator[Row]:
         for variable in variables:
             if variable not in places:
-                kind = words.leaf_kind(variable)
-                name = f"{parent}.{words.numbered(variable.name or kind, counts)}"
-                yield row(name, kind, [variable], value=words.constant_text(variable), inputs=[], rewrites=())
+                kind = descriptions.leaf_kind(variable)
+                name = f"{parent}.{descriptions.numbered(variable.name or kind, counts)}"
+                yield row(name, kind, [variable], value=descriptions.constant_text(variable), inputs=[], rewrites=())
 
     yield from leaves(graph.inputs)
-    for node, label in words.labels(graph.toposort()).items():
+    for node, label in descriptions.labels(graph.toposort()).items():
         yield from leaves(node.inputs)
         is_backward, lines, events = lineage.of(node)
         own = is_backward or outer[0], lines or outer[1], events
         inner = linker and internals.linked_inner_graph(node.op, linker)
         if (inner := inner or (internals.inner_graph(node.op), None))[0] is not None:
             yield from _listing(inner[0], inner[1], f"{parent}/{label}", own, listed)
-        facts = dict(signature=words.signature(node.op), inputs=[places[v] for v in node.inputs], rewrites=events)
+        facts = dict(
+            signature=descriptions.signature(node.op), inputs=[places[v] for v in node.inputs], rewrites=events
+        )
         facts |= dict(phase="backward" if own[0] else "forward", lines=list({f"{f}:{n}": 0 for f, n, _ in own[1]}))
         yield row(
             f"{parent}/{label}",
-            words.op_name(node.op),
+            descriptions.op_name(node.op),
             node.outputs,
             **facts,
             **_place(lineage.own_first(node, own[1])),
@@ -114,16 +116,20 @@ def _place(lines: Any) -> Row:
 
 def _text(tree: Tree) -> str:
     if tree.op is None:
-        return words.constant_text(tree.variable) or tree.variable.name or words.type_text(tree.variable.type)
+        return (
+            descriptions.constant_text(tree.variable)
+            or tree.variable.name
+            or descriptions.type_text(tree.variable.type)
+        )
     inputs = ", ".join(map(_text, tree.inputs)) or "..."
-    return f"{words.op_name(tree.op)}({inputs})"[:1000]
+    return f"{descriptions.op_name(tree.op)}({inputs})"[:1000]
 
 
 def _plain(tree: Tree) -> Row:
-    op = words.leaf_kind(tree.variable) if tree.op is None else words.op_name(tree.op)
-    plain: Row = dict(op=op, type=words.type_text(tree.variable.type))
+    op = descriptions.leaf_kind(tree.variable) if tree.op is None else descriptions.op_name(tree.op)
+    plain: Row = dict(op=op, type=descriptions.type_text(tree.variable.type))
     if tree.inputs:
         plain["inputs"] = list(map(_plain, tree.inputs))
-    if value := words.constant_text(tree.variable):
+    if value := descriptions.constant_text(tree.variable):
         plain["value"] = value
     return plain

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from pytensor.graph.fg import FunctionGraph
 from pytensor.graph.rewriting.basic import SequentialNodeRewriter
 
-from tracer.adapters.pytensor import internals, lineage, words
+from tracer.adapters.pytensor import descriptions, internals, lineage
 from tracer.adapters.pytensor.internals import Apply, Graph, Variable
 from tracer.core.patch import Patch
 from tracer.core.recorder import Recorder
@@ -134,7 +134,7 @@ class Rewrites:
             for event in events:
                 event.lines = lines
         else:
-            events = [Event(words.rewrite_name(reason), old, new, graph, lines)]
+            events = [Event(descriptions.rewrite_name(reason), old, new, graph, lines)]
         inner = []
         if old.owner and internals.inner_graph(old.owner.op) is not None:
             inner = list(itertools.takewhile(lambda event: event.graph_id != id(graph), reversed(state.recent)))
@@ -179,7 +179,7 @@ class _Spy(NamedTuple):
         if result := self.real.transform(graph, node, **options):
             pairs = result.items() if isinstance(result, dict) else zip(node.outputs, result, strict=False)
             old, new = next((pair for pair in pairs if not isinstance(pair[0], str)), (node.outputs[0], None))
-            self.fired.append(Event(words.rewrite_name(self.real), old, new, graph, ()))
+            self.fired.append(Event(descriptions.rewrite_name(self.real), old, new, graph, ()))
         return result
 
     def __hash__(self) -> int:

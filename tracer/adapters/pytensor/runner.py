@@ -8,7 +8,7 @@ import numpy as np
 from pytensor.link.basic import PerformLinker
 from pytensor.scan.op import Scan
 
-from tracer.adapters.pytensor import internals, kernels, words
+from tracer.adapters.pytensor import descriptions, internals, kernels
 from tracer.adapters.pytensor.checks import Origin, Origins
 from tracer.adapters.pytensor.plan import Plan, Task
 from tracer.checks import Checks, place_of, wants_note
@@ -164,7 +164,7 @@ class Runner:
         self._lane.own_ns += perf_counter_ns() - began_ns
 
     def _site(self, task: Task, parent: Call) -> Site:
-        name, op = f"{parent.node.name}/{task.label}", words.op_name(task.node.op)
+        name, op = f"{parent.node.name}/{task.label}", descriptions.op_name(task.node.op)
         site = task.sites[parent.node] = self._recorder.names.site(name, "op", None, op)
         site.phase = BACKWARD if task.is_backward else FORWARD
         return site
@@ -195,7 +195,7 @@ class Runner:
         for at in maker.fgraph.update_mapping.values():
             if not (adapter := recorder.adapter_for(value := inputs[at])):
                 continue
-            name = f"{call.node.name}.{words.numbered(maker.inputs[at].name or 'shared', counts)}"
+            name = f"{call.node.name}.{descriptions.numbered(maker.inputs[at].name or 'shared', counts)}"
             node, position = (
                 recorder.names.node(recorder.names.site(name, "parameter", None, None)),
                 next(step.positions),

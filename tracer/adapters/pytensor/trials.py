@@ -12,7 +12,7 @@ from pytensor.graph.rewriting import basic
 from pytensor.graph.rewriting.db import RewriteDatabaseQuery
 from pytensor.link.numba.linker import NumbaLinker
 
-from tracer.adapters.pytensor import internals, words
+from tracer.adapters.pytensor import descriptions, internals
 from tracer.core import heap, trial
 from tracer.core.patch import Patch
 
@@ -56,7 +56,7 @@ class Trial(trial.Trial):
     def _gate(self, run: Any) -> Any:
         def gated(rewriter: Any, *args: Any, **kwargs: Any) -> Any:
             is_leaf = not _parts(rewriter) and not isinstance(rewriter, _CONTAINERS)
-            if is_leaf and not self._allows(words.rewrite_name(rewriter)):
+            if is_leaf and not self._allows(descriptions.rewrite_name(rewriter)):
                 return None
             self._running.append(rewriter if is_leaf else None)
             try:
@@ -64,7 +64,7 @@ class Trial(trial.Trial):
             finally:
                 self._running.pop()
             if is_leaf and isinstance(rewriter, basic.NodeRewriter) and result:
-                self.fired[words.rewrite_name(rewriter)] = rewriter
+                self.fired[descriptions.rewrite_name(rewriter)] = rewriter
             return result
 
         return gated
@@ -72,7 +72,7 @@ class Trial(trial.Trial):
     def _wrap_change(self, change: Any) -> Any:
         def watched(graph: Any, *args: Any, **kwargs: Any) -> Any:
             if self._running and (rewriter := self._running[-1]) is not None:
-                self.fired[words.rewrite_name(rewriter)] = rewriter
+                self.fired[descriptions.rewrite_name(rewriter)] = rewriter
             return change(graph, *args, **kwargs)
 
         return watched
@@ -81,14 +81,16 @@ class Trial(trial.Trial):
 def needed_rewrites() -> Iterator[set[str]]:
     """Ever larger sets of the rewrites that a backend may be unable to do without."""
     for tags in (["minimum_compile"], NumbaLinker.required_rewrites):
-        yield {words.rewrite_name(leaf) for leaf, _ in _leaves(optdb.query(RewriteDatabaseQuery(list(tags))), [])}
+        yield {
+            descriptions.rewrite_name(leaf) for leaf, _ in _leaves(optdb.query(RewriteDatabaseQuery(list(tags))), [])
+        }
 
 
 def exclusion_advice(name: str, rewriter: Any) -> list[str]:
     code = getattr(getattr(rewriter, "fn", None), "__code__", None)
     lines = [f"{name} is defined at {code.co_filename}:{code.co_firstlineno}"] if code else []
     everything = optdb.query(RewriteDatabaseQuery(["fast_run", *NumbaLinker.required_rewrites]))
-    owners = {path[-1] for leaf, path in _leaves(everything, []) if words.rewrite_name(leaf) == name and path}
+    owners = {path[-1] for leaf, path in _leaves(everything, []) if descriptions.rewrite_name(leaf) == name and path}
     if not owners:
         return [
             *lines,

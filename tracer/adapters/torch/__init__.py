@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from numpy.typing import NDArray
 
-from tracer.adapters.torch import direct, tensors
+from tracer.adapters.torch import direct, internals, tensors
 from tracer.adapters.torch.checks import TorchChecks
 from tracer.adapters.torch.clocks import Clocks
 from tracer.adapters.torch.compiled.probe import Compiled, Parts
@@ -125,7 +125,7 @@ class TorchAdapter(Adapter):
         if not tensor.requires_grad or node.site.kind == "op":
             super().produced(producers, tensor, node)
         elif (graph_node := tensors.graph_node_of(tensor)) is not None:
-            producers[graph_node._sequence_nr(), tensor.output_nr] = node
+            producers[internals.sequence_of(graph_node), tensor.output_nr] = node
 
     def anchor(self, tensor: torch.Tensor) -> Any:
         storage = tensors.storage_of(tensor)  # `swap_tensors` forbids weak references to the tensor itself
@@ -139,7 +139,7 @@ class TorchAdapter(Adapter):
         for graph_node, slot in edges:
             if graph_node is None:
                 continue
-            if node := producers.get((graph_node._sequence_nr(), slot)):
+            if node := producers.get((internals.sequence_of(graph_node), slot)):
                 found.append(node)
             elif len(edges) < _MAX_SEARCHED_OPS:
                 edges += [edge for edge in graph_node.next_functions if edge not in edges]

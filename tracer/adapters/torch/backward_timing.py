@@ -13,7 +13,7 @@ from typing import Any, Generic, TypeVar
 from tracer.adapters.torch import direct, internals
 from tracer.adapters.torch.device.timeline import Spent, Timeline
 from tracer.adapters.torch.internals import GraphNode
-from tracer.adapters.torch.threads import Threads
+from tracer.adapters.torch.node_threads import NodeThreads
 from tracer.core.calls import Call, Lane
 from tracer.core.nodes import Node
 from tracer.core.recorder import Recorder
@@ -63,7 +63,7 @@ def tape_of(lane: Lane) -> Tape[Call]:
 class Stopwatch:
     """Times one backward pass, with any that are nested in it."""
 
-    def __init__(self, recorder: Recorder, threads: Threads, spent: Spent, step: Step, builds_graph: bool) -> None:
+    def __init__(self, recorder: Recorder, threads: NodeThreads, spent: Spent, step: Step, builds_graph: bool) -> None:
         self._timeline: Timeline | None = recorder.timeline
         self._lanes = recorder.lanes
         self._lane = lane = recorder.lanes.lane
@@ -142,7 +142,7 @@ class Stopwatch:
 
     def credit_running_node(self) -> None:
         if (node := internals.running_graph_node()) is not None:
-            self.credit(tape_of(self._threads.lane_of(node)).owner(node._sequence_nr()))
+            self.credit(tape_of(self._threads.lane_of(node)).owner(internals.sequence_of(node)))
 
     def stop(self) -> None:
         self.read_log()
@@ -163,7 +163,7 @@ def walk_graph(roots: Iterable[GraphNode]) -> tuple[list[tuple[int, GraphNode]],
     pending = [root for root in dict.fromkeys(roots) if type(root) is not internals.AccumulateGrad]
     seen = set(pending)
     for node in pending:
-        sequence = node._sequence_nr()
+        sequence = internals.sequence_of(node)
         nodes.append((sequence, node))
         for following, _ in node.next_functions:
             if type(following) is internals.AccumulateGrad:

@@ -5,7 +5,7 @@ from functools import partial
 
 import torch
 
-from tracer.adapters.torch import device
+from tracer.adapters.torch import accelerator
 from tracer.adapters.torch.backward_timing import tape_of, write_rows
 from tracer.adapters.torch.device.inbox import Inbox
 from tracer.adapters.torch.device.timeline import Timeline
@@ -24,7 +24,7 @@ class Clocks:
         """The first of the step's calls that has a tensor on a device makes that device's clock the step's."""
         tape_of(lane).begin(step)
         first = next((tensor for tensor in tensors if isinstance(tensor, torch.Tensor)), None)
-        is_on_device = first is not None and first.device.type in device.TYPES and not self._inbox.is_given_up
+        is_on_device = first is not None and first.device.type in accelerator.TYPES and not self._inbox.is_given_up
         if self._recorder.timeline is None and first is not None and is_on_device:
             self._recorder.timeline = Timeline(first.device, partial(write_rows, self._recorder, step))
 

@@ -6,7 +6,6 @@ the capture as it would a step, its kernels become part of the graph, and each r
 
 import contextlib
 import itertools
-import traceback
 import weakref
 from collections.abc import Iterator
 from functools import partial
@@ -14,7 +13,7 @@ from typing import Any
 
 import torch
 
-from tracer.adapters.torch import device, internals
+from tracer.adapters.torch import accelerator, internals
 from tracer.adapters.torch.device.fixed_rows import MAX_ROWS, FixedRow, FixedRows
 from tracer.adapters.torch.device.measuring import Measurer, Scale, set_statistics
 from tracer.adapters.torch.patch import Patch
@@ -65,9 +64,11 @@ class CudaGraphs:
 
     def _prepare_rows(self) -> FixedRows | None:
         recorder = self._recorder
-        if recorder.lanes.lane.is_aside or _is_called_by_inductor():  # a compiled region computes its own statistics
+        if (
+            recorder.lanes.lane.is_aside or internals.is_called_by_inductor()
+        ):  # a compiled region computes its own statistics
             return None
-        place = device.current()
+        place = accelerator.current()
         if not recorder.settings.cuda_graphs:
             why = "Set cuda_graphs=True before the capture to trace them."
         elif not self._measurer.choice.allows_triton(place):
@@ -156,11 +157,6 @@ class CudaGraphs:
             self._recorder.use_kernel("triton")
             rows.turn(is_on=False)
             self._measurer.copy_rows(rows.rows[: rows.used], takers)
-
-
-def _is_called_by_inductor() -> bool:
-    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
-    return any(module.startswith("torch._inductor.") for module in modules)
 
 
 def _wants_values(step: Step, captured: Step) -> bool:

@@ -55,7 +55,7 @@ class Gradients:
         self.after_forward()
 
     def watch(self, call: Call, index: int, tensor: torch.Tensor) -> None:
-        base, target = tensor._base, (call.node, index, call)
+        base, target = internals.base_of(tensor), (call.node, index, call)
         graph_node = tensor.grad_fn if base is None else tensors.graph_node_of(tensor)
         if graph_node is None:
             if base is None:
@@ -89,12 +89,12 @@ class Gradients:
 
     def _watch_view(self, view: torch.Tensor, base: torch.Tensor, targets: list[Target]) -> None:
         """An in-place op on a view takes the view's node out of the graph. The gradient then reaches only the base."""
-        witness, first = internals.version_witness(view), view._version
+        witness, first = internals.version_witness(view), internals.version_of(view)
         base_layout = base.shape, base.stride()
         window = view.shape, view.stride(), int(view.storage_offset() - base.storage_offset())
 
         def on_view(gradient: Any) -> None:
-            if witness._version == first:
+            if internals.version_of(witness) == first:
                 direct.record_gradient(self.usual_pass, self.record, targets, gradient)
 
         def cut_window(gradient: torch.Tensor) -> torch.Tensor:
@@ -102,7 +102,7 @@ class Gradients:
                 return gradient.new_empty_strided(*base_layout).copy_(gradient).as_strided(*window)
 
         def on_base(gradient: Any) -> None:
-            if witness._version != first:
+            if internals.version_of(witness) != first:
                 self.record(targets, gradient, cut_window)
 
         internals.on_gradient(view, view.grad_fn, partial(self._guarded, on_view))

@@ -5,6 +5,7 @@ import itertools
 import traceback
 from collections.abc import Callable, Iterator
 from functools import partial
+from operator import attrgetter, methodcaller
 from typing import Any, ClassVar, TypeVar
 
 import torch
@@ -59,6 +60,22 @@ try:
 except AttributeError as error:
     raise ImportError(f"nodetrace does not know torch {torch.__version__}: {error}") from error
 
+# These are called for each tensor or module, and cost less than functions written in Python.
+base_of: Callable[[torch.Tensor], Any] = attrgetter("_base")
+"""The tensor of which this one is a view, or None."""
+version_of: Callable[[torch.Tensor], int] = attrgetter("_version")
+"""The count of in-place writes to a tensor."""
+address_of_impl: Callable[[torch.Tensor], int] = attrgetter("_cdata")
+"""It changes when `swap_tensors` puts another tensor's contents into a Python object."""
+gradient_hooks_of: Callable[[torch.Tensor], object] = attrgetter("_backward_hooks")
+is_zero_tensor: Callable[[torch.Tensor], bool] = methodcaller("_is_zerotensor")
+sparse_values_of: Callable[[torch.Tensor], torch.Tensor] = methodcaller("_values")
+sequence_of: Callable[[GraphNode], int] = methodcaller("_sequence_nr")
+gradient_metadata_of: Callable[[GraphNode], list[Any]] = attrgetter("_input_metadata")
+children_of: Callable[[torch.nn.Module], dict[str, Any]] = attrgetter("_modules")
+parameters_of: Callable[[torch.nn.Module], dict[str, Any]] = attrgetter("_parameters")
+buffers_of: Callable[[torch.nn.Module], dict[str, Any]] = attrgetter("_buffers")
+
 WRAPPERS = {
     "DistributedDataParallel": "module",
     "DataParallel": "module",
@@ -73,6 +90,49 @@ def never_compiled(function: _Function) -> _Function:
     """Keeps Dynamo from compiling a hook, or what it calls, when it runs between compiled regions."""
     _frames.set_code_exec_strategy(function.__code__, _SKIP)
     return function
+
+
+def is_called_by_inductor() -> bool:
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
+    return any(module.startswith("torch._inductor.") for module in modules)
+
+
+def comptime() -> Callable[[Callable[[Any], None]], object]:
+    """Dynamo's way to run a function while it traces the caller. Call this only then, as it imports Dynamo."""
+    from torch._dynamo.comptime import comptime
+
+    return comptime
+
+
+def may_break_graph(context: Any) -> bool:
+    tx = context._i_will_not_complain_if_bc_breaks_InstructionTranslator().output.root_tx
+    return not (tx.one_graph or tx.error_on_graph_break or tx.export)
+
+
+def children_so_far(module: torch.nn.Module) -> Any:
+    """Like `children_of`, for a module on the heap, which may be only half built."""
+    return vars(module).get("_modules", {})
+
+
+def shard_of(tensor: torch.Tensor) -> torch.Tensor:
+    """A DTensor's local part, with no collective call; any other tensor itself."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def drop_empty_hook_table(tensor: torch.Tensor) -> None:
+    """Even an empty table makes the engine call into Python, and after `swap_tensors` it is tied to other contents."""
+    if not tensor._backward_hooks:
+        tensor._backward_hooks = None
+
+
+def saved_tensor_names(node: GraphNode) -> Iterator[str]:
+    """The attributes that give an autograd node's saved tensors, but for those whose reading would run a hook."""
+    names = ["saved_tensors"] if isinstance(node, CustomBackward) else [name for name in dir(node) if "saved_" in name]
+    for name in names:
+        raw = getattr(node, f"_raw_{name.removeprefix('_')}", None)
+        parts = raw if isinstance(raw, tuple) else [raw]
+        if raw is not None and not any(getattr(part, "unpack_hook", None) for part in parts):
+            yield name
 
 
 def count_global_hooks() -> int:

@@ -11,13 +11,12 @@ import torch
 from torch.compiler import is_compiling
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from tracer.adapters.torch import backward_timing, internals
+from tracer.adapters.torch import backward_timing, internals, markers
 from tracer.adapters.torch.backward_timing import Stopwatch
-from tracer.adapters.torch.compiled import markers
 from tracer.adapters.torch.gradients import Gradients
+from tracer.adapters.torch.node_threads import NodeThreads, graph_nodes
 from tracer.adapters.torch.parameters import Parameters
 from tracer.adapters.torch.patch import Patch
-from tracer.adapters.torch.threads import Threads, graph_nodes
 from tracer.adapters.torch.values import Scale, Values
 from tracer.core.calls import Call
 from tracer.core.recorder import Recorder
@@ -47,7 +46,7 @@ class Loop:
         self._scale: Scale | None = None
         self.on_failure: list[Callable[[], None]] = []
         """What undoes the work of hooks whose counterparts do not run if the backward pass raises."""
-        self.threads = Threads(recorder.lanes.lane)
+        self.threads = NodeThreads(recorder.lanes.lane)
 
     def install(self) -> list[Any]:
         return [

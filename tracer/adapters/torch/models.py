@@ -9,7 +9,7 @@ from typing import Any
 
 from torch.nn import Module, Sequential
 
-from tracer.adapters.torch import owners
+from tracer.adapters.torch import internals, owners
 from tracer.checks.shapes import ShapeHistory
 from tracer.core import source
 from tracer.core.nodes import Names, Site, suffixed
@@ -32,7 +32,7 @@ class Member:
 
 def child_ids(module: Module) -> list[int]:
     # A scripted module makes new objects for its children at each look.
-    return [*map(id, module._modules.values())] if type(module._modules) is dict else []
+    return [*map(id, internals.children_of(module).values())] if type(internals.children_of(module)) is dict else []
 
 
 class Model:
@@ -153,9 +153,12 @@ class Models:
         parent, model = owners.unwrapped(parent), caller.model
         if id(module) not in child_ids(parent):
             return None
-        key = next(key for key, child in parent._modules.items() if child is module)
+        key = next(key for key, child in internals.children_of(parent).items() if child is module)
         name = f"{caller.site.name}.{key}"
-        if not (module._modules or module._parameters) and model.layout.get(name) == (owners.class_name(module), 0):
+        if not (internals.children_of(module) or internals.parameters_of(module)) and model.layout.get(name) == (
+            owners.class_name(module),
+            0,
+        ):
             return Member(module, model, self._names.site(name, "module", None, None))
         self.index(model)
         return model.members.get(id(module))
@@ -171,9 +174,9 @@ class Models:
 
     def _slice_of(self, module: Module, models: list[Model]) -> Member | None:
         """`layers[:2]` is a new Sequential each time, of a model's own layers."""
-        if type(module) is not Sequential or not module._modules or self._watched(module):
+        if type(module) is not Sequential or not internals.children_of(module) or self._watched(module):
             return None
-        keys, first = list(module._modules), module[0]
+        keys, first = list(internals.children_of(module)), module[0]
         for model in models:
             layers = [model.members.get(id(layer)) for layer in module]
             if all(layers) and (member := model.members[id(first)]).ref() is first and member.site.module:

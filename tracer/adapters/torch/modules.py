@@ -11,10 +11,9 @@ import torch
 from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
 
-from tracer.adapters.torch import internals, owners
+from tracer.adapters.torch import internals, markers, owners
 from tracer.adapters.torch.backward_timing import tape_of
 from tracer.adapters.torch.clocks import Clocks
-from tracer.adapters.torch.compiled import markers
 from tracer.adapters.torch.gradients import Gradients
 from tracer.adapters.torch.internals import is_in_compiler, is_jit_tracing, next_sequence
 from tracer.adapters.torch.loop import Loop

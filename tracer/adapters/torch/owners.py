@@ -17,15 +17,14 @@ def real(module: Any) -> Any:
 
 
 def children(module: Module) -> list[tuple[str, Module]]:
-    # `vars`, because a module on the heap may be only half built.
-    return [(name, real(child)) for name, child in vars(module).get("_modules", {}).items() if child is not None]
+    return [(name, real(child)) for name, child in internals.children_so_far(module).items() if child is not None]
 
 
 def wrapped_by(module: Module) -> Module | None:
     """The module that `module` only wraps, as DDP and torch.compile do."""
     for cls in type(module).__mro__:
         if cls.__module__.startswith("torch.") and (attribute := internals.WRAPPERS.get(cls.__name__)):
-            return real(module._modules.get(attribute))  # type: ignore[no-any-return]
+            return real(internals.children_of(module).get(attribute))  # type: ignore[no-any-return]
     return None
 
 
@@ -62,7 +61,7 @@ def sole_lineage(module: Module, frame: FrameType | None) -> list[Module] | None
 def _owners_within(outer: Any, module: Module, seen: set[int]) -> list[Module]:
     """From `module`'s owner outwards to `outer`; none if `outer` does not own it."""
     seen.add(id(outer))
-    for _, child in children(outer) if type(vars(outer).get("_modules")) is dict else ():
+    for _, child in children(outer) if type(internals.children_so_far(outer)) is dict else ():
         if child is module:
             return [outer]
         if id(child) not in seen and (inner := _owners_within(child, module, seen)):

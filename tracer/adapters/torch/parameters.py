@@ -36,13 +36,13 @@ class Slot:
 
     def tensor(self) -> torch.Tensor | None:
         module = self.owner.ref()
-        return None if module is None else dict(module._parameters.items()).get(self.attribute)
+        return None if module is None else dict(internals.parameters_of(module).items()).get(self.attribute)
 
     def unhook(self) -> None:
         if self.handle:
             self.handle.remove()
-            if (tensor := self.tensor()) is not None and tensor._backward_hooks is self.hooks and not self.hooks:
-                tensor._backward_hooks = None  # even an empty table makes the engine call into Python
+            if (tensor := self.tensor()) is not None and internals.gradient_hooks_of(tensor) is self.hooks:
+                internals.drop_empty_hook_table(tensor)
         self.handle, self.hooks = None, ()
 
 
@@ -72,7 +72,7 @@ class Parameters:
         record_directly = self._values.record_directly
         batch: Batch | None = None if step.is_observed else []  # an observer may change a parameter
         for member, owned in slots.items():
-            if (module := member.ref()) is None or not ((parameters := module._parameters) or owned):
+            if (module := member.ref()) is None or not ((parameters := internals.parameters_of(module)) or owned):
                 continue
             visited = 0
             for attribute, tensor in parameters.items():
@@ -83,7 +83,9 @@ class Parameters:
                     continue
                 slot = seen[id(tensor)] = owned.get(attribute) or self._add(owned, member, attribute)
                 node, position = slot.node, next(step.positions)
-                is_hooked = tensor._backward_hooks is slot.hooks and tensor._cdata == slot.body
+                is_hooked = (
+                    internals.gradient_hooks_of(tensor) is slot.hooks and internals.address_of_impl(tensor) == slot.body
+                )
                 is_usual = is_hooked and node.selected and type(tensor) is Parameter
                 if not (is_usual and record_directly(step, node, position, FORWARD, 0, tensor, 1.0)):
                     self._visit(slot, tensor, step, position, batch)
@@ -167,16 +169,15 @@ class Parameters:
             if internals.is_wrapped(tensor):
                 return
         self._record(step, node, position, tensor, batch)
-        if tensor._backward_hooks is not slot.hooks or tensor._cdata != slot.body:
+        if internals.gradient_hooks_of(tensor) is not slot.hooks or internals.address_of_impl(tensor) != slot.body:
             slot.unhook()
-            if not tensor._backward_hooks:
-                tensor._backward_hooks = None  # after `swap_tensors`, the old table is tied to the old body
+            internals.drop_empty_hook_table(tensor)
             if tensor.requires_grad:
                 usual_pass = self._gradients.usual_pass if type(tensor) is Parameter else []
                 otherwise = partial(recorder.guarded, "values", self._on_gradient, slot)
                 hook = partial(direct.record_gradient, usual_pass, otherwise, slot.targets)
                 slot.handle = tensor.register_hook(transient(hook))
-                slot.hooks, slot.body = tensor._backward_hooks, tensor._cdata
+                slot.hooks, slot.body = internals.gradient_hooks_of(tensor), internals.address_of_impl(tensor)
 
     def _record(self, step: Step, node: Node, position: int, tensor: torch.Tensor, batch: Batch | None = None) -> None:
         recorder = self._recorder
@@ -204,6 +205,8 @@ class Parameters:
 def _has_changed(model: Model) -> bool:
     for member in model.members.values():
         module = member.ref()
-        if module is None or ((module._modules or member.child_ids) and child_ids(module) != member.child_ids):
+        if module is None or (
+            (internals.children_of(module) or member.child_ids) and child_ids(module) != member.child_ids
+        ):
             return True
     return False

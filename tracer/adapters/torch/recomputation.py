@@ -7,14 +7,14 @@ from typing import Any
 from tracer.adapters.torch import internals
 from tracer.adapters.torch.backward_timing import Stopwatch
 from tracer.adapters.torch.gradients import Gradients
-from tracer.adapters.torch.threads import Threads
+from tracer.adapters.torch.node_threads import NodeThreads
 from tracer.core.calls import Call
 from tracer.core.recorder import Recorder
 from tracer.core.steps import Step
 
 
 class Recomputation:
-    def __init__(self, recorder: Recorder, gradients: Gradients, threads: Threads) -> None:
+    def __init__(self, recorder: Recorder, gradients: Gradients, threads: NodeThreads) -> None:
         self._threads = threads
         self._recorder = recorder
         self._gradients = gradients
@@ -63,7 +63,7 @@ class Recomputation:
             for call in step.calls:
                 calls[call.owner].append(call)
             self._index = len(step.calls), calls
-        candidates, sequence = self._index[1].get(owner, []), graph_node._sequence_nr()
+        candidates, sequence = self._index[1].get(owner, []), internals.sequence_of(graph_node)
         if self._threads.lane_of(graph_node) is not self._threads.caller:
             sequence = sys.maxsize  # another thread made the node, after all forward calls
         if isinstance(graph_node, internals.CustomBackward):

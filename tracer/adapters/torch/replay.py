@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from tracer.adapters.torch import internals, tensors
 from tracer.adapters.torch.checks.evidence import tensors_of
 from tracer.adapters.torch.checks.origins import written_by
-from tracer.adapters.torch.ops.catalog import Operator
+from tracer.adapters.torch.operators import Operator
 
 _NAME = re.compile(r"aten\.(\w+)\.(\w+)", re.ASCII)
 _NOT_ON_VALUES = re.compile(r"file|save|print|^set_|^_?resize|^_reshape_alias|^_unsafe_(?!view|split)|^_test")

@@ -83,7 +83,7 @@ class Sentry:
     def takes(self, module: Module, frame: FrameType) -> bool:
         """Whether the hooks are to leave alone this outermost call, which has its step."""
         self._note_thread()
-        if self.is_on_duty and (module._modules or not self._recorder.steps.awaits_call):
+        if self.is_on_duty and (internals.children_of(module) or not self._recorder.steps.awaits_call):
             self._sleep_through(frame)
         return self.is_on_duty
 
@@ -137,7 +137,7 @@ class Sentry:
             if self.is_on_duty:
                 steps.at_model_call(member.site, training=training, graph=graph, can_repeat=not member.has_parameters)
                 self._leader = member.ref
-                if training or module._modules:
+                if training or internals.children_of(module):
                     self._sleep_through(frame)
                 return
         modules.enter(module, args, perf_counter_ns(), frame)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from tracer.adapters.torch import device, direct, internals
+from tracer.adapters.torch import accelerator, direct, internals
 from tracer.core import statistics, twin
 from tracer.core.nodes import Form
 from tracer.core.settings import STATISTICS, TENSORS
@@ -32,7 +32,7 @@ class Unreadable(Exception):
 def read_plain(tensor: torch.Tensor, level: int, divisor: float) -> Reading | None:
     """For nearly every tensor on the CPU; None for any other."""
     known = _KERNEL_DTYPES.get(tensor.dtype) if type(tensor) in PLAIN else None
-    if known and tensor.is_cpu and "cpu" not in device.TYPES and (layout := _layout(tensor)):
+    if known and tensor.is_cpu and "cpu" not in accelerator.TYPES and (layout := _layout(tensor)):
         address, shape, strides = layout
         return (
             (shape, known[1], "cpu"),
@@ -45,8 +45,8 @@ def read_plain(tensor: torch.Tensor, level: int, divisor: float) -> Reading | No
 def on_device(tensor: torch.Tensor) -> torch.Tensor | None:
     """A plain tensor with its values or its shard's, if they lie in the memory of a device whose host must not wait."""
     if type(tensor) not in PLAIN:
-        tensor = getattr(tensor, "_local_tensor", tensor)
-    if not device.can_measure(tensor.device, tensor.dtype) or tensor.is_sparse:
+        tensor = internals.shard_of(tensor)
+    if not accelerator.can_measure(tensor.device, tensor.dtype) or tensor.is_sparse:
         return None
     while internals.is_wrapped(tensor) and not internals.is_batched(tensor):
         tensor = internals.unwrap(tensor)
@@ -56,7 +56,7 @@ def on_device(tensor: torch.Tensor) -> torch.Tensor | None:
         with internals.unseen():
             tensor = tensor.detach()
     storage = storage_of(tensor)
-    if storage is None or tensor._is_zerotensor():  # a ZeroTensor's storage has a size, but no memory
+    if storage is None or internals.is_zero_tensor(tensor):  # a ZeroTensor's storage has a size, but no memory
         return None
     return tensor if storage.nbytes() or not tensor.numel() else None
 
@@ -65,7 +65,7 @@ def read(tensor: torch.Tensor, level: int, divisor: float, skip: Callable[[str],
     """At once, wherever the tensor is. The reading's array is valid only until the program goes on."""
     if reading := read_plain(tensor, level, divisor):
         return reading
-    tensor = getattr(tensor, "_local_tensor", tensor)  # a DTensor's shard, with no collective call
+    tensor = internals.shard_of(tensor)
     form = form_of(tensor)
     if level < STATISTICS:
         return form, None, None
@@ -100,7 +100,7 @@ def worst_in(tensor: torch.Tensor) -> int:
 
 def flag_of(tensor: torch.Tensor) -> torch.Tensor:
     """A number on the tensor's device that is as bad as its worst element. Call it under `unseen`."""
-    tensor = tensor.float() if tensor.dtype in device.FLOAT8 else tensor
+    tensor = tensor.float() if tensor.dtype in accelerator.FLOAT8 else tensor
     return torch.linalg.vector_norm(tensor, math.inf) if tensor.numel() else tensor.new_zeros(())
 
 
@@ -110,10 +110,10 @@ def worst_of_number(number: float) -> int:
 
 def storage_of(tensor: torch.Tensor) -> Any:
     """What views of one another have in common; None for a tensor that has no plain memory."""
-    tensor = getattr(tensor, "_local_tensor", tensor) if type(tensor) not in PLAIN else tensor
+    tensor = internals.shard_of(tensor) if type(tensor) not in PLAIN else tensor
     if tensor.is_sparse:
         with internals.unseen():
-            tensor = tensor._values()
+            tensor = internals.sparse_values_of(tensor)
     if (
         tensor.layout != torch.strided
         or tensor.is_nested
@@ -212,7 +212,7 @@ def _read_sparse(
 
 def to_numpy(tensor: torch.Tensor) -> NDArray[Any]:
     """A strided tensor's elements. Call it under `unseen`."""
-    if tensor._is_zerotensor():
+    if internals.is_zero_tensor(tensor):
         tensor = torch.zeros(tensor.shape, dtype=tensor.dtype, device="cpu")
     if tensor.numel() and not tensor.untyped_storage().nbytes():
         raise Unreadable("freed")

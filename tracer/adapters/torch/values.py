@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tracer.adapters.torch import direct, tensors
+from tracer.adapters.torch import direct, internals, tensors
 from tracer.adapters.torch.device.fixed_rows import FixedRows
 from tracer.adapters.torch.device.measuring import Batch, Measurer, when_known
 from tracer.adapters.torch.device.measuring import Scale as Scale
@@ -149,4 +149,4 @@ def _state_of(tensor: Tensor) -> tuple[int, int] | None:
         return None
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         return None
-    return tensor._version, tensor.data_ptr()
+    return internals.version_of(tensor), tensor.data_ptr()

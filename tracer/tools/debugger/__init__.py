@@ -13,11 +13,11 @@ from tracer.checks.alarms import Alarm
 from tracer.core.calls import Call
 from tracer.core.observers import Event, NodeView, Observer
 from tracer.core.recorder import Recorder
-from tracer.tools.aside import uncompiled
 from tracer.tools.debugger import display, goals
 from tracer.tools.debugger.console import Console as Console
 from tracer.tools.debugger.goals import Goal, Mistake
 from tracer.tools.debugger.twin import twin_of
+from tracer.tools.untraced import uncompiled
 
 HELP = """\
 n, n K         the next node, or K nodes on; an empty line is n

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from tracer.core.leaves import leaves
-from tracer.tools.aside import Rewind, aside
 from tracer.tools.gradcheck import reference as references
 from tracer.tools.gradcheck import verdicts
 from tracer.tools.gradcheck.arrays import ONE_OUTPUT, ArrayProblem, ShapeMismatch
 from tracer.tools.gradcheck.report import Checked, Finding, Report, summarize
+from tracer.tools.untraced import Rewind, untraced
 
 
 def check(fn: Callable[..., Any], inputs: Sequence[Any], reference: Any, grad: Any) -> Report:
@@ -35,7 +35,7 @@ def _check(fn: Callable[..., Any], inputs: Sequence[Any], reference: Any, grad: 
     if grad is not None and has_tensors:
         raise TypeError("grad= is for NumPy arrays. With tensors, put the gradient in a torch.autograd.Function.")
     is_model = torch is not None and isinstance(getattr(fn, "__self__", fn), torch.nn.Module)
-    with aside() as rewind, np.errstate(all="ignore"):
+    with untraced() as rewind, np.errstate(all="ignore"):
         if grad is None and (has_tensors or is_model or (torch and not has_arrays and reference is None)):
             from tracer.tools.gradcheck import torch_check
 

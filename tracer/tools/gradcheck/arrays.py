@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from tracer.core.leaves import leaves
-from tracer.tools.aside import Rewind
 from tracer.tools.gradcheck.problem import EPS64, Array, Problem, Variable, input_names
 from tracer.tools.structures import replaced
+from tracer.tools.untraced import Rewind
 
 _NUMBERS = (np.ndarray, np.inexact, float, complex)
 ONE_OUTPUT = "To check only the first, pass lambda *inputs: fn(*inputs)[0]."

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from tracer.tools.aside import Rewind
 from tracer.tools.gradcheck import reference as references
 from tracer.tools.gradcheck import verdicts
 from tracer.tools.gradcheck.patterns import FLAT, NO_GRADIENT
@@ -17,6 +16,7 @@ from tracer.tools.gradcheck.report import Checked, Finding, Report, summarize
 from tracer.tools.gradcheck.torch_nodes import Capture, Node, intercepted, with_own_gradients
 from tracer.tools.gradcheck.torch_problem import BackwardFailed, Invocation, TorchProblem, can_vary, tensors_in
 from tracer.tools.stand_ins import eager_with_gradients
+from tracer.tools.untraced import Rewind
 
 _BORROWED = (
     "it is right only with a contiguous copy of the gradient that it is given. "

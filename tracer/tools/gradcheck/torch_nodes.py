@@ -130,7 +130,7 @@ class Capture:
                 return twin
         call = self._top.call
         twin = tensor.detach().to(call.type_of(tensor), copy=True).requires_grad_(id(tensor) in call.varied).clone()
-        self._copies[id(twin), twin._version] = twin, tensor
+        self._copies[id(twin), internals.version_of(twin)] = twin, tensor
         return twin
 
     def _place(self, module: Module, frame: Any) -> tuple[str, Model | None]:
@@ -157,7 +157,7 @@ class Capture:
         def copy(tensor: Tensor) -> Tensor:
             if internals.is_wrapped(tensor):
                 return tensor
-            if (key := (id(tensor), tensor._version)) not in self._copies:
+            if (key := (id(tensor), internals.version_of(tensor))) not in self._copies:
                 self._copies[key] = tensor, tensor.detach().clone()
             if tensor.requires_grad:
                 varied.add(id(self._copies[key][1]))

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from tracer.adapters.torch import tensors
+from tracer.adapters.torch import internals, tensors
 from tracer.core.leaves import leaves
-from tracer.tools.aside import Rewind
 from tracer.tools.gradcheck.problem import EPS64, Array, Problem, Variable, input_names
 from tracer.tools.stand_ins import standing_in
 from tracer.tools.structures import replaced
+from tracer.tools.untraced import Rewind
 
 
 def tensors_in(value: Any) -> list[Tensor]:
@@ -85,7 +85,9 @@ class TorchProblem(Problem):
         named = [entry for entry in named if can_vary(entry[1])]
         self._tensors = [tensor for _, tensor, _ in named]
         embeddings = [module for module in invocation.modules if isinstance(module, torch.nn.Embedding)]
-        padding = {id(e._parameters.get("weight")): e.padding_idx for e in embeddings if e.padding_idx is not None}
+        padding = {
+            id(internals.parameters_of(e).get("weight")): e.padding_idx for e in embeddings if e.padding_idx is not None
+        }
         self.variables = [
             Variable(name, to_array(t), str(t.dtype).removeprefix("torch."), own, padding.get(id(t)))
             for name, t, own in named

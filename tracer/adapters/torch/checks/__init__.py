@@ -16,10 +16,10 @@ from tracer.adapters.torch.checks.shapes import OpShapes
 from tracer.adapters.torch.checks.sinks import Sinks
 from tracer.adapters.torch.device.measuring import Measurer
 from tracer.adapters.torch.models import Model
-from tracer.adapters.torch.ops.catalog import Operator
-from tracer.adapters.torch.ops.events import Event
+from tracer.adapters.torch.node_threads import NodeThreads
+from tracer.adapters.torch.op_calls import OpCall
+from tracer.adapters.torch.operators import Operator
 from tracer.adapters.torch.tensors import worst_in
-from tracer.adapters.torch.threads import Threads
 from tracer.checks import Checks, describing, place_of
 from tracer.checks.alarms import MAX_EVIDENCE_BYTES, Alarm, Place
 from tracer.checks.origins import FOREIGN, ON_PURPOSE
@@ -39,7 +39,7 @@ class TorchChecks:
         checks: Checks,
         models: Callable[[], list[Model]],
         measurer: Measurer,
-        threads: Threads,
+        threads: NodeThreads,
     ) -> None:
         self._threads = threads
         self._recorder = recorder
@@ -93,7 +93,13 @@ class TorchChecks:
         return not direct.classify(result)
 
     def after_op(
-        self, event: Callable[[], Event], operator: Operator, args: Any, kwargs: Any, result: Any, saved: Saved | None
+        self,
+        op_call: Callable[[], OpCall],
+        operator: Operator,
+        args: Any,
+        kwargs: Any,
+        result: Any,
+        saved: Saved | None,
     ) -> None:
         written = written_by(operator, args, kwargs) if operator.written else []
         if operator.has_working_outputs:
@@ -103,11 +109,11 @@ class TorchChecks:
         outputs = tensors_of(result) + [tensor for tensor in written if tensor is not result]
         if any(map(self.flags.defers, outputs)):
             if floats := [tensor for tensor in outputs if tensor.is_floating_point()]:
-                self.flags.after_op(event(), operator, args, kwargs, floats)
+                self.flags.after_op(op_call(), operator, args, kwargs, floats)
         elif operator.is_harmless and not self.origins.tags:
             return
         elif bad := [(at, tensor, worst) for at, tensor in enumerate(outputs) if (worst := worst_in(tensor))]:
-            self.origins.trace(event(), operator, args, kwargs, bad, saved)
+            self.origins.trace(op_call(), operator, args, kwargs, bad, saved)
         elif self.origins.tags:
             for tensor in written:
                 self.origins.clear_tag(tensor)
@@ -116,10 +122,10 @@ class TorchChecks:
         if self.origins.tags and (tag := self.origins.tag_of(original)) is not FOREIGN:
             self.origins.set_tag(copy, tag)
 
-    def after_forward_op(self, event: Event | None, operator: Operator, args: Any, kwargs: Any, result: Any) -> None:
-        self._shapes.after_op(event, operator, args, kwargs, result)
-        if self.padding.trails:
-            self.padding.after_op(event, operator, args, kwargs, result)
+    def after_forward_op(self, op_call: OpCall | None, operator: Operator, args: Any, kwargs: Any, result: Any) -> None:
+        self._shapes.after_op(op_call, operator, args, kwargs, result)
+        if self.padding.flows:
+            self.padding.after_op(op_call, operator, args, kwargs, result)
 
     # Calls
 
@@ -169,8 +175,8 @@ class TorchChecks:
 
     # Errors
 
-    def note_op_error(self, error: Exception, event: Event, operator: Operator, args: Any, kwargs: Any) -> None:
-        alarm = Alarm("error", event.place(), f"{type(error).__name__} in")
+    def note_op_error(self, error: Exception, op_call: OpCall, operator: Operator, args: Any, kwargs: Any) -> None:
+        alarm = Alarm("error", op_call.place(), f"{type(error).__name__} in")
         self.common.note_error(error, evidence.attach(alarm, operator, args, kwargs, None, self.common.describe))
 
     def note_backward_error(self, error: Exception, roots: list[Any]) -> None:
@@ -179,13 +185,16 @@ class TorchChecks:
         calls = [call for call in step.calls if call.end_sequence > call.sequence] if step else []
         place, details = None, []
         if (node := errors.failed_node(error, roots)) is not None:
-            sequence, ops = node._sequence_nr(), (lane := self._threads.lane_of(node)).ops
+            sequence, ops = internals.sequence_of(node), (lane := self._threads.lane_of(node)).ops
             calls = [call for call in calls if call.sequence <= sequence < call.end_sequence][-1:]
             calls = calls if lane is self._threads.caller else []  # another thread's numbers say nothing of the calls
-            event = ops and ops.tape.owner(sequence)
-            place = event.place("backward") if event else None
+            op_call = ops and ops.tape.owner(sequence)
+            place = op_call.place("backward") if op_call else None
             details = [("autograd node", node.name())]
-            details += [("gradient", describing.form(str(m.dtype)[6:], m.shape)) for m in node._input_metadata[:4]]
+            details += [
+                ("gradient", describing.form(str(m.dtype)[6:], m.shape))
+                for m in internals.gradient_metadata_of(node)[:4]
+            ]
         else:  # the last call that the backward pass was seen to reach
             calls = sorted((call for call in calls if call.backward_position >= 0), key=lambda c: c.backward_position)
         if place is None and calls:

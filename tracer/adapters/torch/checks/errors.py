@@ -1,7 +1,6 @@
 """Finds the autograd node that failed, after the engine has given up."""
 
 import traceback
-from typing import Any
 
 from tracer.adapters.torch import internals
 from tracer.adapters.torch.backward_timing import walk_graph
@@ -20,15 +19,10 @@ def failed_node(error: BaseException, roots: list[internals.GraphNode]) -> inter
     return None
 
 
-def _refusal(node: Any) -> str:
-    names = ["saved_tensors"] if isinstance(node, internals.CustomBackward) else dir(node)
-    for name in (name for name in names if "saved_" in name):
-        try:
-            raw = getattr(node, f"_raw_{name.removeprefix('_')}", None)
-            parts = raw if isinstance(raw, tuple) else [raw]
-            # Reading a tensor that a checkpoint or an offloading hook holds would run that hook.
-            if raw is not None and not any(getattr(part, "unpack_hook", None) for part in parts):
-                getattr(node, name)
-        except RuntimeError as refusal:
-            return str(refusal)
+def _refusal(node: internals.GraphNode) -> str:
+    try:
+        for name in internals.saved_tensor_names(node):
+            getattr(node, name)
+    except RuntimeError as refusal:
+        return str(refusal)
     return "-"

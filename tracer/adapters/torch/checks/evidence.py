@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from tracer.adapters.torch import tensors
-from tracer.adapters.torch.ops.catalog import Operator
+from tracer.adapters.torch.operators import Operator
 from tracer.checks import describing
 from tracer.checks.alarms import MAX_EVIDENCE_BYTES, Alarm
 

@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tracer.adapters.torch import device, direct, internals, tensors
+from tracer.adapters.torch import accelerator, direct, internals, tensors
 from tracer.adapters.torch.checks import evidence
 from tracer.adapters.torch.checks.evidence import tensors_of
-from tracer.adapters.torch.checks.origins import Origins, conduct_of, fills
+from tracer.adapters.torch.checks.origins import Origins, fills, traits_of
 from tracer.adapters.torch.device.measuring import Measurer
-from tracer.adapters.torch.ops.catalog import Operator
-from tracer.adapters.torch.ops.events import Event
+from tracer.adapters.torch.op_calls import OpCall
+from tracer.adapters.torch.operators import Operator
 from tracer.checks import describing, origins
 from tracer.checks.alarms import Alarm, Place
 from tracer.checks.origins import FOREIGN, KINDS, ON_PURPOSE, WORDS, Status, Tag
@@ -54,7 +54,7 @@ class Flags:
 
     def defers(self, tensor: Tensor) -> bool:
         return (
-            (not tensor.is_cpu or "cpu" in device.TYPES)
+            (not tensor.is_cpu or "cpu" in accelerator.TYPES)
             and tensors.on_device(tensor) is not None
             and not self._is_reading
             and self._may_defer()
@@ -125,7 +125,7 @@ class Flags:
             if tensor.is_floating_point():
                 self.memory_of(tensor)
 
-    def after_op(self, event: Event, operator: Operator, args: Any, kwargs: Any, outputs: list[Tensor]) -> None:
+    def after_op(self, op_call: OpCall, operator: Operator, args: Any, kwargs: Any, outputs: list[Tensor]) -> None:
         kept = [value for name, value in kwargs.items() if name != "out"]
         entries = []
         for at, output in enumerate(outputs):
@@ -133,20 +133,20 @@ class Flags:
             sources = tensors_of((own_args[1:] if operator.overwrites else own_args, kept))
             inputs = [self.memory_of(tensor) for tensor in sources if tensor.is_floating_point()]
             forms = [(tensor.dtype, tensor.shape) for tensor in (output, *sources[:6]) if not tensor.is_nested]
-            conduct = conduct_of(event, operator, own_args, kwargs, output)
-            entries.append((self.memory_of(output, True), fills(output), inputs, forms, conduct))
+            traits = traits_of(op_call, operator, own_args, kwargs, output)
+            entries.append((self.memory_of(output, True), fills(output), inputs, forms, traits))
 
         def take(worsts: list[int]) -> None:
             tags = []
-            for worst, (_, _, inputs, forms, conduct) in zip(worsts, entries, strict=True):
+            for worst, (_, _, inputs, forms, traits) in zip(worsts, entries, strict=True):
 
                 def accuse(phase: str | None, worst: int = worst, forms: Any = forms) -> Tag:
-                    if self._origins.ruined_loss and event.phase != "forward":
+                    if self._origins.ruined_loss and op_call.phase != "forward":
                         return self._origins.ruined_loss
-                    return origins.fault(_alarm(event.place(phase), worst, forms))
+                    return origins.fault(_alarm(op_call.place(phase), worst, forms))
 
                 bad = [(memory.worst, memory.tag) for memory in inputs if memory.worst]
-                tags.append(origins.judge(worst, bad, conduct, accuse) if worst else FOREIGN)
+                tags.append(origins.judge(worst, bad, traits, accuse) if worst else FOREIGN)
             for worst, tag, (memory, is_whole, *_) in zip(worsts, tags, entries, strict=True):
                 if worst or memory.worst:
                     self.write(memory, worst, tag, is_whole)

@@ -12,11 +12,11 @@ from tracer.adapters.torch import tensors
 from tracer.adapters.torch.checks import evidence
 from tracer.adapters.torch.checks.evidence import Saved, tensors_of
 from tracer.adapters.torch.checks.mixture import Mixture
-from tracer.adapters.torch.ops.catalog import Operator
-from tracer.adapters.torch.ops.events import Event
+from tracer.adapters.torch.op_calls import OpCall
+from tracer.adapters.torch.operators import Operator
 from tracer.checks import describing, origins
 from tracer.checks.alarms import Alarm, Alarms, Place
-from tracer.checks.origins import FOREIGN, KINDS, ON_PURPOSE, WORDS, Conduct, Status, Tag
+from tracer.checks.origins import FOREIGN, KINDS, ON_PURPOSE, WORDS, OpTraits, Status, Tag
 from tracer.core import twin
 
 Bad = list[tuple[int, torch.Tensor, int]]
@@ -59,7 +59,7 @@ class Origins:
             self.tags[storage] = tag
             self.is_dirty |= tag.origin is not None
 
-    def trace(self, event: Event, operator: Operator, args: Any, kwargs: Any, bad: Bad, saved: Saved | None) -> None:
+    def trace(self, op_call: OpCall, operator: Operator, args: Any, kwargs: Any, bad: Bad, saved: Saved | None) -> None:
         written = {id(tensor) for tensor in written_by(operator, args, kwargs)}
         accused: dict[str | None, Tag] = {}
         tags = []
@@ -67,11 +67,11 @@ class Origins:
             own_args = evidence.one_of_list(args, output, at) if operator.is_list_op else args
 
             def accuse(phase: str | None, output: Any = output, worst: int = worst, own_args: Any = own_args) -> Tag:
-                if self.ruined_loss and event.phase != "forward":
+                if self.ruined_loss and op_call.phase != "forward":
                     return self.ruined_loss
                 if phase not in accused:
                     foreign = [t for t in tensors_of(own_args) if tensors.worst_in(t) and self.tag_of(t) is FOREIGN]
-                    alarm = self.alarm(event.place(phase), foreign[0] if foreign and phase else output, worst)
+                    alarm = self.alarm(op_call.place(phase), foreign[0] if foreign and phase else output, worst)
                     if not self._alarms.is_known(alarm.kind, alarm.place):
                         names = (self.state_named(tensor) for tensor in foreign if id(tensor) not in written)
                         alarm.details += [("from", f"{name}, which was not finite already") for name in names if name]
@@ -81,7 +81,7 @@ class Origins:
                 return accused[phase]
 
             inputs = self._bad_inputs(operator, own_args, kwargs, written, saved)
-            tags.append(origins.judge(worst, inputs, conduct_of(event, operator, own_args, kwargs, output), accuse))
+            tags.append(origins.judge(worst, inputs, traits_of(op_call, operator, own_args, kwargs, output), accuse))
         for (_, output, _), tag in zip(bad, tags, strict=True):
             self.set_tag(output, tag)
         if operator.name in Mixture.OPS and not written and (storage := tensors.storage_of(bad[0][1])) is not None:
@@ -136,23 +136,23 @@ def written_by(operator: Operator, args: Any, kwargs: Any) -> list[torch.Tensor]
     return tensors_of([args[at] if at < len(args) else kwargs.get(name) for at, name in operator.written])
 
 
-def conduct_of(event: Event, operator: Operator, args: Any, kwargs: Any, output: torch.Tensor) -> Conduct:
+def traits_of(op_call: OpCall, operator: Operator, args: Any, kwargs: Any, output: torch.Tensor) -> OpTraits:
     numbers = [value for value in (*args, *kwargs.values()) if isinstance(value, float)]
     sources = tensors_of(args)
     narrows = operator.name in ("to", "copy", "type_as") and any(source.dtype != output.dtype for source in sources)
     scales = operator.name in ("mul", "div") and sum(source.dim() > 0 for source in sources) == 1
     # torch.tensor(-inf), and the right side of x[i] = nan, arrive as a fresh tensor of one element.
     is_literal = operator.name == "tensor" and output.numel() == 1
-    return Conduct(
+    return OpTraits(
         moves=operator.moves,
         narrows=narrows,
         keeps_masks=operator.keeps_masks or scales,
         has_literal=is_literal or (operator.name != "norm" and not all(map(math.isfinite, numbers))),
         in_model=is_literal
-        or event.phase != "forward"
-        or bool(event.parent and event.parent.scope and event.parent.scope.has_parameters),
-        builds_graph=event.builds_graph,
-        in_backward=event.phase == "backward",
+        or op_call.phase != "forward"
+        or bool(op_call.parent and op_call.parent.scope and op_call.parent.scope.has_parameters),
+        builds_graph=op_call.builds_graph,
+        in_backward=op_call.phase == "backward",
     )
 
 

@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 
+from tracer.adapters.torch import internals
 from tracer.adapters.torch.checks import evidence
-from tracer.adapters.torch.ops.catalog import Operator
-from tracer.adapters.torch.ops.events import Event
+from tracer.adapters.torch.op_calls import OpCall
+from tracer.adapters.torch.operators import Operator
 from tracer.checks import Checks
 from tracer.checks.alarms import Alarm
 
@@ -32,58 +33,58 @@ class OpShapes:
     def begin_step(self) -> None:
         self._expanded = {}
 
-    def after_op(self, event: Event | None, operator: Operator, args: Any, kwargs: Any, result: Any) -> None:
+    def after_op(self, op_call: OpCall | None, operator: Operator, args: Any, kwargs: Any, result: Any) -> None:
         first = result[0] if type(result) in (tuple, list) and result else result
         if type(first) is not torch.Tensor or first.is_nested:
             return
         shape = first.shape
         if len(shape) == 2 and shape[1] == 1 and self._is_meant(operator, args, kwargs):
             self._meant.update((id(tensor), tensor) for tensor in evidence.tensors_of(result))
-        if event is None:
+        if op_call is None:
             return
         is_square = len(shape) == 2 and shape[0] == shape[1] > 1
         if operator.is_reshape:
-            self._reshape(event, operator, args, kwargs, first)
+            self._reshape(op_call, operator, args, kwargs, first)
         elif operator.name == "expand":
             if is_square and len(self._expanded) < 4:
                 self._expanded[id(first)] = args[0]
         elif (is_square and operator.is_pointwise and len(args) > 1) or self._expanded:
-            self._broadcast(event, operator, args, kwargs, shape)
+            self._broadcast(op_call, operator, args, kwargs, shape)
         elif len(shape) == 2 and operator.is_pointwise and min(shape) > 1 and len(args) > 1:
             shapes = {arg.shape for arg in args[:2] if type(arg) is torch.Tensor}
             if shapes == {(shape[0], 1), shape[1:]}:
-                self._outer_products.add((event.file, event.line, event.op))
+                self._outer_products.add((op_call.file, op_call.line, op_call.op))
 
-    def _reshape(self, event: Event, operator: Operator, args: Any, kwargs: Any, result: torch.Tensor) -> None:
+    def _reshape(self, op_call: OpCall, operator: Operator, args: Any, kwargs: Any, result: torch.Tensor) -> None:
         def accuse(what: str, details: list[tuple[str, str]]) -> Alarm:
             return evidence.attach(
-                Alarm("shape", event.place(), what, details, output_shape=result.shape), operator, args, kwargs, None
+                Alarm("shape", op_call.place(), what, details, output_shape=result.shape), operator, args, kwargs, None
             )
 
         source, shape = args[0].shape, result.shape
-        key = event.parent and event.parent.node, event.file, event.line, event.op, event.repeat
+        key = op_call.parent and op_call.parent.node, op_call.file, op_call.line, op_call.op, op_call.repeat
         source_rank = None if result is args[0] else len(source)  # an in-place op has changed it already
         if (before := self._rules.earlier_rank((key, source_rank), shape)) is not None:
             self._rules.reshape_changed_rank(before, shape, accuse)
             if operator.name == "squeeze" and result.is_floating_point():
                 self._rules.node_changed_rank(before, shape, accuse)
-        if event.parent and self.batch is not None:
+        if op_call.parent and self.batch is not None:
             self._rules.reshape(key, self.batch, source, shape, accuse)
 
-    def _broadcast(self, event: Event, operator: Operator, args: Any, kwargs: Any, shape: torch.Size) -> None:
+    def _broadcast(self, op_call: OpCall, operator: Operator, args: Any, kwargs: Any, shape: torch.Size) -> None:
         expanded, self._expanded = self._expanded, {}
         operands = [expanded.get(id(arg), arg) for arg in args if isinstance(arg, torch.Tensor) and not arg.is_nested]
         floats = [operand for operand in operands if operand.is_floating_point()]
         if not (operator.is_pointwise or operator.is_loss) or self._rules.has_alarmed:
             return
-        if (event.file, event.line, event.op) in self._outer_products:
+        if (op_call.file, op_call.line, op_call.op) in self._outer_products:
             return
         for vector in (operand for operand in floats if operand.dim() == 1 and len(operand) > 1):
             for column in (operand for operand in floats if operand.shape == (len(vector), 1)):
                 # A vector of the model's own runs along features, whose number may happen to be the batch's.
                 if not self._was_put_there(column) and not self._is_state(vector):
                     details = [("shapes", f"{list(column.shape)} meets {list(vector.shape)}"), ("why", _ADVICE)]
-                    alarm = Alarm("shape", event.place(), "column broadcast against a vector in", details)
+                    alarm = Alarm("shape", op_call.place(), "column broadcast against a vector in", details)
                     alarm.output_shape = shape
                     if not self._alarms.is_known("shape", alarm.place):
                         evidence.attach(alarm, operator, args, kwargs, None)
@@ -96,11 +97,13 @@ class OpShapes:
             at = operator.argument_names.index("keepdim")
             return bool(args[at] if at < len(args) else kwargs.get("keepdim"))
         if operator.name in ("t", "transpose", "permute"):
-            return args[0]._base is not None and args[0]._base.dim() == 1
+            return internals.base_of(args[0]) is not None and internals.base_of(args[0]).dim() == 1
         if operator.name == "gather" or not (operator.is_pointwise or operator.moves or operator.is_view):
             return False
         columns = [tensor for tensor in evidence.tensors_of(args) if tensor.shape[1:] == (1,)]
         return bool(columns) and all(map(self._was_put_there, columns))
 
     def _was_put_there(self, column: torch.Tensor) -> bool:
-        return self._meant.get(id(column)) is column or (column._base is not None and column._base.dim() == 1)
+        return self._meant.get(id(column)) is column or (
+            internals.base_of(column) is not None and internals.base_of(column).dim() == 1
+        )

@@ -148,7 +148,10 @@ class Sinks:
         for model in self._models():
             for member in model.members.values():
                 if (module := member.ref()) is not None:
-                    for kind, table in (("parameter", module._parameters), ("buffer", module._buffers)):
+                    for kind, table in (
+                        ("parameter", internals.parameters_of(module)),
+                        ("buffer", internals.buffers_of(module)),
+                    ):
                         named = table.items()
                         yield from ((kind, f"{member.site.name}.{name}", t) for name, t in named if t is not None)
 

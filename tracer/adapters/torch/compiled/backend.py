@@ -11,7 +11,8 @@ import torch
 from torch import fx
 
 from tracer.adapters.torch import internals
-from tracer.adapters.torch.compiled import dynamo, taps
+from tracer.adapters.torch.compiled import internals as dynamo
+from tracer.adapters.torch.compiled import taps
 from tracer.adapters.torch.compiled.calls import RegionCalls
 from tracer.adapters.torch.compiled.compile_time import CompileTime
 from tracer.adapters.torch.compiled.execution import Execution
@@ -128,24 +129,24 @@ class Installation:
 
 class _Backend:
     def __init__(self, own: dynamo.Backend, variant: Variant) -> None:
-        self._own = own
-        self._variant = variant
+        self.own = own
+        self.variant = variant
         self.__name__ = getattr(own, "compiler_name", None) or getattr(own, "__name__", "backend")
         self.get_compiler_config = getattr(own, "get_compiler_config", dict)
 
     def __eq__(self, other: object) -> bool:
         """Dynamo reuses code whose backend is equal, as that of two blocks that are compiled one by one is."""
-        return isinstance(other, _Backend) and (self._own, self._variant) == (other._own, other._variant)
+        return isinstance(other, _Backend) and (self.own, self.variant) == (other.own, other.variant)
 
     def __call__(self, module: fx.GraphModule, inputs: list[Any], **options: Any) -> Any:
         try:
-            region = Region(module, self._variant)
-            region.compile(self._own, inputs, **options)
+            region = Region(module, self.variant)
+            region.compile(self.own, inputs, **options)
         except dynamo.RESTARTS:
             raise
         except Exception as error:
             # This raises too, unless the fault was ours.
-            compiled = self._own(taps.remove_markers(dynamo.clone(module)), inputs, **options)
+            compiled = self.own(taps.remove_markers(dynamo.clone(module)), inputs, **options)
             _fault(error)
             return compiled
         return lambda *args: _run(region, args)

@@ -7,7 +7,7 @@ from time import perf_counter_ns
 from typing import Any
 
 from tracer.adapters.torch import internals
-from tracer.adapters.torch.compiled import dynamo
+from tracer.adapters.torch.compiled import internals as dynamo
 from tracer.adapters.torch.loop import Loop
 from tracer.core.patch import Patch
 from tracer.core.recorder import Recorder

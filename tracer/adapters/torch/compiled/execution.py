@@ -214,7 +214,7 @@ def _backward_node(results: list[Any], sequence: int) -> internals.GraphNode:
     """The one autograd node of a compiled backward pass. A result that is a view has nodes of its own before it."""
     nodes = [tensors.graph_node_of(result) for result in results if isinstance(result, Tensor)]
     for node in nodes:
-        if node is not None and type(node) is not internals.AccumulateGrad and node._sequence_nr() >= sequence:
+        if node is not None and type(node) is not internals.AccumulateGrad and internals.sequence_of(node) >= sequence:
             if type(node).__name__ == "CompiledFunctionBackward":
                 return node
             nodes += [following for following, _ in node.next_functions if following not in nodes]
@@ -224,7 +224,7 @@ def _backward_node(results: list[Any], sequence: int) -> internals.GraphNode:
 def _tangent_of(result: Any, graph_node: internals.GraphNode) -> int | None:
     """Which output of the compiled function the result is, or is a view of."""
     if isinstance(result, Tensor):
-        for tensor in (result, result._base):
+        for tensor in (result, internals.base_of(result)):
             if tensor is not None and tensors.graph_node_of(tensor) is graph_node:
                 return tensor.output_nr
     return None

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import fx
 
-from tracer.adapters.torch.compiled import markers
+from tracer.adapters.torch import markers
 from tracer.adapters.torch.compiled.plan import body_of, is_checkpoint
 from tracer.core import source
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from tracer.adapters.torch.compiled import markers
+from tracer.adapters.torch import markers
 from tracer.core.nodes import Form
 
 

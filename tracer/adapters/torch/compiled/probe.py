@@ -11,10 +11,10 @@ from tracer.adapters.torch.gradients import Gradients
 from tracer.adapters.torch.modules import ModuleHooks
 from tracer.adapters.torch.ops.follower import OpFollower
 from tracer.adapters.torch.values import Values
+from tracer.core.internals import DYNAMO
 from tracer.core.recorder import Recorder
 
 PROBE = "tracing inside torch.compile"
-_DYNAMO = "torch._dynamo"
 
 
 @dataclass
@@ -37,7 +37,7 @@ class Compiled:
         self._installation: Any = None
 
     def install(self) -> list[Self]:
-        if _DYNAMO in sys.modules:
+        if DYNAMO in sys.modules:
             self._parts.recorder.guarded(PROBE, self._install)
         else:
             self._waiting.append(self)
@@ -56,9 +56,9 @@ class Compiled:
         self._installation = Installation(self._parts)
 
     @classmethod
-    def _on_import(cls, dynamo: Any) -> None:
+    def on_import(cls, dynamo: Any) -> None:
         while cls._waiting:
             cls._waiting.pop(0).install()
 
 
-wrapt.register_post_import_hook(Compiled._on_import, _DYNAMO)
+wrapt.register_post_import_hook(Compiled.on_import, DYNAMO)

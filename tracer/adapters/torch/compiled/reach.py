@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from tracer.adapters.torch.compiled import markers
+from tracer.adapters.torch import internals, markers
 from tracer.adapters.torch.compiled.plan import Plan, body_of, is_checkpoint
 
 
@@ -83,4 +83,4 @@ def _memory_of(example: Any) -> int:
     """A number that a tensor shares with its views; 0 for anything else."""
     if not isinstance(example, torch.Tensor):
         return 0
-    return id(example if example._base is None else example._base)
+    return id(example if internals.base_of(example) is None else internals.base_of(example))

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import fx
 
-from tracer.adapters.torch import device
-from tracer.adapters.torch.compiled import dynamo, taps
+from tracer.adapters.torch import accelerator
+from tracer.adapters.torch.compiled import internals as dynamo
+from tracer.adapters.torch.compiled import taps
 from tracer.adapters.torch.compiled.plan import Plan
 from tracer.adapters.torch.compiled.reach import Reach
 
@@ -45,7 +46,7 @@ class Region:
             outputs, inputs = [slot.output for slot in self.plan.slots], list(inputs)
             place = outputs[0].device
             self.is_fused = self.variant is Variant.STATISTICS and all(
-                output.device == place and device.can_measure(place, output.dtype) and 0 not in output.shape
+                output.device == place and accelerator.can_measure(place, output.dtype) and 0 not in output.shape
                 for output in outputs
             )
             self.sink = taps.insert(module, inputs, self.plan, place if self.is_fused else None)

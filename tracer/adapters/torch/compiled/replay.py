@@ -14,6 +14,7 @@ from torch import Tensor, fx
 from tracer.adapters.torch import internals, tensors
 from tracer.adapters.torch.checks import TorchChecks
 from tracer.adapters.torch.checks.origins import fills
+from tracer.adapters.torch.compiled import internals as dynamo
 from tracer.adapters.torch.compiled.calls import RegionCalls
 from tracer.adapters.torch.compiled.interpreter import Interpreter, at_line
 from tracer.adapters.torch.compiled.plan import graphs_in
@@ -52,7 +53,7 @@ class Replay:
         facts = known.get(region) or known.setdefault(region, Facts(region))
         self._region, self._facts, self._calls, self._args = region, facts, calls, args
         self._gradient_inputs: list[int | None] = []
-        if self._checks.padding.trails:
+        if self._checks.padding.flows:
             self._recorder.notes.once("compiled leaks", "padding leaks are not checked inside a compiled region.")
         self._line = source.user_line()
         self._is_updating = self._follower.op_lane(self._recorder.lanes.lane).is_updating
@@ -265,10 +266,9 @@ def _may_be_written(placeholder: fx.Node) -> bool:
     example = placeholder.meta.get("example_value")
     if not isinstance(example, Tensor):
         return False
-    name = getattr(getattr(placeholder, "_dynamo_source", None), "name", "")
     users = (str(user.target) for user in placeholder.users)
-    is_state = "_buffers" in name or any("batch_norm" in user or "instance_norm" in user for user in users)
-    return example._version > 0 or (is_state and example.dim() <= 1 and not example.requires_grad)
+    is_state = dynamo.is_buffer(placeholder) or any("batch_norm" in user or "instance_norm" in user for user in users)
+    return internals.version_of(example) > 0 or (is_state and example.dim() <= 1 and not example.requires_grad)
 
 
 def _with_tangents(results: Any, tangents: Any) -> list[tuple[Tensor, Tensor]]:
@@ -276,7 +276,7 @@ def _with_tangents(results: Any, tangents: Any) -> list[tuple[Tensor, Tensor]]:
     pairs, left = [], [result for result in results if isinstance(result, Tensor) and result.requires_grad]
     for tangent in (tangent for tangent in tangents if tangent is not None):
         for at, result in enumerate(left):
-            fitting = [t for t in (result, result._base) if t is not None and t.shape == tangent.shape]
+            fitting = [t for t in (result, internals.base_of(result)) if t is not None and t.shape == tangent.shape]
             if fitting and fitting[0].dtype == tangent.dtype:
                 pairs.append((fitting[0], tangent))
                 del left[at]

@@ -13,7 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from tracer.adapters.torch.compiled import dynamo, markers
+from tracer.adapters.torch import internals, markers
+from tracer.adapters.torch.compiled import internals as dynamo
 from tracer.adapters.torch.compiled.plan import Plan, graphs_in
 from tracer.adapters.torch.device import totals
 from tracer.adapters.torch.tensors import PLAIN
@@ -98,7 +99,7 @@ def tap(tensor: Tensor, slot: int, is_overwritten: bool) -> None:
         if running.watch:
             running.watch(slot, tensor)
         return
-    trace, base = running.trace, tensor._base
+    trace, base = running.trace, internals.base_of(tensor)
     is_repeat = slot in trace.found[FORWARD]
     trace.measure(slot, FORWARD, tensor)
     if is_repeat or not (tensor.requires_grad and torch.is_grad_enabled()):
@@ -136,7 +137,7 @@ def insert(module: fx.GraphModule, inputs: list[Any], plan: Plan, fused_on: torc
     with graph.inserting_after(placeholder):
         anchor = graph.call_function(begin, (placeholder, len(plan.slots), fused_on is not None))
     for number, slot in enumerate(plan.slots):
-        is_overwritten = slot.value.meta["example_value"]._version != slot.output.version
+        is_overwritten = internals.version_of(slot.value.meta["example_value"]) != slot.output.version
         with slot.marker.graph.inserting_before(slot.marker):
             slot.marker.graph.call_function(tap, (slot.value, number, is_overwritten))
     with graph.inserting_before(output):

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from tracer.adapters.torch import device, direct
+from tracer.adapters.torch import accelerator, direct
 from tracer.adapters.torch.device import totals
 from tracer.core.recorder import Recorder
 
@@ -22,8 +22,8 @@ def serve_cpu(recorder: Recorder) -> None:
     """With `kernel="triton"` under Triton's interpreter, CPU tensors take the path of a device's."""
     is_forced = recorder.settings.kernel == "triton" and not recorder.closed
     is_wanted = is_forced and importlib.import_module(f"{__package__}.launches").IS_INTERPRETED
-    if is_wanted != ("cpu" in device.TYPES):
-        (device.TYPES.add if is_wanted else device.TYPES.discard)("cpu")
+    if is_wanted != ("cpu" in accelerator.TYPES):
+        (accelerator.TYPES.add if is_wanted else accelerator.TYPES.discard)("cpu")
         direct.take_cpu_tensors(not is_wanted)
     if is_forced and not is_wanted and not torch.cuda.is_available():
         message = "kernel='triton' does nothing without a GPU, unless TRITON_INTERPRET=1 is set before Python starts."
@@ -76,7 +76,7 @@ class KernelChoice:
 
     def refuse(self, place: torch.device, error: Exception) -> None:
         """Gives up the Triton kernel on `place` because of `error`. Raises if it is forced, or not at fault."""
-        if isinstance(error, torch.OutOfMemoryError) or device.has_failed(place):
+        if isinstance(error, torch.OutOfMemoryError) or accelerator.has_failed(place):
             raise error
         cause = error
         while isinstance(cause.__cause__, Exception):  # Triton wraps it once for each function of the kernel
@@ -95,7 +95,7 @@ class KernelChoice:
         )
 
     def _launcher(self, place: torch.device) -> "Launcher":
-        key = place, device.current_stream(place)
+        key = place, accelerator.current_stream(place)
         if key not in self._launchers:
             always_on = torch.ones(1, dtype=torch.int32, device=place)
             self._launchers[key] = self.launches.Launcher(place, totals.sign_table(place), always_on)

@@ -5,7 +5,7 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor
 
-from tracer.adapters.torch import device, internals
+from tracer.adapters.torch import accelerator, internals
 from tracer.adapters.torch.device import totals
 from tracer.adapters.torch.device.choice import KernelChoice
 from tracer.adapters.torch.device.measuring import Scale, write_number, write_rows
@@ -37,7 +37,7 @@ class FixedRows:
             self.switch = torch.zeros(1, dtype=torch.int32, device=place)
             """The captured kernels return at once while this is 0, which it is except during a recorded replay."""
             self._signs = totals.sign_table(place)
-        device.current_stream(place).synchronize()  # a replay may come on another stream
+        accelerator.current_stream(place).synchronize()  # a replay may come on another stream
         self.used = 0
         self.left_out = 0
         """How many tensors on the device have no statistics, for their dtype or for want of rows."""
@@ -51,7 +51,7 @@ class FixedRows:
         if tensor is None or tensor.dtype not in choice.launches.DTYPES or tensor.is_neg() or not self._fits(tensor, 1):
             self.left_out += 1
             return None
-        stream = device.current_stream(self.place)
+        stream = accelerator.current_stream(self.place)
         with internals.unseen():
             if stream not in self._launchers:
                 self._launchers[stream] = choice.launches.Launcher(self.place, self._signs, self.switch)

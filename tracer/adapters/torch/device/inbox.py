@@ -15,7 +15,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tracer.adapters.torch import device, internals, tensors
+from tracer.adapters.torch import accelerator, internals, tensors
 from tracer.adapters.torch.device import pools
 from tracer.core.later import Later
 from tracer.core.recorder import Recorder
@@ -54,7 +54,7 @@ class Inbox:
 
     def expect(self, place: torch.device, count: int, write: Write, take: Take) -> None:
         """Call it under `unseen`."""
-        stream = device.current_stream(place)
+        stream = accelerator.current_stream(place)
         with self._lock:
             page = self._open.get((place, stream))
             if page is None or not page.has_room(count):
@@ -192,9 +192,9 @@ class _Array:
     def __init__(self, tensor: Tensor) -> None:
         self.later = Later[NDArray[Any]]()
         self._place = tensor.device
-        self._host = device.host_tensor(tensor.shape, tensor.dtype, tensor.device)
-        device.start_copy(self._host, tensor)
-        self._events = [pools.record_event(tensor.device, device.current_stream(tensor.device), is_timed=False)]
+        self._host = accelerator.host_tensor(tensor.shape, tensor.dtype, tensor.device)
+        accelerator.start_copy(self._host, tensor)
+        self._events = [pools.record_event(tensor.device, accelerator.current_stream(tensor.device), is_timed=False)]
 
     def events(self) -> list[Any]:
         return self._events

@@ -14,12 +14,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tracer.adapters.torch import device
+from tracer.adapters.torch import accelerator
 from tracer.adapters.torch.device import kernel, totals
 
 IS_INTERPRETED = not isinstance(kernel.measure_contiguous, triton.JITFunction)
 FLOATS = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
-DTYPES = {*FLOATS, *device.INTEGERS}
+DTYPES = {*FLOATS, *accelerator.INTEGERS}
 
 CHUNK = 32 * totals.BLOCK
 """The elements that a program sums in float32 before it adds them to its totals in float64."""
@@ -66,7 +66,7 @@ class Launcher:
             if len(self._tables) >= _MAX_TABLES:
                 del self._tables[next(iter(self._tables))]
             table = _table(key)
-            self._tables[key] = device.upload(table, self._place), _new_scratch(self._place, len(table))
+            self._tables[key] = accelerator.upload(table, self._place), _new_scratch(self._place, len(table))
         table, scratch = self._tables[key]
         dtype = FLOATS[tensors[0].dtype]
         launch(
@@ -79,7 +79,7 @@ def launch(function: Any, place: torch.device, programs: int, *args: Any) -> Non
         with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):  # NumPy would warn of each NaN
             function[(programs,)](*args)
     else:
-        with device.runtime(place).device(place):  # Triton launches on the current device
+        with accelerator.runtime(place).device(place):  # Triton launches on the current device
             function[(programs,)](*args, **compiler_options(function))
 
 

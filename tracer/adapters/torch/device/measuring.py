@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tracer.adapters.torch import device, internals, tensors
+from tracer.adapters.torch import accelerator, internals, tensors
 from tracer.adapters.torch.device import totals
 from tracer.adapters.torch.device.choice import KernelChoice
 from tracer.adapters.torch.device.inbox import Inbox, Rows, Take, Write
@@ -137,7 +137,7 @@ class Measurer:
             message = f"{place} had no memory left to measure a tensor; steps.skipped_tensors counts such tensors."
             self._recorder.skip("unmeasured", message)
         except Exception as error:
-            if not device.has_failed(place):
+            if not accelerator.has_failed(place):
                 take(None)
                 raise
             self._inbox.note_failure(error)
@@ -194,18 +194,18 @@ class Measurer:
             self._recorder.use_kernel("torch")
 
     def _keep(self, gaps: Mask, place: torch.device) -> Tensor:
-        key = id(gaps), place, device.current_stream(place)
+        key = id(gaps), place, accelerator.current_stream(place)
         if key not in self._kept:
-            self._kept[key] = gaps, device.upload(torch.from_numpy(~gaps), place)
+            self._kept[key] = gaps, accelerator.upload(torch.from_numpy(~gaps), place)
         return self._kept[key][1]
 
 
 def write_number(tensor: Tensor, page: Tensor, row: int) -> None:
-    device.start_copy(page[row, :1], tensor.reshape(1))
+    accelerator.start_copy(page[row, :1], tensor.reshape(1))
 
 
 def write_rows(rows: Tensor, page: Tensor, first_row: int) -> None:
-    device.start_copy(page[first_row : first_row + len(rows)], rows)
+    accelerator.start_copy(page[first_row : first_row + len(rows)], rows)
 
 
 def _share_out(takers: list[Take], rows: Rows | None) -> None:

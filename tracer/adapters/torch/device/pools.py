@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from tracer.adapters.torch import device
+from tracer.adapters.torch import accelerator
 from tracer.adapters.torch.device import totals
 
 PAGE_ROWS = 1024
@@ -26,7 +26,7 @@ def keep_for_ever(thing: object) -> None:
 
 def record_event(place: torch.device, stream: Any, is_timed: bool) -> Any:
     """An event behind all that has been queued on `stream` so far."""
-    runtime = device.runtime(place)
+    runtime = accelerator.runtime(place)
     try:
         event = _free_events[runtime, place, is_timed].pop()
     except IndexError:
@@ -37,7 +37,7 @@ def record_event(place: torch.device, stream: Any, is_timed: bool) -> Any:
 
 
 def return_events(place: torch.device, events: Iterable[Any], is_timed: bool) -> None:
-    _free_events[device.runtime(place), place, is_timed] += events
+    _free_events[accelerator.runtime(place), place, is_timed] += events
 
 
 def take_page(place: torch.device, least_rows: int) -> torch.Tensor:
@@ -46,7 +46,7 @@ def take_page(place: torch.device, least_rows: int) -> torch.Tensor:
     try:
         return _free_pages[place.type, rows].pop()
     except IndexError:
-        page = device.host_tensor((rows, totals.WIDTH), torch.float64, place)
+        page = accelerator.host_tensor((rows, totals.WIDTH), torch.float64, place)
         keep_for_ever(page)
         return page
 

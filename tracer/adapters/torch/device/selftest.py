@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tracer.adapters.torch import device
+from tracer.adapters.torch import accelerator
 from tracer.adapters.torch.device import launches, pools, totals
 
 _TOLERANCE = 1e-5
@@ -41,8 +41,8 @@ def check(launcher: launches.Launcher, place: torch.device, dtype: torch.dtype, 
         if kind is not Kind.TABLE:
             launcher.measure(sample, keep, page, row)
         kept = None if keep is None else keep.expand(sample.shape)
-        device.start_copy(page[len(samples) + row], totals.totals(sample, totals.signs_like(sample), kept))
-    event = pools.record_event(place, device.current_stream(place), is_timed=False)
+        accelerator.start_copy(page[len(samples) + row], totals.totals(sample, totals.signs_like(sample), kept))
+    event = pools.record_event(place, accelerator.current_stream(place), is_timed=False)
     event.synchronize()
     found, expected = np.split(page.numpy()[: 2 * len(samples)].copy(), 2)
     pools.return_events(place, [event], is_timed=False)
@@ -67,4 +67,4 @@ def _values(place: torch.device, dtype: torch.dtype, size: int) -> Tensor:
     values[::7] = 0
     if dtype.is_floating_point and size % 2:
         values[-3:] = np.nan, np.inf, -np.inf
-    return device.upload(torch.from_numpy(values if dtype.is_signed else abs(values)).to(dtype), place)
+    return accelerator.upload(torch.from_numpy(values if dtype.is_signed else abs(values)).to(dtype), place)

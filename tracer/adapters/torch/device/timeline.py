@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tracer.adapters.torch import device, internals
+from tracer.adapters.torch import accelerator, internals
 from tracer.adapters.torch.device import pools
 from tracer.core.calls import Call
 from tracer.protocol.tables import FORWARD
@@ -93,11 +93,11 @@ class Timeline:
         return last.tensor() is handover.tensor() and last[1:] == handover[1:] and bool(self._marks)
 
     def _record(self, owner: Call | None, phase: int) -> None:
-        stream = device.current_stream(self._place)
+        stream = accelerator.current_stream(self._place)
         try:
             event = self._last_events[stream] = pools.record_event(self._place, stream, is_timed=True)
         except RuntimeError:
-            if device.has_failed(self._place):
+            if accelerator.has_failed(self._place):
                 return  # the program will hear of it from its own next op, and the inbox at the step's end
             raise
         self._marks.append((event, owner, phase))
@@ -124,4 +124,4 @@ def _handover_of(passed: Any) -> _Handover | None:
     tensor = passed[0] if type(passed) is tuple and passed else passed
     if type(tensor) is not torch.Tensor or tensor.is_inference():  # an inference tensor has no version
         return None
-    return _Handover(weakref.ref(tensor), tensor._version, internals.next_sequence())
+    return _Handover(weakref.ref(tensor), internals.version_of(tensor), internals.next_sequence())

@@ -59,7 +59,7 @@ class Boundaries:
 
     def after_backward(self, final: bool) -> None:
         self._follower.mode.after_outermost()
-        if final and self._checks.padding.trails:
+        if final and self._checks.padding.flows:
             self._check(self._checks.padding.after_backward)
 
     def backward_failed(self, error: Exception, roots: list[Any]) -> None:

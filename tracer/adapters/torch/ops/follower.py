@@ -16,8 +16,8 @@ from tracer.adapters.torch.checks import TorchChecks
 from tracer.adapters.torch.gradients import Gradients
 from tracer.adapters.torch.internals import next_sequence, running_graph_node
 from tracer.adapters.torch.loop import Loop
-from tracer.adapters.torch.ops.catalog import Operator
-from tracer.adapters.torch.ops.events import Event, OpLane
+from tracer.adapters.torch.op_calls import OpCall, OpLane
+from tracer.adapters.torch.operators import Operator
 from tracer.adapters.torch.ops.mode import OpMode
 from tracer.adapters.torch.recomputation import Recomputation
 from tracer.checks import wants_note
@@ -67,7 +67,7 @@ class OpFollower:
             (loop, "engine_code", internals.plain_grad.__code__),
             (loop, "passes", loop.passes + 1),
             (self.op_lane(lane), "is_updating", is_updating),
-            (self._checks.padding, "trails", []),
+            (self._checks.padding, "flows", []),
         ]
         self.mode.enter_thread()
         with contextlib.ExitStack() as stack:
@@ -100,18 +100,18 @@ class OpFollower:
         lane = recorder.lanes.lane
         if lane.is_aside:
             return operator.run(*args, **kwargs)
-        event = call = saved = None
+        op_call = call = saved = None
         try:
             ops = lane.ops or self.op_lane(lane)
             if ops.unhooked or checks.padding.unhooked:
                 self.hook_last_outputs(lane)
             if graph_node is None and not ops.is_updating:
                 if operator.name != "detach":  # autograd's own, for each tensor that it saves
-                    event, call = self._begin_forward(lane, ops, operator, args, kwargs)
+                    op_call, call = self._begin_forward(lane, ops, operator, args, kwargs)
             elif (sequence := next_sequence()) > ops.sequence:
-                event = self._event_elsewhere(ops, operator, graph_node)
+                op_call = self._call_elsewhere(ops, operator, graph_node)
                 ops.tape.begin(recorder.steps.current)
-                ops.claim(event, sequence, operator, args)
+                ops.claim(op_call, sequence, operator, args)
                 self._loop.threads.note_work(lane)
             if operator.needs_earlier_values and recorder.checking:
                 saved = checks.before_write(operator, args, kwargs)
@@ -128,19 +128,19 @@ class OpFollower:
             result = operator.run(*args, **kwargs)
         except BaseException as error:
             if call:
-                recorder.guarded(PROBE, self._end_node, lane, operator, call, event, None, perf_counter_ns())
-            recorder.guarded("error notes", self._note_error, error, event, ops, graph_node, operator, args, kwargs)
+                recorder.guarded(PROBE, self._end_node, lane, operator, call, op_call, None, perf_counter_ns())
+            recorder.guarded("error notes", self._note_error, error, op_call, ops, graph_node, operator, args, kwargs)
             raise
         began_ns = perf_counter_ns()
         try:
             if call:
-                self._end_node(lane, operator, call, event, None if operator.is_unwritten else result, began_ns)
+                self._end_node(lane, operator, call, op_call, None if operator.is_unwritten else result, began_ns)
             if recorder.checking:
                 if operator.makes_values and not checks.is_clean(operator, result):
-                    culprit = partial(self._culprit, event, ops, operator, graph_node)
+                    culprit = partial(self._culprit, op_call, ops, operator, graph_node)
                     checks.after_op(culprit, operator, args, kwargs, result, saved)
                 if graph_node is None and not ops.is_updating:
-                    checks.after_forward_op(event, operator, args, kwargs, result)
+                    checks.after_forward_op(op_call, operator, args, kwargs, result)
         except Exception as error:
             self._fault(error)
         lane.own_ns += perf_counter_ns() - began_ns
@@ -150,7 +150,7 @@ class OpFollower:
 
     def _begin_forward(
         self, lane: Lane, ops: OpLane, operator: Operator, args: Any, kwargs: Any
-    ) -> tuple[Event, Call | None]:
+    ) -> tuple[OpCall, Call | None]:
         recorder, parent, sequence = self._recorder, lane.top, next_sequence()
         builds_graph = sequence > ops.sequence
         step = parent.step if parent else self._step_outside(builds_graph)
@@ -169,11 +169,11 @@ class OpFollower:
         elif step:
             repeat = step.repeats[site] = step.repeats.get(site, -1) + 1
             position = next(step.positions)
-        event = Event(parent, name, repeat, source.user_frame(sys._getframe(3)), position, "forward")
+        op_call = OpCall(parent, name, repeat, source.user_frame(sys._getframe(3)), position, "forward")
         if builds_graph:
             ops.tape.begin(step)
-            ops.claim(event, sequence, operator, args)
-        return event, call
+            ops.claim(op_call, sequence, operator, args)
+        return op_call, call
 
     def _step_outside(self, builds_graph: bool) -> Step | None:
         recorder = self._recorder
@@ -194,14 +194,14 @@ class OpFollower:
         )
         return site
 
-    def _end_node(self, lane: Lane, operator: Operator, call: Call, event: Any, result: Any, began_ns: int) -> None:
+    def _end_node(self, lane: Lane, operator: Operator, call: Call, op_call: Any, result: Any, began_ns: int) -> None:
         step, ops = call.step, lane.ops
         # A view gets its `_base` only after we return, and without one the kernel would not ask for its sign.
         is_negated = step.reads and operator.is_view and type(result) is torch.Tensor and result.is_neg()
         self._recorder.exit(lane, call, result.resolve_neg() if is_negated else result, began_ns)
-        event.position = call.position
+        op_call.position = call.position
         # With gradients off, an ATen op that has an autograd node is only the first op of a custom function.
-        if not event.builds_graph or not (torch.is_grad_enabled() or operator.func.namespace != "aten"):
+        if not op_call.builds_graph or not (torch.is_grad_enabled() or operator.func.namespace != "aten"):
             return
         call.sequence, call.end_sequence = ops.tape.starts[-1], ops.sequence
         if step.timing:
@@ -211,23 +211,23 @@ class OpFollower:
         if step.reads and call.node.selected:
             ops.unhooked = call, [weakref.ref(tensor) for _, tensor in self._recorder.tensors_in(result)]
 
-    def _culprit(self, event: Event | None, ops: OpLane, operator: Operator, graph_node: Any) -> Event:
-        return event or self._event_elsewhere(ops, operator, graph_node)
+    def _culprit(self, op_call: OpCall | None, ops: OpLane, operator: Operator, graph_node: Any) -> OpCall:
+        return op_call or self._call_elsewhere(ops, operator, graph_node)
 
-    def _event_elsewhere(self, ops: OpLane, operator: Operator, graph_node: Any) -> Event:
+    def _call_elsewhere(self, ops: OpLane, operator: Operator, graph_node: Any) -> OpCall:
         step = self._recorder.steps.current
         position = next(step.positions) if step else 0
         if graph_node is None:
             phase = "update" if ops.is_updating else "forward"
-            return Event(None, operator.name, 0, source.user_frame(sys._getframe()), position, phase)
+            return OpCall(None, operator.name, 0, source.user_frame(sys._getframe()), position, phase)
         maker = self._loop.threads.lane_of(graph_node).ops or ops
-        return maker.event_in_backward(
+        return maker.call_in_backward(
             operator, graph_node, self._recomputation.running(), self._loop.engine_code, position
         )
 
-    def _note_error(self, error: Exception, event: Event | None, ops: OpLane, graph_node: Any, *op: Any) -> None:
+    def _note_error(self, error: Exception, op_call: OpCall | None, ops: OpLane, graph_node: Any, *op: Any) -> None:
         if wants_note(error):
-            self._checks.note_op_error(error, event or self._event_elsewhere(ops, op[0], graph_node), *op)
+            self._checks.note_op_error(error, op_call or self._call_elsewhere(ops, op[0], graph_node), *op)
 
     def _fault(self, error: Exception) -> None:
         self._recorder.fault(PROBE, error)

@@ -6,7 +6,7 @@ from typing import Any
 
 from tracer.adapters.torch import internals
 from tracer.adapters.torch.internals import is_in_compiler, is_jit_tracing
-from tracer.adapters.torch.ops.catalog import Operator, describe, known_operator
+from tracer.adapters.torch.operators import Operator, describe, known_operator
 
 Handler = Callable[[Operator, Any, dict[str, Any]], Any]
 

@@ -11,7 +11,7 @@ import wrapt
 from torch.fx import GraphModule
 
 from tracer.adapters.torch.models import Models
-from tracer.adapters.torch.records import internals, origins, words
+from tracer.adapters.torch.records import descriptions, internals, origins
 from tracer.adapters.torch.records.changes import Change
 from tracer.adapters.torch.records.passes import Passes, Stage, Wrappers
 from tracer.adapters.torch.records.region import Origin, Region
@@ -230,7 +230,7 @@ class Records(Passes, StepListener):
     def _missed(self) -> dict[str, CodeType]:
         missed = {name: code for code, name in internals.cached_regions() if name not in self._seen}
         if missed:
-            name = "".join(words.function_name(next(iter(missed.values()))))
+            name = "".join(descriptions.function_name(next(iter(missed.values()))))
             self._recorder.notes.once(
                 "unknown rewrites",
                 f"{name} was compiled before recording began, so its rewrites are unknown, and so is any audit. "
@@ -242,7 +242,7 @@ class Records(Passes, StepListener):
         """One node stands for each, so that an audit of the records alone knows of the gap."""
         for compiled_name, code in self._missed().items():
             self._seen.add(compiled_name)
-            name = self._free_name("".join(words.function_name(code)))
+            name = self._free_name("".join(descriptions.function_name(code)))
             row = dict(graph=name, stage="after", position=0, node=f"{name}/unknown", parent=name, op="unknown")
             row |= dict(inputs=[], outputs=[], rewrites=[], file=code.co_filename, line=code.co_firstlineno, events=0)
             row |= dict(linker="torch.compile", versions=provenance.loaded_versions("torch"))

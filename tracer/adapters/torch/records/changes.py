@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from torch.fx import GraphModule, Node
 
-from tracer.adapters.torch.records import internals, lineage, words
+from tracer.adapters.torch.records import descriptions, internals, lineage
 from tracer.adapters.torch.records.lineage import Lineage
 from tracer.core.rows import Row
 
@@ -35,7 +35,7 @@ class _Shot(NamedTuple):
 
     node: Node
     target: Any
-    call: words.Call
+    call: descriptions.Call
     inputs: tuple[Key, ...]
 
 
@@ -99,7 +99,7 @@ class Follower:
         for key in dropped:
             shots.pop(key, None)
         for path, node in touched:
-            call, self._keys[node] = words.call_of(node), (path, node.name)
+            call, self._keys[node] = descriptions.call_of(node), (path, node.name)
             shots[path, node.name] = _Shot(node, node.target, call, tuple((path, part.name) for part in call.inputs))
         return [key for key in dropped if key not in shots], [self._keys[node] for _, node in touched]
 
@@ -189,7 +189,7 @@ def _ancestors(root: Key | None, shots: Shots, among: Collection[Key], is_edited
 def _text(key: Key, shots: Shots, changed: Collection[Key], depth: int = _TREE_DEPTH) -> str:
     """An expression whose leaves are the names of nodes that stayed."""
     shot = shots.get(key)
-    if shot is None or words.is_leaf(shot.node) or (depth < _TREE_DEPTH and key not in changed):
+    if shot is None or descriptions.is_leaf(shot.node) or (depth < _TREE_DEPTH and key not in changed):
         return key[1]
     if not depth:
         return f"{shot.call.op}(...)"
@@ -198,7 +198,7 @@ def _text(key: Key, shots: Shots, changed: Collection[Key], depth: int = _TREE_D
 
 
 def _filled(arguments: str, inputs: Iterable[Key], describe: Callable[[Key], str]) -> str:
-    text, *rest = arguments.split(words.HOLE)
+    text, *rest = arguments.split(descriptions.HOLE)
     for key, tail in zip(inputs, rest, strict=True):
         if len(text) > _MAX_TEXT:
             break
@@ -208,8 +208,8 @@ def _filled(arguments: str, inputs: Iterable[Key], describe: Callable[[Key], str
 
 def _plain(key: Key, shots: Shots, depth: int) -> Row:
     node, call, inputs = shots[key].node, shots[key].call, shots[key].inputs
-    plain: Row = dict(op=call.op, type=next(iter(words.types_of(node)), ""))
-    if not words.is_leaf(node):
+    plain: Row = dict(op=call.op, type=next(iter(descriptions.types_of(node)), ""))
+    if not descriptions.is_leaf(node):
         plain["signature"] = call.signature()[:_MAX_TEXT]
     if depth and inputs:
         # In the middle of a pass, a node may still name one that is gone.

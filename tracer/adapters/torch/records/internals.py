@@ -14,6 +14,7 @@ import torch
 from tracer.core.patch import Patch
 
 DYNAMO = "torch._dynamo.output_graph"
+DISABLED_PASSES = "torch._inductor.config.disabled_passes"
 INDUCTOR = "torch._inductor.compile_fx"
 _PATTERNS = "torch._inductor.pattern_matcher"
 _OBSERVER = "torch.fx.passes.graph_transform_observer"

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch.fx import Node
 
-from tracer.adapters.torch.records import internals, words
+from tracer.adapters.torch.records import descriptions, internals
 
 _KEY = "nodetrace"
 _MAX_LINES = 16
@@ -13,13 +13,15 @@ _MAX_LINES = 16
 
 class Lineage(NamedTuple):
     events: frozenset[int] = frozenset()
-    lines: tuple[words.Line, ...] = ()
+    lines: tuple[descriptions.Line, ...] = ()
     module_ids: tuple[str, ...] = ()
     is_backward: bool = False
 
 
 def of(node: Node) -> Lineage:
-    own = Lineage(frozenset(), words.lines_of(node), tuple(internals.module_ids(node)), internals.is_backward(node))
+    own = Lineage(
+        frozenset(), descriptions.lines_of(node), tuple(internals.module_ids(node)), internals.is_backward(node)
+    )
     # An input of the backward graph shares the `meta` of the forward node whose value it is.
     kept = Lineage(*node.meta.get(_KEY, ()))
     return joined([own, kept._replace(events=frozenset()) if node.op == "placeholder" else kept])

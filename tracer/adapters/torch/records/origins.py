@@ -8,7 +8,7 @@ from torch.nn import Module
 
 from tracer.adapters.torch import owners
 from tracer.adapters.torch.models import Models
-from tracer.adapters.torch.records import internals, words
+from tracer.adapters.torch.records import descriptions, internals
 from tracer.adapters.torch.records.changes import graph_modules
 from tracer.adapters.torch.records.region import Origin
 from tracer.core import heap, source
@@ -21,7 +21,7 @@ class Origins:
         """The module of each method. The part after a graph break has no `self` unless it uses it."""
 
     def of(self, frame: internals.Frame, graph: GraphModule) -> Origin:
-        name, resumed = words.function_name(frame.code)
+        name, resumed = descriptions.function_name(frame.code)
         method = frame.code.co_filename, name
         if frame.module is not None:
             self._owners[method] = self._path(frame.module)
@@ -43,6 +43,6 @@ def unknown() -> Origin:
     return Origin("graph", None, {}, _caller())
 
 
-def _caller() -> words.Line | None:
+def _caller() -> descriptions.Line | None:
     file, line = source.user_line()
     return (file, line) if file and line else None

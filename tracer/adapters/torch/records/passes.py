@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 from torch.fx import GraphModule
 
-from tracer.adapters.torch.records import internals, words
+from tracer.adapters.torch.records import descriptions, internals
 from tracer.adapters.torch.records.changes import Change, Follower
-from tracer.adapters.torch.records.words import Rewrite
+from tracer.adapters.torch.records.descriptions import Rewrite
 
 Wrappers = list[tuple[tuple[str, str], Callable[[Any], Any]]]
 
@@ -69,7 +69,7 @@ class Passes:
     def _wrap_stage(self, scope: str, at: int, run: Any) -> Any:
         def begin(args: Any) -> Stage:
             self.before_stage(scope, args[at])
-            return Stage(scope, Follower(args[at]), [words.rewrite_of(run)])
+            return Stage(scope, Follower(args[at]), [descriptions.rewrite_of(run)])
 
         def end(stage: Stage, result: Any) -> None:
             self._settle(stage, result[0] if isinstance(result, tuple) else result)
@@ -93,8 +93,8 @@ class Passes:
             if len(stage.running) == 1:
                 stage.follower.module = observer.gm  # an earlier pass may have made a new one
             if "custom" in observer.passname:  # which is only the name of the setting that holds it
-                return words.rewrite_of(function)
-            return words.rewrite_of(function, observer.passname)._replace(has_switch=True)
+                return descriptions.rewrite_of(function)
+            return descriptions.rewrite_of(function, observer.passname)._replace(has_switch=True)
 
         def followed(observer: Any, function: Any) -> Any:
             def run(graph: Any) -> Any:
@@ -122,7 +122,7 @@ class Passes:
     def _wrap_pattern(self, apply: Any) -> Any:
         def identify(entry: Any, graph: Any, stage: Stage) -> Rewrite | None:
             name, function = internals.pattern_function(entry)
-            return words.rewrite_of(function, name) if stage.follower.has(graph) else None
+            return descriptions.rewrite_of(function, name) if stage.follower.has(graph) else None
 
         def followed(entry: Any, match: Any, graph: Any, node: Any) -> Any:
             return self._run(partial(identify, entry, graph), partial(apply, entry, match, graph, node))
@@ -130,13 +130,13 @@ class Passes:
         return followed
 
     def _wrap_batch_fusion(self, apply: Any) -> Any:
-        return lambda graph, rule: self._run(lambda _: words.rewrite_of(rule), partial(apply, graph, rule))
+        return lambda graph, rule: self._run(lambda _: descriptions.rewrite_of(rule), partial(apply, graph, rule))
 
     def _wrap_plain_pass(self, apply: Any) -> Any:
         def followed(graph: Any, *args: Any, **kwargs: Any) -> Any:
             unchanged = graph if isinstance(graph, GraphModule) else 0  # it returns the module, or else a count
             run = partial(apply, graph, *args, **kwargs)
-            return self._run(lambda _: words.rewrite_of(apply), run, unchanged, makes_module=True)
+            return self._run(lambda _: descriptions.rewrite_of(apply), run, unchanged, makes_module=True)
 
         return followed
 

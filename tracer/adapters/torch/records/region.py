@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch.fx import GraphModule, Node
 
-from tracer.adapters.torch.records import internals, lineage, words
+from tracer.adapters.torch.records import descriptions, internals, lineage
 from tracer.adapters.torch.records.changes import Change, graph_modules
 from tracer.adapters.torch.records.lineage import Lineage
 from tracer.adapters.torch.records.passes import Stage
@@ -23,7 +23,7 @@ class Origin(NamedTuple):
     """Whose own code the region is."""
     paths: dict[str, str | None]
     """Of the modules in it, by `id`."""
-    line: words.Line | None
+    line: descriptions.Line | None
     """That called it. A node of one of PyTorch's own modules may have no other."""
 
 
@@ -92,13 +92,13 @@ class Region:
         for node, is_input in nodes.items():
             if node.op == "output":
                 continue
-            name, call, past = f"{parent}/{node.name}", words.call_of(node), _with_module(node)
-            if subgraph := words.subgraph_of(node):
+            name, call, past = f"{parent}/{node.name}", descriptions.call_of(node), _with_module(node)
+            if subgraph := descriptions.subgraph_of(node):
                 self._list(dict.fromkeys(subgraph.graph.nodes, False), name, listed)
-            row: Row = dict(node=name, parent=parent, outputs=words.types_of(node), inputs=[], rewrites=())
+            row: Row = dict(node=name, parent=parent, outputs=descriptions.types_of(node), inputs=[], rewrites=())
             row["is_output"] = not is_input and any(user.op == "output" for user in node.users)
-            if is_input or words.is_leaf(node):
-                row["op"] = call.op if words.is_leaf(node) else "input"
+            if is_input or descriptions.is_leaf(node):
+                row["op"] = call.op if descriptions.is_leaf(node) else "input"
                 row["rewrites"] = () if is_input else past.events
             else:
                 row |= dict(op=call.op, signature=call.signature()[:_MAX_SIGNATURE], value=call.value)
@@ -107,7 +107,7 @@ class Region:
             places[node] = str(len(listed))
             listed.append(row)
 
-    def _lines(self, past: Lineage) -> tuple[words.Line, ...]:
+    def _lines(self, past: Lineage) -> tuple[descriptions.Line, ...]:
         return past.lines or ((self.origin.line,) if self.origin.line and past.module_ids else ())
 
     def _place(self, past: Lineage) -> Row:

@@ -8,8 +8,8 @@ import torch
 
 from tracer.adapters.torch.records import internals
 from tracer.adapters.torch.records.changes import Change
+from tracer.adapters.torch.records.descriptions import Rewrite
 from tracer.adapters.torch.records.passes import Passes, Stage
-from tracer.adapters.torch.records.words import Rewrite
 from tracer.core import trial
 
 
@@ -55,7 +55,7 @@ def needed_rewrites() -> Iterator[set[str]]:
 
 def exclusion_advice(name: str, rewrite: Rewrite) -> list[str]:
     lines = [f"{name} is defined at {rewrite.defined_at}"] if rewrite.defined_at else []
-    return lines + [f"torch._inductor.config.disabled_passes = {name!r}"] * rewrite.has_switch
+    return lines + [f"{internals.DISABLED_PASSES} = {name!r}"] * rewrite.has_switch
 
 
 def _has_needed(rewrites: list[Rewrite]) -> bool:

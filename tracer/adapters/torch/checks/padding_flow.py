@@ -17,8 +17,8 @@ import torch
 
 from tracer.adapters.torch import internals, tensors
 from tracer.adapters.torch.checks.evidence import tensors_of
-from tracer.adapters.torch.ops.catalog import Operator
-from tracer.adapters.torch.ops.events import Event
+from tracer.adapters.torch.op_calls import OpCall
+from tracer.adapters.torch.operators import Operator
 from tracer.checks.alarms import Alarm
 from tracer.core.gaps import Mark, Mask
 
@@ -34,7 +34,7 @@ class Carrier:
     gaps: Mask
     shape: tuple[int, ...]
     strides: tuple[int, ...]
-    consumers: list[tuple[Event, bool]]
+    consumers: list[tuple[OpCall, bool]]
     """The ops that read its memory, and whether each is pointwise."""
     has_gradient: bool = False
     leak: tuple[int, ...] | None = None
@@ -49,7 +49,7 @@ class SideOp:
     gradients: dict[int, torch.Tensor] = field(default_factory=dict)
 
 
-class Trail:
+class PaddingFlow:
     """Follows one marked tensor through one step."""
 
     def __init__(self, tensor: torch.Tensor, mark: Mark, guarded: Callable[..., None]) -> None:
@@ -59,7 +59,7 @@ class Trail:
         self.carriers: list[Carrier] = []
         self.unhooked: list[tuple[weakref.ref[torch.Tensor], Any]] = []
         self._by_id: dict[int, tuple[weakref.ref[torch.Tensor], Carrier]] = {}
-        self._consumers: weakref.WeakKeyDictionary[Any, list[tuple[Event, bool]]] = weakref.WeakKeyDictionary()
+        self._consumers: weakref.WeakKeyDictionary[Any, list[tuple[OpCall, bool]]] = weakref.WeakKeyDictionary()
         self._picked: dict[int, weakref.ref[torch.Tensor]] = {}
         """Views such as h[:, -1]. If they hold padding, the pick is to blame, and not what reads them."""
         self._side: dict[int, torch.Tensor] = {}
@@ -71,7 +71,7 @@ class Trail:
         axes = (0, 1) if mark.batch_first else (1, 0)
         self._add_root(tensor, self._carry(tensor, axes, mark.mask(*axes, tensor.dim())), tensor.requires_grad)
 
-    def after_op(self, event: Event | None, operator: Operator, args: Any, kwargs: Any, result: Any) -> None:
+    def after_op(self, op_call: OpCall | None, operator: Operator, args: Any, kwargs: Any, result: Any) -> None:
         inputs = [tensor for tensor in tensors_of((args, kwargs)) if tensors.storage_of(tensor) in self._consumers]
         if not inputs:
             return
@@ -87,12 +87,12 @@ class Trail:
         picks = operator.name == "select" and bool(self._carrier_of(args[0])) and not self.mark.axes_in(result.shape)
         if picks or (operator.is_view and self._is_picked(inputs[0])):
             self._picked.update((id(output), weakref.ref(output)) for output in outputs)
-        if event and (picks or (operator.makes_values and not operator.name.endswith("_like"))):
+        if op_call and (picks or (operator.makes_values and not operator.name.endswith("_like"))):
             for tensor, consumers in zip(inputs, lists, strict=True):
                 if not self._is_picked(tensor):
-                    consumers.append((event, operator.is_pointwise or operator.moves))
+                    consumers.append((op_call, operator.is_pointwise or operator.moves))
         source = next(((tensor, carrier) for tensor in inputs if (carrier := self._carrier_of(tensor))), None)
-        builds_graph = bool(event and event.builds_graph) and torch.is_grad_enabled()
+        builds_graph = bool(op_call and op_call.builds_graph) and torch.is_grad_enabled()
         for output in outputs:
             # What reads a plain copy, such as `reshape` makes, reads the original.
             self._consumers.setdefault(tensors.storage_of(output), lists[0] if operator.name == "clone" else [])
@@ -102,7 +102,7 @@ class Trail:
                     self._add_root(output, carrier, builds_graph)
                 elif builds_graph:
                     self.unhooked.append((weakref.ref(output), partial(self._guarded, self._on_gradient, carrier)))
-        if event and any(id(tensor) in self._side for tensor in inputs):
+        if op_call and any(id(tensor) in self._side for tensor in inputs):
             self._add_side_op(SideOp(operator, args, kwargs, outputs), builds_graph)
 
     def hook_last_outputs(self) -> None:
@@ -124,9 +124,11 @@ class Trail:
         last = max((c for c in self.carriers if c.leak and c.consumers), key=lambda c: c.order, default=None)
         if last is None:
             return None
-        event = ([event for event, is_pointwise in last.consumers if not is_pointwise] or [last.consumers[-1][0]])[-1]
+        op_call = (
+            [op_call for op_call, is_pointwise in last.consumers if not is_pointwise] or [last.consumers[-1][0]]
+        )[-1]
         details = [("input", f"shape {list(last.shape)}, whose padding at {list(last.leak or ())} has a gradient")]
-        return Alarm("gap", event.place(), "padding leaks in", details, last.leak)
+        return Alarm("gap", op_call.place(), "padding leaks in", details, last.leak)
 
     def _carrier_of(self, tensor: torch.Tensor) -> Carrier | None:
         reference, carrier = self._by_id.get(id(tensor), (None, None))

@@ -16,10 +16,10 @@ class Event:
     """The CPU does its work at once, so an event is complete as soon as it is recorded."""
 
     def __init__(self, enable_timing: bool) -> None:
-        self._time_ms = 0.0
+        self.time_ms = 0.0
 
     def record(self, stream: Stream) -> None:
-        self._time_ms = time.perf_counter() * 1000
+        self.time_ms = time.perf_counter() * 1000
 
     def query(self) -> bool:
         return True
@@ -28,7 +28,7 @@ class Event:
         pass
 
     def elapsed_time(self, end: "Event") -> float:
-        return end._time_ms - self._time_ms
+        return end.time_ms - self.time_ms
 
 
 _STREAM = Stream()

@@ -1,6 +1,6 @@
-"""The board in a store, where `collector set` posts orders and each collector lists the ranks that it hears.
+"""The control files of a store: the orders of `collector set`, and the ranks that each collector hears.
 
-It is made of files so that an order outlasts a restart, and reaches every collector that shares the store.
+They are files so that an order outlasts a restart, and reaches every collector that shares the store.
 """
 
 import contextlib
@@ -15,7 +15,7 @@ from tracer.protocol.messages import RUN_ID, Order, encode, is_order
 FRESH_FOR_S = 15
 
 
-class Presence(TypedDict):
+class RankStatus(TypedDict):
     run: str
     name: str | None
     rank: int
@@ -31,30 +31,30 @@ def post_order(root: Path, run: str, changes: dict[str, Any], steps: int, reset:
     """Returns the order's number. That is a time, so that it needs no lock."""
     earlier = [order["number"] + 1 for order in read_orders(root, run, 0)]
     order = Order(number=max([time.time_ns(), *earlier]), changes=changes, steps=steps, reset=reset)
-    _write(paths.board_dir(root) / run / f"order-{order['number']}.json", order)
+    _write(paths.control_dir(root) / run / f"order-{order['number']}.json", order)
     return order["number"]
 
 
 def read_orders(root: Path, run: str, after: int) -> list[Order]:
-    directory = paths.board_dir(root) / run
+    directory = paths.control_dir(root) / run
     names = [name for name in paths.names_in(directory) if name.startswith("order-") and name > f"order-{after}.json"]
     return [order for name in sorted(names) if is_order(order := _read(directory / name))]
 
 
-def list_ranks(root: Path, run: str, writer: int, ranks: list[Presence]) -> None:
-    _write(paths.board_dir(root) / run / f"ranks-w{writer}.json", ranks)
+def list_ranks(root: Path, run: str, writer: int, ranks: list[RankStatus]) -> None:
+    _write(paths.control_dir(root) / run / f"ranks-w{writer}.json", ranks)
 
 
 def unlist_ranks(root: Path, run: str, writer: int) -> None:
     with contextlib.suppress(OSError):  # the directory stays while it has other files
-        (paths.board_dir(root) / run / f"ranks-w{writer}.json").unlink(missing_ok=True)
-        (paths.board_dir(root) / run).rmdir()
+        (paths.control_dir(root) / run / f"ranks-w{writer}.json").unlink(missing_ok=True)
+        (paths.control_dir(root) / run).rmdir()
 
 
-def heard_ranks(root: Path) -> list[Presence]:
+def heard_ranks(root: Path) -> list[RankStatus]:
     """Of all runs, in the last moments."""
-    found: dict[str, Presence] = {}
-    for path in paths.board_dir(root).glob("*/ranks-w*.json"):
+    found: dict[str, RankStatus] = {}
+    for path in paths.control_dir(root).glob("*/ranks-w*.json"):
         with contextlib.suppress(FileNotFoundError):
             if RUN_ID.fullmatch(path.parent.name) and time.time() - path.stat().st_mtime < FRESH_FOR_S:
                 for rank in _read(path) or []:
@@ -63,7 +63,7 @@ def heard_ranks(root: Path) -> list[Presence]:
     return sorted(found.values(), key=lambda rank: (rank["run"], rank["rank"]))
 
 
-def _progress(rank: Presence) -> tuple[bool, list[int]]:
+def _progress(rank: RankStatus) -> tuple[bool, list[int]]:
     return rank["has_ended"], rank["taken"]
 
 

@@ -18,7 +18,7 @@ from tracer.core.calls import Lane
 _KEY = "nodetrace_lane"
 
 
-class Threads:
+class NodeThreads:
     def __init__(self, caller: Lane) -> None:
         self.caller = caller
         """The lane of the thread that called the latest backward pass."""
@@ -44,7 +44,7 @@ class Threads:
         if lane is not self.caller:
             fresh = range(self._marked_until.get(lane, 0), internals.next_sequence())
             self._marked_until[lane] = fresh.stop
-            self._mark(graph_nodes(roots), lane, lambda node: node._sequence_nr() in fresh)
+            self._mark(graph_nodes(roots), lane, lambda node: internals.sequence_of(node) in fresh)
 
     def after_graph_building_pass(self, starts: Iterable[Any], results: Iterable[Any] | None) -> None:
         """`starts` are the pass's roots and their gradients. Without `results`, those went to the leaves' `.grad`."""

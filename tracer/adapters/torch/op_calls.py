@@ -8,13 +8,13 @@ import torch
 
 from tracer.adapters.torch import internals
 from tracer.adapters.torch.backward_timing import Tape
-from tracer.adapters.torch.ops.catalog import Operator
+from tracer.adapters.torch.operators import Operator
 from tracer.checks.alarms import Place
 from tracer.core import source
 from tracer.core.calls import Call
 
 
-class Event:
+class OpCall:
     """Cheap to make: its name is spelled only for an alarm."""
 
     __slots__ = ("builds_graph", "file", "line", "op", "parent", "phase", "position", "repeat")
@@ -39,34 +39,38 @@ class OpLane:
     """One thread's ops."""
 
     def __init__(self) -> None:
-        self.tape: Tape[Event] = Tape()
+        self.tape: Tape[OpCall] = Tape()
         self.sequence = internals.next_sequence()
         self.last_op = ""
         self.is_updating = False
         self.unhooked: tuple[Call, list[Any]] | None = None
         """The last op node and weak references to its outputs, which get their autograd node only after we return."""
 
-    def claim(self, event: Event, sequence: int, operator: Operator, args: Any) -> None:
+    def claim(self, op_call: OpCall, sequence: int, operator: Operator, args: Any) -> None:
         """Autograd makes an op's node just before the op reaches us."""
-        self.tape.mark(sequence - 1, event)
+        self.tape.mark(sequence - 1, op_call)
         # An in-place op on a view gets two more nodes afterwards.
-        in_place_on_view = operator.written and isinstance(args[0], torch.Tensor) and args[0]._base is not None
+        in_place_on_view = (
+            operator.written and isinstance(args[0], torch.Tensor) and internals.base_of(args[0]) is not None
+        )
         self.sequence = sequence + 2 if in_place_on_view and torch.is_grad_enabled() else sequence
-        event.builds_graph = True
+        op_call.builds_graph = True
 
-    def event_in_backward(
+    def call_in_backward(
         self, operator: Operator, graph_node: Any, recomputed: Call | None, engine: CodeType, position: int
-    ) -> Event:
+    ) -> OpCall:
         """A derivative has the place of its forward op. The user's own code in a backward pass has its own."""
-        made = None if type(graph_node) is internals.AccumulateGrad else self.tape.owner(graph_node._sequence_nr())
+        made = (
+            None if type(graph_node) is internals.AccumulateGrad else self.tape.owner(internals.sequence_of(graph_node))
+        )
         if frame := source.user_frame(sys._getframe(), boundary=engine):
             phase = "forward" if recomputed or torch.is_grad_enabled() else "backward"
-            return Event(recomputed or (made.parent if made else None), operator.name, 0, frame, position, phase)
+            return OpCall(recomputed or (made.parent if made else None), operator.name, 0, frame, position, phase)
         if recomputed or made is None:
-            event = Event(recomputed, operator.name, 0, source.user_frame(sys._getframe()), position, "backward")
+            op_call = OpCall(recomputed, operator.name, 0, source.user_frame(sys._getframe()), position, "backward")
             if recomputed:
-                event.phase, (event.file, event.line) = "forward", recomputed.node.source
-            return event
-        event = Event(made.parent, made.op, made.repeat, None, made.position, "backward")
-        event.file, event.line = made.file, made.line
-        return event
+                op_call.phase, (op_call.file, op_call.line) = "forward", recomputed.node.source
+            return op_call
+        op_call = OpCall(made.parent, made.op, made.repeat, None, made.position, "backward")
+        op_call.file, op_call.line = made.file, made.line
+        return op_call

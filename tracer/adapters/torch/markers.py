@@ -7,6 +7,8 @@ import torch
 from torch.compiler import is_dynamo_compiling
 from torch.fx.node import has_side_effect
 
+from tracer.adapters.torch import internals
+
 KEY = "nodetrace"
 """In a marker's `meta`, its `Mark`; or the name of an op inside which calls cannot be marked."""
 
@@ -24,18 +26,14 @@ def marker(*outputs: torch.Tensor) -> None:
     """Stands in the graph, and is taken out before any backend sees it."""
 
 
-def entry(module: Any) -> None:
+def entry(module: torch.nn.Module) -> None:
     if is_dynamo_compiling():
-        from torch._dynamo.comptime import comptime
-
-        comptime(_at_compile_time)
+        internals.comptime()(_at_compile_time)
 
 
-def exit(module: Any, result: Any) -> None:
+def exit(module: torch.nn.Module, result: object) -> None:
     if is_dynamo_compiling():
-        from torch._dynamo.comptime import comptime
-
-        comptime(_at_compile_time)
+        internals.comptime()(_at_compile_time)
 
 
 def _at_compile_time(context: Any) -> None:
@@ -46,13 +44,9 @@ def _at_compile_time(context: Any) -> None:
 def leave_graph() -> None:
     """Has the optimizer's hooks run eagerly. PyTorch's own optimizers break the graph at their `step` anyway."""
     if is_dynamo_compiling():
-        from torch._dynamo.comptime import comptime
-
-        comptime(_break_if_allowed)
+        internals.comptime()(_break_if_allowed)
 
 
 def _break_if_allowed(context: Any) -> None:
-    from tracer.adapters.torch.compiled import dynamo
-
-    if dynamo.may_break(context):
+    if internals.may_break_graph(context):
         context.graph_break("nodetrace counts the optimizer's update")

@@ -9,20 +9,21 @@ from typing import Any
 import numpy as np
 
 from tracer import session
+from tracer.core.internals import DYNAMO
 
 Rewind = Callable[[], None]
 
 
 def uncompiled() -> contextlib.AbstractContextManager[Any]:
     """Runs what `torch.compile` has compiled eagerly. Nothing is compiled before PyTorch has loaded its compiler."""
-    if "torch._dynamo" not in sys.modules:
+    if DYNAMO not in sys.modules:
         return contextlib.nullcontext()
     stance: contextlib.AbstractContextManager[Any] = sys.modules["torch"].compiler.set_stance("force_eager")
     return stance
 
 
 @contextlib.contextmanager
-def aside() -> Iterator[Rewind]:
+def untraced() -> Iterator[Rewind]:
     """Yields a function that puts the global random generators back to where they are now."""
     with contextlib.ExitStack() as stack:
         states: list[tuple[Callable[[Any], object], Any]] = [

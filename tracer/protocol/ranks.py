@@ -1,4 +1,4 @@
-"""How the processes of one launch come to one run: each takes a seat in a ledger in the store."""
+"""How the processes of one launch come to one run: each is assigned its rank through a ledger in the store."""
 
 import contextlib
 import fcntl
@@ -12,7 +12,7 @@ from typing import NamedTuple, NotRequired, TypedDict
 
 import psutil
 
-from tracer.protocol import board, paths
+from tracer.protocol import control, paths
 from tracer.protocol.messages import RUN_ID, STREAM_ID
 
 TIMED_RUN_ID = re.compile(r"r-[0-9]{8}-[0-9]{6}-[0-9a-f]{9}")
@@ -32,7 +32,7 @@ class Join(TypedDict):
     """Of one that is running, and so may go on as a rank that has ended: see `this_process`."""
 
 
-class Seat(NamedTuple):
+class Assignment(NamedTuple):
     run: str
     rank: int
     stream: str
@@ -48,31 +48,31 @@ def this_process() -> str:
     return f"{_machine()}:{os.getpid()}"
 
 
-def take_seat(root: Path, join: Join, proposed: Seat) -> Seat:
-    """The first to come gives the run its id. Asking again gives the same seat."""
+def assign_rank(root: Path, join: Join, proposed: Assignment) -> Assignment:
+    """The first to come gives the run its id. Asking again gives the same answer."""
     paths.ledger_dir(root).mkdir(parents=True, exist_ok=True)
     with (paths.ledger_dir(root) / join["key"]).open("a+") as ledger:
         fcntl.flock(ledger, fcntl.LOCK_EX)
         ledger.seek(0)
-        seats = _parse(text := ledger.read())
-        if seat := next((seat for seat in seats if seat.stream == proposed.stream), None):
-            return seat
-        run = seats[-1].run if seats else proposed.run
-        taken = {seat.rank for seat in seats if seat.run == run}
+        assignments = _parse(text := ledger.read())
+        if entry := next((entry for entry in assignments if entry.stream == proposed.stream), None):
+            return entry
+        run = assignments[-1].run if assignments else proposed.run
+        taken = {entry.rank for entry in assignments if entry.run == run}
         if not join["ranked"]:
             taken = _ranks_in_use(root, run, text, can_resume=join["named"] and "process" in join)
         rank = proposed.rank if join["ranked"] else min(set(range(len(taken) + 1)) - taken)
         if rank in taken and not join["named"]:
-            run = new_run_id() if any(seat.run == proposed.run for seat in seats) else proposed.run
+            run = new_run_id() if any(entry.run == proposed.run for entry in assignments) else proposed.run
         ledger.write(f"\n{run} {rank} {proposed.stream}")  # the newline first, in case a full disk tore the last line
         if join["named"] and "process" in join:
             ledger.write(f"\n{proposed.stream} {join['process']}")
         ledger.flush()
         os.fsync(ledger.fileno())
-        return Seat(run, rank, proposed.stream)
+        return Assignment(run, rank, proposed.stream)
 
 
-def leave_seat(root: Path, key: str, stream: str) -> None:
+def release_rank(root: Path, key: str, stream: str) -> None:
     """Frees the stream's rank for a process that resumes the run."""
     with contextlib.suppress(OSError), (paths.ledger_dir(root) / key).open("r+") as ledger:
         fcntl.flock(ledger, fcntl.LOCK_EX)
@@ -83,19 +83,19 @@ def leave_seat(root: Path, key: str, stream: str) -> None:
 def forget_runs(root: Path, runs: set[str]) -> None:
     """Removes the ledgers that lead to these runs, so that their keys begin new ones."""
     for path in paths.ledger_dir(root).glob("*"):
-        if (seats := _parse(path.read_text())) and seats[-1].run in runs:
+        if (assignments := _parse(path.read_text())) and assignments[-1].run in runs:
             path.unlink(missing_ok=True)
 
 
 def _ranks_in_use(root: Path, run: str, ledger: str, can_resume: bool) -> set[int]:
-    seats = [seat for seat in _parse(ledger) if seat.run == run]
+    assignments = [entry for entry in _parse(ledger) if entry.run == run]
     if not can_resume:
         # Rank 0 may be a process that began the run alone, and passed its id on.
-        return {seat.rank for seat in seats} | ({0} if paths.table_files(root, "runs", run) else set())
-    holders, seated = dict(_HOLDER.findall(ledger)), {seat.stream for seat in seats}
-    unseated = [rank for rank in board.heard_ranks(root) if rank["run"] == run and rank["stream"] not in seated]
-    held = {seat.rank for seat in seats if not _has_ended(holders.get(seat.stream, ""))}
-    return held | {rank["rank"] for rank in unseated if not rank["has_ended"]}
+        return {entry.rank for entry in assignments} | ({0} if paths.table_files(root, "runs", run) else set())
+    holders, assigned = dict(_HOLDER.findall(ledger)), {entry.stream for entry in assignments}
+    unassigned = [rank for rank in control.heard_ranks(root) if rank["run"] == run and rank["stream"] not in assigned]
+    held = {entry.rank for entry in assignments if not _has_ended(holders.get(entry.stream, ""))}
+    return held | {rank["rank"] for rank in unassigned if not rank["has_ended"]}
 
 
 def _has_ended(holder: str) -> bool:
@@ -115,5 +115,5 @@ def _machine() -> str:
     return hashlib.sha256(ascii((socket.gethostname(), namespace)).encode()).hexdigest()[:16]
 
 
-def _parse(text: str) -> list[Seat]:
-    return [Seat(run, int(rank), stream) for run, rank, stream in _LINE.findall(text)]
+def _parse(text: str) -> list[Assignment]:
+    return [Assignment(run, int(rank), stream) for run, rank, stream in _LINE.findall(text)]

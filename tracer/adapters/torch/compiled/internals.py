@@ -16,8 +16,7 @@ from torch._dynamo.variables.base import VariableTracker
 from torch._higher_order_ops.utils import _in_hop_compile
 from torch._subclasses.fake_tensor import FakeTensor
 
-from tracer.adapters.torch import internals
-from tracer.adapters.torch.compiled import markers
+from tracer.adapters.torch import internals, markers
 from tracer.adapters.torch.compiled.plan import Mark, Output, is_checkpoint
 from tracer.core import leaves, source
 
@@ -114,9 +113,9 @@ def count_variants_apart(our_backends: type, count: Any) -> Any:
     return counted
 
 
-def may_break(context: Any) -> bool:
-    tx = context._i_will_not_complain_if_bc_breaks_InstructionTranslator().output.root_tx
-    return not (tx.one_graph or tx.error_on_graph_break or tx.export)
+def is_buffer(placeholder: fx.Node) -> bool:
+    """Whether this input of a graph is a module's buffer."""
+    return "_buffers" in getattr(getattr(placeholder, "_dynamo_source", None), "name", "")
 
 
 def compiling_code() -> tuple[str, str]:
