@@ -130,10 +130,13 @@ def empty_mode(model: nn.Module, step: Step) -> Iterator[Step]:
     """What PyTorch itself takes to hand each op to Python, for op nodes and checked mode."""
 
     class Empty(OpMode):
+        def __init__(self) -> None:
+            internals.TorchDispatchMode.__init__(self)
+
         def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
             return func._op(*args, **kwargs or {})
 
-    with Empty(print):
+    with Empty():
         yield step
 
 

@@ -87,12 +87,12 @@ def switch(level: int = 0, timing: bool = False, checked: bool = False, **option
 
 @contextlib.contextmanager
 def traced(step: Step, settings: dict[str, Any]) -> Iterator[Step]:
-    recorder = session.current.recorder
-    recorder.is_armed = True
+    core = session.current.core
+    core.features.is_armed = True
     switch(**settings)
     yield step
-    recorder.steps.settle(final=False)
-    recorder.is_armed = False  # which removes even the hooks of level 0
+    core.steps.settle(final=False)
+    core.features.is_armed = False  # which removes even the hooks of level 0
     switch()
 
 
@@ -106,9 +106,9 @@ def run_block(mode: Mode, warms_up: bool) -> tuple[float, int]:
             began = time.perf_counter()
             step()
             if mode.label in OURS and not warms_up and number == mode.steps - 1:
-                session.current.recorder.steps.settle(final=False)  # what the next step's beginning would do
+                session.current.core.steps.settle(final=False)  # what the next step's beginning would do
             elapsed_s += time.perf_counter() - began
-            recorded += "budget" in mode.label and session.current.recorder.steps.current.is_sampled
+            recorded += "budget" in mode.label and session.current.core.steps.current.is_sampled
     return elapsed_s / mode.steps, recorded
 
 
@@ -131,7 +131,7 @@ def take_turns(plain: Mode, modes: list[Mode], seconds: float, least: int, warms
 
 def measure_sender(mode: Mode, seconds: float) -> range:
     """Returns the steps of the stretch."""
-    steps = session.current.recorder.steps
+    steps = session.current.core.steps
     with mode.context() as step:
         step()
         first, began = steps.current.number + 1, time.perf_counter()

@@ -47,7 +47,7 @@ ENTRIES_PER_RUN = 25
 
 MOVED_BY_ROUNDING = {
     *("prod", "cumprod", "masked.prod", "masked_fill", "nn.LinearCrossEntropyLoss"),
-    *("linalg.svdvals", "linalg.eigvalsh", "linalg.matrix_norm", "linalg.cond"),
+    *("linalg.svdvals", "linalg.eigvalsh", "linalg.matrix_norm", "linalg.cond", "norm.nuc"),
 }
 """The list in docs/limits.md."""
 NOT_REPEATABLE = {"linalg.lstsq", "linalg.lstsq.grad_oriented"}

@@ -12,10 +12,11 @@ _TRACER = str(Path(tracer.__file__).parent)
 _PUBLIC = str(Path(tracer.api.__file__))
 
 GUARD = {
-    *("Recorder.guarded", "Recorder.works", "Loop._guarded", "Boundaries._check", "Records.guarded"),
-    "Alarms.raise_pending",
+    *("Faults.call", "Features.works", "TrainingHooks._guarded", "Checker.run", "Records.guarded"),
+    *("BackwardPasses.enter", "BackwardPasses.leave", "BackwardPasses.undo_on_failure", "BackwardPasses.undo_latest"),
+    *("BackwardPasses.undo_all", "DeferredError.raise_now"),
 }
-"""The guard's own functions, and the one that raises the alarms that the user asked for."""
+"""The guard's own functions, those that count the passes around it, and the one that raises the user's alarms."""
 PARTS_OF_HOOKS = {
     *("OpFollower._run", "_run", "Execution.run", "Replay.run_for_real", "_hand_over", "Execution._take"),
     "_Callback._mark",

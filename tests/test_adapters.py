@@ -225,7 +225,7 @@ def test_our_own_fault_switches_one_probe_off(build, finished, monkeypatch, caps
     program = build()
     tracer.set_trace_level(1000)
     tracer.set_node_timing(True)
-    monkeypatch.setattr("tracer.core.recorder._pack_value_key", lambda *_: 1 / 0)
+    monkeypatch.setattr("tracer.core.writer._pack_value_key", lambda *_: 1 / 0)
     for _ in range(3):
         np.testing.assert_array_equal(program.run(X), 4 * X)
     run = finished()
@@ -237,7 +237,7 @@ def test_our_own_fault_switches_one_probe_off(build, finished, monkeypatch, caps
 def test_our_own_fault_raises_when_strict(build, finished, monkeypatch):
     program = build()
     tracer.set_trace_level(1000)
-    monkeypatch.setattr("tracer.core.recorder._pack_value_key", lambda *_: 1 / 0)
+    monkeypatch.setattr("tracer.core.writer._pack_value_key", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         program.run(X)
 

@@ -10,28 +10,26 @@ from support import NUMPY_PROGRAM, python, write_script
 import analysis
 import tracer
 from tracer.core.budget import FIRST_STEPS, Budget
-from tracer.core.meter import Meter
+from tracer.core.calls import Step
 from tracer.core.notes import Notes
 from tracer.core.rows import RowBuffer
-from tracer.core.steps import Step
 
 PLAIN_NS = 10_000_000
 
 
 def simulate(share, clocked=0.0, unseen=0.0, fixed=0.0, sender=0.0, noise=0.0, first=0.0, steps=20_000):
     """Costs are shares of a plain step. Returns the recorded steps, the true overhead after the first, and notes."""
-    meter, rows, chance = Meter(), RowBuffer(), random.Random(0)
-    budget = Budget(meter, Notes(rows, lambda: 0))
-    budget.share = share
+    rows, chance = RowBuffer(), random.Random(0)
+    budget = Budget(Notes(rows, lambda: 0))
+    budget.set_share(share)
     recorded, now_ns, cost = [], 0, 0.0
     for number in range(steps):
         is_recorded = budget.choose("kind", number, True, in_pairs=False)
         recorded += [number] * is_recorded
         seen = fixed + clocked * is_recorded + first * (number == 0)
-        meter.ns += int(seen * PLAIN_NS)
-        meter.sender_ns += int(sender * PLAIN_NS)
+        budget.note_sender_time((number + 1) * int(sender * PLAIN_NS))
         duration_ns = int(PLAIN_NS * (chance.lognormvariate(0, noise) + seen + unseen * is_recorded))
-        budget.account(Step(number, now_ns), duration_ns)
+        budget.account(Step(number, now_ns), duration_ns, int(seen * PLAIN_NS))
         now_ns += duration_ns
         cost += (seen + unseen * is_recorded + sender) * (number > 0)
     return recorded, cost / steps, [note["topic"] for note in rows.take("notes")]

@@ -43,8 +43,8 @@ CALLS = [
     ("watch", lambda: tracer.watch(Model(), "Net"), "session.watch"),
     ("current_run", lambda: tracer.current_run(), "transport.sender.Sender.whereabouts"),
     ("flush", lambda: tracer.flush(), "transport.sender.Sender.flush"),
-    ("flush", lambda: tracer.flush(), "core.recorder.Recorder.settle"),
-    ("finish", lambda: tracer.finish(), "core.recorder.Recorder.settle"),
+    ("flush", lambda: tracer.flush(), "core.assembly.Core.settle"),
+    ("finish", lambda: tracer.finish(), "core.assembly.Core.settle"),
     ("finish", lambda: tracer.finish(), "transport.sender.Sender.stop_dropping"),
     ("finish", lambda: tracer.finish(), "transport.sender.Sender._add_totals"),
     ("expect_shape", lambda: tracer.expect_shape(BATCH, "a b"), "checks.Checks.expect_shape"),
@@ -68,8 +68,6 @@ def test_each_public_call_is_tried():
 @pytest.mark.parametrize(("name", "call", "broken"), CALLS, ids=[f"{name}-{broken}" for name, _, broken in CALLS])
 def test_a_fault_is_said_and_stored(name, call, broken, finished, shared_daemon, monkeypatch, capsys):
     monkeypatch.delenv("TRACER_STRICT")
-    # With its clocks on, the meter calls the methods that it took before this test replaced them.
-    monkeypatch.setattr("tracer.core.budget.Budget.wants_clocks", lambda self: False)
     tracer.set_trace_level(1000)
     tracer.set_checked_mode(True)
     layer(BATCH)
@@ -89,7 +87,7 @@ def test_strict_mode_lets_a_fault_through_and_still_ends_the_run(finished, share
     layer(BATCH)
     run_id = tracer.current_run().id
     monkeypatch.setattr("tracer.core.steps.Steps.begin_by_hand", fail)
-    monkeypatch.setattr("tracer.core.recorder.Recorder.settle", fail)
+    monkeypatch.setattr("tracer.core.assembly.Core.settle", fail)
     for call in (tracer.step, tracer.finish):
         with pytest.raises(TypeError, match="our own mistake"):
             call()
@@ -125,7 +123,7 @@ def test_the_program_s_own_errors_still_raise(finished, monkeypatch):
 
 def test_faults_in_the_callbacks_of_a_fork_a_signal_and_the_exit(tmp_path):
     code = """
-    from tracer.core.recorder import Recorder
+    from tracer.core.assembly import Core
 
     def fail(*args, **kwargs):
         raise TypeError("our own mistake")
@@ -133,7 +131,7 @@ def test_faults_in_the_callbacks_of_a_fork_a_signal_and_the_exit(tmp_path):
     tracer.set_trace_level(1000)
     earlier = signal.signal(signal.SIGTERM, lambda *args: earlier(*args))
     layer(np.ones(2))
-    Recorder.apply = Recorder.settle = fail
+    Core.apply = Core.settle = fail
     if os.fork() == 0:
         os._exit(signal.getsignal(signal.SIGHUP) not in (signal.SIG_DFL, signal.SIG_IGN))
     assert os.wait()[1] == 0

@@ -69,10 +69,10 @@ def expect_shape(x: _T, axes: str) -> _T:
         wanted = parse_axes(axes)
         if not hasattr(x, "shape"):
             raise TypeError(f"expect_shape() takes a tensor or an array, not {type(x).__name__}")
-        if (session := current_session()) and session.recorder.checking and isinstance(x.shape, tuple):
+        if (session := current_session()) and session.core.features.checking and isinstance(x.shape, tuple):
             with guard("checked mode"):
                 session.checks.expect_shape(x, wanted)
-            session.checks.alarms.raise_pending()
+            session.core.deferred.raise_now()
     return x
 
 
@@ -81,7 +81,7 @@ def mark_gaps(x: _T, lengths: Any, *, batch_first: bool = True) -> _T:
 
     `lengths` has each sequence's length, or is a mask that is true (or 1) at the real positions.
     """
-    if not _is_compiling() and (session := current_session()) and session.recorder.tracing:
+    if not _is_compiling() and (session := current_session()) and session.core.features.tracing:
         mark = None
         with guard("checked mode", passing=(TypeError, ValueError)):
             mark = session.checks.read_gaps(x, lengths, batch_first)
@@ -136,9 +136,9 @@ def step(number: int | None = None) -> None:
             number = options.whole_number(number)
         except (TypeError, ValueError) as error:
             raise type(error)(f"a step number {error}") from None
-    if (session := current_session()) and not session.recorder.is_paused:
+    if (session := current_session()) and not session.core.features.is_paused:
         with guard():
-            session.recorder.steps.begin_by_hand(number)
+            session.core.steps.begin_by_hand(number)
 
 
 def current_run() -> RunInfo | None:
@@ -183,7 +183,7 @@ def node(function: Any = None, /, *, name: str | None = None) -> Any:
 
     @functools.wraps(function)
     def traced(*args: Any, **kwargs: Any) -> Any:
-        if _is_compiling() or not ((session := current_session()) and session.recorder.tracing):
+        if _is_compiling() or not ((session := current_session()) and session.core.features.tracing):
             return function(*args, **kwargs)
         return session.functions.call(label, function, args, kwargs)
 
@@ -281,7 +281,7 @@ def _attach(observer: "Observer") -> None:
     with guard("observers"):
         from tracer.session import apply
 
-        (current_session() or apply(settings, False, _debug_alarm)).recorder.observers.add(observer)
+        (current_session() or apply(settings, False, _debug_alarm)).core.set_observing(observer, True)
 
 
 def _debug_alarm(*alarm: Any) -> None:
@@ -298,8 +298,8 @@ def _settings(changes: dict[str, Any]) -> options.Settings:
 
 
 def _jax_adapter() -> Any:
-    recorder = session.recorder if (session := current_session()) else None
-    return recorder.adapters.get("jax") if recorder and (recorder.is_armed or recorder.tracing) else None
+    core = session.core if (session := current_session()) else None
+    return core.adapters.by_name.get("jax") if core and (core.features.is_armed or core.features.tracing) else None
 
 
 def _is_compiling() -> bool:

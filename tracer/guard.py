@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from tracer.protocol.text import printable
 
 if TYPE_CHECKING:
-    from tracer.core.recorder import Recorder
+    from tracer.core.assembly import Core
     from tracer.session import Session
 
 
@@ -22,11 +22,11 @@ def current_session() -> "Session | None":
 
 @contextlib.contextmanager
 def guard(
-    probe: str = "tracing", recorder: "Recorder | None" = None, passing: tuple[type[Exception], ...] = ()
+    feature: str = "tracing", core: "Core | None" = None, passing: tuple[type[Exception], ...] = ()
 ) -> Iterator[None]:
-    """An exception ends the block, switches `probe` off, and is said once and stored. Strict mode lets it through.
+    """An exception ends the block, switches `feature` off, and is said once and stored. Strict mode lets it through.
 
-    `recorder` is that of the current session unless one is given. `passing` lists the types that the block raises for
+    `core` is that of the current session unless one is given. `passing` lists the types that the block raises for
     the program's own mistakes. Check arguments before the block where that is possible.
     """
     try:
@@ -34,16 +34,16 @@ def guard(
     except passing:
         raise
     except Exception as error:
-        if recorder is None and (session := current_session()):
-            recorder = session.recorder
-        if _is_strict(recorder) or _came_from_signal_handler(error):
+        if core is None and (session := current_session()):
+            core = session.core
+        if _is_strict(core) or _came_from_signal_handler(error):
             raise
-        _report(recorder, probe, error)
+        _report(core, feature, error)
 
 
-def _is_strict(recorder: "Recorder | None") -> bool:
-    if recorder:
-        return recorder.settings.strict
+def _is_strict(core: "Core | None") -> bool:
+    if core:
+        return core.settings.strict
     return os.environ.get("TRACER_STRICT", "").strip().lower() in ("1", "true")
 
 
@@ -53,11 +53,11 @@ def _came_from_signal_handler(error: Exception) -> bool:
     return any(frame.f_code in handlers for frame, _ in traceback.walk_tb(error.__traceback__))
 
 
-def _report(recorder: "Recorder | None", probe: str, error: Exception) -> None:
-    if recorder:
-        with contextlib.suppress(Exception):  # the fault may lie in the recorder itself
-            recorder.fault(probe, error)
+def _report(core: "Core | None", feature: str, error: Exception) -> None:
+    if core:
+        with contextlib.suppress(Exception):  # the fault may lie in the core itself
+            core.faults.report(feature, error)
             return
-    message = printable(f"{probe} failed: {type(error).__name__}: {error}")
+    message = printable(f"{feature} failed: {type(error).__name__}: {error}")
     with contextlib.suppress(OSError, ValueError, AttributeError):  # stderr is closed or None
         sys.stderr.write(f"tracer: {message}. Training goes on; TRACER_STRICT=1 shows the traceback.\n")

@@ -1,4 +1,4 @@
-"""Joins the parts of an armed run: settings, recorder, adapters and sender."""
+"""Joins the parts of an armed run: settings, the core, the adapters and the sender."""
 
 import os
 import sys
@@ -15,13 +15,14 @@ from tracer.adapters.numpy import NumpyAdapter
 from tracer.checks import Checks
 from tracer.checks.alarms import Debug
 from tracer.core import descriptors, notebook, statistics
+from tracer.core.assembly import Core
+from tracer.core.calls import Step
 from tracer.core.orders import Orders
-from tracer.core.recorder import Recorder
 from tracer.core.settings import Settings
-from tracer.core.steps import Step
+from tracer.core.steps import StepListener
 from tracer.exits import Exits, holding_signals, is_terminating
 from tracer.guard import guard
-from tracer.transport.sender import Sender
+from tracer.transport.sender import Sender, SenderOutput
 
 _DESTINATION = ("dir", "collector", "run")
 _FRAMEWORKS = dict(torch="PyTorch", pytensor="PyTensor", jax="JAX")
@@ -33,7 +34,7 @@ _abandoned: list["Session"] = []
 current: "Session | None" = None
 
 
-class Session:
+class Session(StepListener):
     """From the first `set_*` call or observer until `finish`. It outlives a run that gives way to another.
 
     Until it is armed, it only serves observers: it opens no run and keeps no rows.
@@ -47,8 +48,8 @@ class Session:
         self._debug = debug
         self._exits = self._watch_exits() if arm else None
         self.settings = settings
-        """The program's own. The recorder's have the orders of `collector set` over them."""
-        self.recorder = self._new_recorder(settings)
+        """The program's own. The core's have the orders of `collector set` over them."""
+        self.core = self._new_core(settings)
         self._cell_events = {"pre_run_cell": notebook.next_cell, "post_run_cell": self._after_cell}
         self._shell = notebook.shell()
         for event, callback in self._cell_events.items() if self._shell else ():
@@ -60,13 +61,13 @@ class Session:
             self._exits = self._watch_exits()
             self._renew(settings)
             return
-        if self.recorder.steps.current and any(getattr(old, name) != getattr(settings, name) for name in _DESTINATION):
+        if self.core.steps.current and any(getattr(old, name) != getattr(settings, name) for name in _DESTINATION):
             self._renew(settings)
             return
         self._apply_orders()
 
     def _apply_orders(self) -> None:
-        self.recorder.apply(self._orders.over(self._in_force(self.settings)))
+        self.core.apply(self._orders.over(self._in_force(self.settings)))
         if self.sender:
             self.sender.apply()
 
@@ -78,17 +79,17 @@ class Session:
         return Exits(lambda state, reason: finish(None, state, reason), lambda: self.flush(None))
 
     def _has_nothing_to_store(self) -> bool:
-        return self.recorder.steps.current is None or not self.recorder.is_armed
+        return self.core.steps.current is None or not self.core.features.is_armed
 
     def flush(self, timeout_s: float | None) -> bool:
-        with guard(recorder=self.recorder), holding_signals():
+        with guard(core=self.core), holding_signals():
             if self._is_waiting_to_open:
                 self._open_run()
             if self.sender:
                 self.sender.drain()  # first, so that the step's row counts what is dropped
             began_at, is_whole = time.monotonic(), False
-            with guard(recorder=self.recorder):
-                is_whole = self.recorder.settle(False, timeout_s)
+            with guard(core=self.core):
+                is_whole = self.core.settle(False, timeout_s)
             is_stored = self.sender.flush(_left_s(timeout_s, began_at)) if self.sender else self._has_nothing_to_store()
             return is_whole and is_stored
         return False
@@ -97,7 +98,7 @@ class Session:
         """The sender closes whatever happens before that, since it alone can save the rows."""
         began_at, is_whole, is_stored = time.monotonic(), False, False
         try:
-            with guard(recorder=self.recorder):
+            with guard(core=self.core):
                 self._open_run_at_last()
                 if state == "crashed":
                     self.checks.blame(sys.exception() or getattr(sys, "last_value", None))
@@ -106,10 +107,10 @@ class Session:
         finally:
             sender, self.sender = self.sender, None
             try:
-                with guard(recorder=self.recorder):
-                    is_whole = self.recorder.close(timeout_s)
+                with guard(core=self.core):
+                    is_whole = self.core.close(timeout_s)
             finally:
-                with guard(recorder=self.recorder):
+                with guard(core=self.core):
                     left_s = _left_s(timeout_s, began_at)
                     is_stored = sender.close(state, reason, left_s) if sender else self._has_nothing_to_store()
         return is_whole and is_stored
@@ -121,36 +122,34 @@ class Session:
         for event, callback in self._cell_events.items() if self._shell else ():
             self._shell.events.unregister(event, callback)
 
-    def _new_recorder(self, settings: Settings) -> Recorder:
-        recorder = Recorder(self._in_force(settings), self._on_step, lambda: self._renew(self.settings))
-        recorder.is_armed = self._exits is not None
-        self._orders = Orders(recorder, self._apply_orders)
-        recorder.steps.after_training = self._orders.after_training
-        self.checks = Checks(recorder)
-        self.checks.alarms.debug = self._debug
-        self.functions = NumpyAdapter(recorder, self.checks)
-        recorder.add("numpy", self.functions)
+    def _new_core(self, settings: Settings) -> Core:
+        self._output = SenderOutput()
+        core = Core(self._in_force(settings), self._exits is not None, self._output, first_listener=self)
+        self._orders = Orders(core, self._apply_orders)
+        self.checks = Checks(core, self._debug)
+        self.functions = NumpyAdapter(core, self.checks)
+        core.add_adapter("numpy", self.functions)
         for framework in _FRAMEWORKS:
             if framework in sys.modules:
-                self.add_adapter(recorder, framework)
-        return recorder
+                self.add_adapter(core, framework)
+        return core
 
-    def add_adapter(self, recorder: Recorder, framework: str) -> None:
+    def add_adapter(self, core: Core, framework: str) -> None:
         try:
             if framework == "torch":
-                from tracer.adapters.torch import TorchAdapter
+                from tracer.adapters.torch.adapter import TorchAdapter
 
-                recorder.add(framework, TorchAdapter(recorder, self.checks, watched_name))
+                core.add_adapter(framework, TorchAdapter(core, self.checks, watched_name, self._begin_new_run))
             elif framework == "jax":
                 from tracer.adapters.jax.adapter import JaxAdapter
 
-                recorder.add(framework, JaxAdapter(recorder, self.checks))
+                core.add_adapter(framework, JaxAdapter(core, self.checks))
             else:
                 from tracer.adapters.pytensor import PyTensorAdapter
 
-                recorder.add(framework, PyTensorAdapter(recorder, self.checks, self._expect_workers))
+                core.add_adapter(framework, PyTensorAdapter(core, self.checks, self._expect_workers))
         except Exception as error:
-            recorder.fault(f"the {_FRAMEWORKS[framework]} adapter", error)
+            core.faults.report(f"the {_FRAMEWORKS[framework]} adapter", error)
 
     def _expect_workers(self) -> None:
         """PyMC runs each chain's functions in a process of its own. Such a process joins this run as a rank."""
@@ -158,61 +157,67 @@ class Session:
             self.worker_setup = workers.WorkerSetup(self._worker_settings, apply)
 
     def _worker_settings(self) -> workers.WorkerSettings:
-        if self.recorder.tracing or self.recorder.recording:
-            self.recorder.steps.at_node()  # the run must be open to be joined
-        return self.recorder.settings, self.sender.place_for_worker() if self.sender else None, self._debug
+        if self.core.features.tracing or self.core.features.recording:
+            self.core.steps.at_node()  # the run must be open to be joined
+        return self.core.settings, self.sender.place_for_worker() if self.sender else None, self._debug
 
-    def _renew(self, settings: Settings) -> Recorder:
+    def _begin_new_run(self) -> Core:
+        self._renew(self.settings)
+        return self.core
+
+    def _renew(self, settings: Settings) -> None:
         with holding_signals(), _lock:
             self.end_run(None)
-            observers, self.recorder = self.recorder.observers.all, self._new_recorder(settings)
+            observers, self.core = self.core.observers.all, self._new_core(settings)
             for observer in observers:
-                self.recorder.observers.add(observer)
-            return self.recorder
+                self.core.set_observing(observer, True)
 
-    def _on_step(self, step: Step) -> None:
+    def after_training(self, step: Step) -> None:
+        self._orders.after_training(step)
+
+    def begin_step(self, step: Step) -> None:
         if self.sender:
-            self._orders.at_step(step)
+            self._orders.begin_step(step)
             self.sender.at_step()
-        elif not self.recorder.is_armed:
-            self.recorder.rows.discard()
-        elif self.recorder.works("tracing"):
+        elif not self.core.features.is_armed:
+            self.core.rows.discard()
+        elif self.core.features.works("tracing"):
             self._open_run()
 
     def _open_run(self) -> None:
-        recorder = self.recorder
+        core = self.core
         self._is_waiting_to_open = False
         if _is_data_worker():
-            recorder.closed = True
+            core.features.close()
             return
         try:
             with holding_signals():
-                self.sender = Sender(recorder, self._orders, is_terminating)
+                self.sender = Sender(core, self._orders, is_terminating)
         except ValueError as error:
-            recorder.fault("tracing", error, f"{error}. Nothing is traced.")
+            core.faults.report("tracing", error, f"{error}. Nothing is traced.")
             return
         except OSError as error:
             if descriptors.is_shortage(error):
                 self._wait_to_open(error)
             else:
                 advice = "choose a place with configure(dir=...)"
-                recorder.fault("tracing", error, f"{error}. Nothing is traced: {advice}.")
+                core.faults.report("tracing", error, f"{error}. Nothing is traced: {advice}.")
             return
-        recorder.identity = self.sender.identity
+        self._output.connect(self.sender)
         if statistics.KERNEL == "numpy":
-            recorder.notes.once(
+            core.notes.once(
                 "no kernel",
                 "installed without its C kernel, so statistics are slow. Install a C compiler, then nodetrace again.",
             )
 
     def _wait_to_open(self, shortage: OSError) -> None:
         """The rows stay in the row buffer, and each step tries again."""
-        recorder = self.recorder
-        if recorder.rows.estimated_bytes() > recorder.settings.memory_limit:
-            recorder.fault("tracing", shortage, _NEVER_OPENED)
+        core = self.core
+        if core.rows.estimated_bytes() > core.settings.memory_limit:
+            core.faults.report("tracing", shortage, _NEVER_OPENED)
             return
         self._is_waiting_to_open = True
-        recorder.notes.once(
+        core.notes.once(
             "late opening",
             f"the run cannot open yet: {shortage.strerror}. It keeps its rows until it can, but no full tensors.",
         )
@@ -222,12 +227,12 @@ class Session:
             self._open_run()
         if self._is_waiting_to_open:
             self._is_waiting_to_open = False
-            self.recorder.notes.once("never opened", _NEVER_OPENED)
+            self.core.notes.once("never opened", _NEVER_OPENED)
 
     def _after_cell(self, result: object) -> None:
-        with guard(recorder=self.recorder):
+        with guard(core=self.core):
             self.checks.blame(getattr(result, "error_in_exec", None))
-            self.recorder.settle(final=False)
+            self.core.settle(final=False)
 
 
 def apply(settings: Settings, arm: bool, debug: Debug) -> Session:
@@ -250,7 +255,7 @@ def finish(timeout_s: float | None, state: str = "finished", reason: str | None 
         try:
             return session.end_run(timeout_s, state, reason)
         finally:
-            with guard(recorder=session.recorder):
+            with guard(core=session.core):
                 session.detach()
 
 
@@ -259,7 +264,7 @@ def watch(model: Any, name: str) -> None:
         return
     key = id(model)
     _watched[key] = weakref.ref(model, lambda _: _watched.pop(key, None)), name
-    for adapter in current.recorder.adapters.values() if current else ():
+    for adapter in current.core.adapters if current else ():
         adapter.renamed(model)
 
 
@@ -276,8 +281,8 @@ def _left_s(timeout_s: float | None, began_at: float) -> float | None:
 
 @guard()
 def _on_import(framework: Any) -> None:
-    if current and framework.__name__ not in current.recorder.adapters:
-        current.add_adapter(current.recorder, framework.__name__)
+    if current and framework.__name__ not in current.core.adapters:
+        current.add_adapter(current.core, framework.__name__)
 
 
 def _is_data_worker() -> bool:
@@ -297,11 +302,11 @@ def _after_fork() -> None:
     session, current, _lock = current, None, threading.RLock()
     if session:
         _abandoned.append(session)  # closing an inherited socket would hang, so it must never be collected
-        session.recorder.closed = True
-        with guard(recorder=session.recorder):
+        session.core.features.close()
+        with guard(core=session.core):
             session.detach()
-        with guard(recorder=session.recorder):
-            session.recorder.apply(session.recorder.settings)
+        with guard(core=session.core):
+            session.core.apply(session.core.settings)
             if session.worker_setup:
                 session.worker_setup.join_after_fork()
 

@@ -299,8 +299,8 @@ def test_a_function_with_no_nodes_says_so():
 
 
 def test_waiting_at_the_prompt_is_no_node_s_time(finished, monkeypatch):
-    from tracer.adapters.torch import gradients, modules
-    from tracer.core import recorder
+    from tracer.adapters.torch.hooks import module_calls
+    from tracer.core import recorder, threads
 
     class Slow(Script):
         waited_ns = 0
@@ -309,8 +309,8 @@ def test_waiting_at_the_prompt_is_no_node_s_time(finished, monkeypatch):
             self.waited_ns += 10**12
             return super().readline()
 
-    script, clock = Slow(*["n"] * 4), modules.perf_counter_ns
-    for module in (modules, recorder, gradients):
+    script, clock = Slow(*["n"] * 4), threads.perf_counter_ns
+    for module in (module_calls, recorder, threads):
         monkeypatch.setattr(module, "perf_counter_ns", lambda: clock() + script.waited_ns)
     tracer.set_node_timing(True)
     tracer.debug_model(Net(), script, script)(batch())

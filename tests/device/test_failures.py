@@ -171,7 +171,9 @@ def test_a_pluggable_allocator_has_no_statistics_to_ask_for(finished, monkeypatc
     def refuse(index):
         raise RuntimeError("CUDAPluggableAllocator does not yet support getDeviceStats.")
 
-    cuda = dict(_initialized=True, device_count=lambda: 1, memory_reserved=refuse, utilization=lambda index: 40)
+    cuda = dict(
+        is_initialized=lambda: True, device_count=lambda: 1, memory_reserved=refuse, utilization=lambda index: 40
+    )
     with monkeypatch.context() as patch:
         patch.setitem(sys.modules, "torch.cuda", types.SimpleNamespace(**cuda))
         row = SystemSampler().sample(0)

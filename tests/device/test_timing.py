@@ -103,8 +103,8 @@ def test_the_backward_threads_tapes_stay_short(stand_in):
     worker, lengths = torch.autograd.Variable._execution_engine.worker, []
     for _ in range(2):
         train(model, 10)
-        lane = worker.submit(lambda: tracer.session.current.recorder.lanes.lane).result()
-        lengths.append((len(lane.tape.starts), len(lane.ops.tape.starts)))
+        thread = worker.submit(lambda: tracer.session.current.core.threads.current).result()
+        lengths.append((len(thread.makers.starts), len(thread.ops.makers.starts)))
     assert lengths[0] == lengths[1] and place.recorded
 
 

@@ -123,7 +123,7 @@ def test_the_kernel_takes_gradients_as_python_does(finished, monkeypatch, nodes)
     calls, record = [], Gradients.record
     monkeypatch.setattr(Gradients, "record", counted)
     quick = run()
-    monkeypatch.setattr(direct, "record_gradient", lambda usual_pass, otherwise, *args: otherwise(*args))
+    monkeypatch.setattr(direct, "record_gradient", lambda direct_pass, otherwise, *args: otherwise(*args))
     slow = run()
     assert calls[0] < 0.8 * calls[1]
     for table in ("values", "shapes"):

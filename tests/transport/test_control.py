@@ -166,7 +166,7 @@ def test_a_rank_that_begins_no_step_is_named_and_takes_it_later(start_job):
     job = start_job()
     assert job("train() or tracer.flush()")
     assert "rank 0 began no step in 1 s" in collector("set", "--timing", "--timeout", 1, status=2).stderr
-    wait_until(lambda: job("train() or sys.modules['tracer.session'].current.recorder.settings.timing"))
+    wait_until(lambda: job("train() or sys.modules['tracer.session'].current.core.settings.timing"))
 
 
 def test_a_job_that_ends_first_is_named(start_job):

@@ -1,7 +1,7 @@
 """Checked mode's rules, free of any framework. `Checks` applies those that need only a node's inputs and outputs."""
 
 import sys
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from functools import partial
 from types import FrameType
 from typing import Any
@@ -9,38 +9,45 @@ from typing import Any
 import numpy as np
 
 from tracer.checks import describing
-from tracer.checks.alarms import MAX_EVIDENCE_BYTES, Alarm, Alarms, Place
+from tracer.checks.alarms import MAX_EVIDENCE_BYTES, Alarm, Alarms, Debug, Place, Violation
 from tracer.checks.expectations import Axes, Expectation, Expectations
 from tracer.checks.shapes import ShapeRules
 from tracer.core import source
-from tracer.core.adapter import StepListener
-from tracer.core.calls import Call
+from tracer.core.assembly import Core
+from tracer.core.calls import Call, Step
 from tracer.core.gaps import Mark, make_mark
-from tracer.core.recorder import Recorder
-from tracer.core.steps import Step
+from tracer.core.steps import StepListener
 from tracer.errors import AlarmError
 
 _MAX_DESCRIBED_INPUTS = 8
+FEATURE = "checked mode"
 _NOTE = "tracer: "
 
 
 def place_of(call: Call, phase: str = "forward", frame: FrameType | None = None) -> Place:
     node = call.node
     file, line = node.source if phase == "backward" else source.user_line(frame)
-    return Place(node.name, node.site.module, node.site.op, file, line, phase, getattr(call, "position", 0))
+    return Place(node.name, node.site.module, node.site.op, file, line, phase, max(call.position, 0))
+
+
+def error_alarm(error: BaseException, place: Place, details: Iterable[tuple[str, str]] = ()) -> Alarm:
+    return Alarm("error", place, f"{type(error).__name__} in", list(details))
 
 
 class Checks(StepListener):
-    def __init__(self, recorder: Recorder) -> None:
-        self._recorder = recorder
-        self.alarms = Alarms(recorder)
-        self.shapes = ShapeRules(self.alarms)
-        self._expectations = Expectations(self.alarms)
-        self.guarded = partial(recorder.guarded, "checked mode")
-        recorder.listeners.append(self)
+    """What all adapters share of checked mode: the alarms, the shape rules, the batch that is kept as evidence, and the
+    notes on exceptions."""
 
-    def begin_step(self) -> None:
-        self.alarms.batch = {}
+    def __init__(self, core: Core, debug: Debug | None = None) -> None:
+        self._core = core
+        self.alarms = Alarms(core, debug)
+        self.shapes = ShapeRules()
+        self._expectations = Expectations(self.alarms)
+        self.guarded: Callable[..., object] = partial(core.faults.call, FEATURE)
+        core.steps.subscribe(self)
+
+    def begin_step(self, step: Step) -> None:
+        self.alarms.batch.clear()
         self.shapes.begin_step()
         self._expectations.begin_step()
 
@@ -48,38 +55,36 @@ class Checks(StepListener):
         self._expectations.before_model([], begins_step=False)
 
     def expect_shape(self, x: Any, axes: Axes) -> None:
-        top, step = self._recorder.lanes.lane.innermost(sys._getframe()), self._recorder.steps.current
+        top, step = self._core.threads.current.innermost(sys._getframe()), self._core.steps.current
         node, module = (top.node.name, top.node.site.module) if top else ("", None)
         position = next(step.positions) if step else 0
         place = Place(f"{node}/expect_shape", module, "expect_shape", *source.user_line(), "forward", position)
         expectation = Expectation(axes, tuple(map(int, x.shape)), place, id(x))
-        self._expectations.expect(expectation, bool(top) or self._recorder.steps.is_under_way())
+        self._expectations.expect(expectation, bool(top) or self._core.steps.is_under_way())
 
     def read_gaps(self, x: Any, lengths: Any, batch_first: bool) -> Mark | None:
         """Checks the arguments of `mark_gaps`. Returns None if `lengths` has no values to read."""
-        recorder = self._recorder
-        if not recorder.adapter_for(x):
+        core = self._core
+        if not core.adapters.owner_of(x):
             raise TypeError(f"mark_gaps() takes a tensor or an array, not {type(x).__name__}")
-        owner = recorder.adapter_for(lengths)
+        owner = core.adapters.owner_of(lengths)
         if (lengths := owner.to_array(lengths) if owner else np.asarray(lengths)) is None:
             return None
         return make_mark(x.shape, "float" in str(x.dtype), lengths, batch_first)
 
     def mark_gaps(self, x: Any, mark: Mark) -> None:
-        recorder = self._recorder
-        adapter = recorder.adapter_for(x)
+        core = self._core
+        adapter = core.adapters.owner_of(x)
         assert adapter is not None
-        mark.is_used = bool(recorder.lanes.lane.top) or recorder.steps.is_under_way()
-        recorder.gaps.add(mark)
-        if step := recorder.steps.current:
-            step.is_usual = False
-        recorder.steps.quiet_steps = 0  # the next step must forget the mark
-        if recorder.checking and mark.gaps.any() and not adapter.mark_gaps(x, mark):
+        mark.is_used = bool(core.threads.current.running_call) or core.steps.is_under_way()
+        core.gaps.add(mark)
+        core.sampler.plan_again()
+        if core.features.checking and mark.gaps.any() and not adapter.mark_gaps(x, mark):
             self.note_unchecked_gaps()
 
     def note_unchecked_gaps(self) -> None:
         message = "padding leaks were not checked where no gradient reached the marked tensor, as in inference."
-        self._recorder.notes.once("leaks not checked", message)
+        self._core.notes.once("leaks not checked", message)
 
     def before_model(self, inputs: list[Any], begins_step: bool) -> None:
         self._expectations.before_model(inputs, begins_step)
@@ -92,26 +97,28 @@ class Checks(StepListener):
                 batch[f"batch {len(batch)}"] = array.copy()
                 room_bytes -= array.nbytes
 
-    def check_ranks(self, call: Call, result: Any, outputs: list[Any], mode: Hashable) -> None:
+    def check_ranks(self, call: Call, result: Any, outputs: list[Any], mode: Hashable) -> list[Violation]:
         """A node may return other things in another `mode`, and so may one that returns another structure."""
         structure = tuple(result) if isinstance(result, Mapping) else len(outputs)
+        found: list[Violation] = []
         for index, tensor in enumerate(outputs):
             before = self.shapes.earlier_rank(key := (call.node, mode, structure, index), tensor.shape)
             if before is not None and (line := source.user_line()) != call.node.source:
                 before = self.shapes.earlier_rank((key, line), tensor.shape)  # a shared module, put to another use
             if before is not None:
-                self.shapes.node_changed_rank(
+                found += self.shapes.node_changed_rank(
                     before, tensor.shape, lambda what, details: Alarm("shape", place_of(call), what, details)
                 )
+        return found
 
     def blame(self, error: BaseException | None) -> None:
-        if self._recorder.checking and isinstance(error, Exception) and not isinstance(error, AlarmError):
-            for adapter in self._recorder.adapters.values():
+        if self._core.features.checking and isinstance(error, Exception) and not isinstance(error, AlarmError):
+            for adapter in self._core.adapters:
                 self.guarded(adapter.blame, error)
 
     def note_error(self, error: BaseException, alarm: Alarm) -> None:
         """The same exception goes on, with a note."""
-        step = self._recorder.steps.current
+        step = self._core.steps.current
         self.blame(error)
         alarm.details.insert(0, ("position", str(alarm.place.position)))
         error.add_note(_NOTE + alarm.text(step.number if step else 0, []))
@@ -120,9 +127,9 @@ class Checks(StepListener):
             self.alarms.report(alarm)
 
     def note_error_of_call(self, error: BaseException, place: Place, inputs: Any) -> None:
-        tensors = [tensor for _, tensor in self._recorder.tensors_in(inputs)][:_MAX_DESCRIBED_INPUTS]
+        tensors = [tensor for _, tensor in self._core.adapters.tensors_in(inputs)][:_MAX_DESCRIBED_INPUTS]
         details = [(f"input {index}", self.describe(tensor)) for index, tensor in enumerate(tensors)]
-        self.note_error(error, Alarm("error", place, f"{type(error).__name__} in", details))
+        self.note_error(error, error_alarm(error, place, details))
 
     def describe(self, tensor: Any) -> str:
         """For an error: type, shape, strides, and the values if they are few."""
@@ -131,7 +138,7 @@ class Checks(StepListener):
         return f"{describing.contents(array)}, strides {[stride // array.itemsize for stride in array.strides]}"
 
     def _array(self, tensor: Any, room_bytes: int) -> Any:
-        adapter = self._recorder.adapter_for(tensor)
+        adapter = self._core.adapters.owner_of(tensor)
         return adapter.to_array(tensor) if adapter and np.prod(tensor.shape) * tensor.itemsize <= room_bytes else None
 
 

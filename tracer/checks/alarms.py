@@ -4,14 +4,16 @@ import json
 import linecache
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
+from tracer.checks import describing
+from tracer.core.assembly import Core
 from tracer.core.notes import say
-from tracer.core.recorder import Recorder
+from tracer.core.twin import NAN
 from tracer.errors import AlarmError
 from tracer.protocol import globs
 
@@ -55,6 +57,11 @@ class Alarm:
     replay: dict[str, Any] | None = None
     """The op and its arguments, with each tensor named as in `evidence`."""
 
+    def attach(self, name: str, array: NDArray[Any]) -> None:
+        """Keeps a copy of an input as evidence, if there is still room for it."""
+        if array.nbytes + sum(kept.nbytes for kept in self.evidence.values()) <= MAX_EVIDENCE_BYTES:
+            self.evidence[name] = array.copy()
+
     @property
     def cause(self) -> tuple[object, ...]:
         return cause_of(self.kind, self.place)
@@ -64,6 +71,14 @@ class Alarm:
         width = max([13, *(len(label) + 1 for label, _ in details)])
         lines = [f"  {label:{width}}  {text}".rstrip() for label, text in details]
         return "\n".join([f"{self.what} {self.place}, step {step}", *lines])
+
+
+class Violation(NamedTuple):
+    """What a rule of checked mode has found."""
+
+    alarm: Alarm
+    reached: str | None = None
+    """Where a bad value has done harm, such as "the loss"."""
 
 
 Debug = Callable[[Alarm, int, dict[str, NDArray[Any]]], None]
@@ -89,66 +104,76 @@ class _Cause:
 
 
 class Alarms:
-    def __init__(self, recorder: Recorder) -> None:
-        self._recorder = recorder
+    """The one place that turns what a rule has found into an alarm. It applies `ignore` and the limit on repeats,
+    stores the alarm with its evidence, and then warns, raises or opens the debugger."""
+
+    def __init__(self, core: Core, debug: Debug | None) -> None:
+        self._core = core
         self._causes: dict[tuple[object, ...], _Cause] = {}
         self.batch: dict[str, NDArray[Any]] = {}
         """Copies of this step's model inputs."""
-        self.pending: Exception | None = None
-        """To be raised at the next point where the tracer's own state is whole."""
-        self.debug: Debug = lambda alarm, step, batch: None
-        recorder.observers.defer = self.defer
+        self._debug = debug
 
-    def defer(self, error: Exception) -> None:
-        self.pending = self.pending or error
+    def non_finite(
+        self, worst: int, place: Place, read: Callable[[], NDArray[Any] | None] | None = None, verb: str = "born"
+    ) -> Alarm:
+        """The alarm for a NaN or an Inf. `read` gives the bad values, and is called only for a cause that is new."""
+        name = "NaN" if worst == NAN else "Inf"
+        alarm = Alarm(name.lower(), place, f"{name} {'found' if place.phase == 'input' else verb} in")
+        array = read() if read and not self.is_known(alarm.kind, place) else None
+        if array is not None:
+            alarm.index, alarm.output_shape = describing.first_bad_index(array), array.shape
+            alarm.value = self.kept_value(array)
+            alarm.details.append(("values", describing.ranges(array, alarm.index)))
+        return alarm
 
     def kept_value(self, array: NDArray[Any]) -> NDArray[Any] | None:
-        return array.copy() if self._recorder.settings.on_alarm == "debug" else None
+        return array.copy() if self._core.settings.on_alarm == "debug" else None
 
     def is_known(self, kind: str, place: Place) -> bool:
         return cause_of(kind, place) in self._causes
 
     def is_ignored(self, alarm: Alarm) -> bool:
-        patterns, node = self._recorder.settings.ignore, alarm.place.node
+        patterns, node = self._core.settings.ignore, alarm.place.node
         names = {node, node.rpartition("/")[0], alarm.place.module or node}
         return alarm.kind in map(str.lower, patterns) or any(
             globs.matches(name, patterns) for name in names | {n.split("#")[0] for n in names}
         )
 
-    def report(self, alarm: Alarm, reached: str | None = None, in_next_step: bool = False) -> None:
+    def report(
+        self, alarm: Alarm, reached: str | None = None, in_next_step: bool = False, may_raise: bool = True
+    ) -> None:
         if self.is_ignored(alarm):
             return
-        recorder = self._recorder
-        is_first = recorder.steps.current is None
-        step = (recorder.steps.current or recorder.steps.at_node()).number + (in_next_step and not is_first)
+        core = self._core
+        is_first = core.steps.current is None
+        step = (core.steps.current or core.steps.at_node()).number + (in_next_step and not is_first)
         if not (cause := self._causes.get(alarm.cause)):
             cause = self._first(alarm, step, reached)
-            if recorder.checking and recorder.settings.on_alarm == "debug" and alarm.cause in self._causes:
-                recorder.observers.run(self.debug, alarm, step, self.batch)
+            wants_debugger = core.features.checking and core.settings.on_alarm == "debug"
+            if self._debug and wants_debugger and alarm.cause in self._causes:
+                core.observers.run(self._debug, alarm, step, self.batch)
         elif cause.step != step:
             cause.step, cause.count = step, cause.count + 1
             if cause.count.bit_count() == 1:
-                recorder.rows.add("alarms", dict(cause.row, step=step, count=cause.count, time_ns=time.time_ns()))
+                core.rows.add("alarms", dict(cause.row, step=step, count=cause.count, time_ns=time.time_ns()))
         if alarm.kind == "error" and alarm.place not in cause.places and len(cause.places) < MAX_CAUSES:
             if cause.places:  # each position that a note gives must lead to its node
                 row = dict(alarm.place._asdict(), step=step, count=cause.count, message=alarm.text(step, []))
-                recorder.rows.add("alarms", cause.row | row | dict(time_ns=time.time_ns()))
+                core.rows.add("alarms", cause.row | row | dict(time_ns=time.time_ns()))
             cause.places.add(alarm.place)
-        if recorder.settings.on_alarm == "raise" and alarm.kind != "error" and not self.pending:
+        if core.settings.on_alarm == "raise" and alarm.kind != "error" and may_raise:
             again = f"\n  and again in step {step}" * (cause.count > 1)
-            self.pending = AlarmError(cause.row["message"] + again, alarm.kind, alarm.place.node)
+            core.deferred.defer(AlarmError(cause.row["message"] + again, alarm.kind, alarm.place.node))
 
-    def raise_pending(self) -> None:
-        if self.pending:
-            try:
-                raise self.pending
-            finally:
-                self.pending = None
+    def report_all(self, violations: Iterable[Violation]) -> None:
+        for violation in violations:
+            self.report(*violation)
 
     def _first(self, alarm: Alarm, step: int, reached: str | None) -> _Cause:
-        recorder, number = self._recorder, len(self._causes)
+        core, number = self._core, len(self._causes)
         more = [("reached", reached)] if reached else []
-        run, rank = recorder.identity()
+        run, rank = core.output.identity()
         more += [("rank", str(rank))] if rank else []
         options = f" --alarm {number}" * bool(number) + f" --rank {rank}" * bool(rank)
         more += [("next", f"collector replay {run}{options}")] if alarm.replay else []
@@ -166,13 +191,13 @@ class Alarms:
         )
         cause = _Cause(number, row, step)
         if number >= MAX_CAUSES:
-            recorder.notes.once("many alarms", f"there are {MAX_CAUSES} alarms; further causes are not stored.")
+            core.notes.once("many alarms", f"there are {MAX_CAUSES} alarms; further causes are not stored.")
             return cause
         self._causes[alarm.cause] = cause
         if alarm.kind != "error":  # an exception brings its own note
             say(row["message"])  # type: ignore[arg-type]
-        recorder.rows.add("alarms", row)
+        core.rows.add("alarms", row)
         for name, array in (alarm.evidence | self.batch).items():
             key = dict(step=step, alarm_id=number, name=name, shape=array.shape, dtype=array.dtype.name)
-            recorder.rows.add_tensor("evidence", key, array)
+            core.output.add_tensor("evidence", key, array)
         return cause

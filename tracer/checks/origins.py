@@ -8,8 +8,6 @@ from typing import NamedTuple
 from tracer.checks.alarms import Alarm
 from tracer.core.twin import NAN
 
-KINDS = (None, "inf", "nan")
-WORDS = (None, "Inf", "NaN")
 _births = itertools.count()
 
 

@@ -1,10 +1,10 @@
 """Shape rules that need a memory of earlier steps. A size may change freely; a rank and the batch axis may not."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from tracer.checks.alarms import Alarm, Alarms
+from tracer.checks.alarms import Alarm, Violation
 
 Shape = Sequence[int]
 Accuse = Callable[[str, list[tuple[str, str]]], Alarm]
@@ -25,12 +25,15 @@ class HasShapeHistory(Protocol):
 
 
 class ShapeRules:
-    def __init__(self, alarms: Alarms) -> None:
-        self._alarms = alarms
+    """Compares the shapes of nodes, reshapes and model outputs with those that they had before."""
+
+    def __init__(self) -> None:
         self._model: HasShapeHistory | None = None
         self._before_any_model = ShapeHistory()
         self._changed_rank: Alarm | None = None
         self._lost_batch: Alarm | None = None
+        self.batch: int | None = None
+        """The leading size of the running model's first input."""
         self.has_alarmed = False
         """One wrong shape makes many, so after a step's first the rest are not reported."""
 
@@ -38,11 +41,11 @@ class ShapeRules:
         self._changed_rank = self._lost_batch = None
         self.has_alarmed = False
 
-    def enter_model(self, model: HasShapeHistory) -> None:
+    def enter_model(self, model: HasShapeHistory, batch: int | None) -> None:
         """Until another model is called, shapes are compared with this one's, also in the code around it."""
         if self._model is None:  # the code so far has prepared this model's first batch
             model.shape_history.first_shapes |= self._before_any_model.first_shapes
-        self._model = model
+        self._model, self.batch = model, batch
 
     @property
     def _history(self) -> ShapeHistory:
@@ -53,10 +56,11 @@ class ShapeRules:
         first = self._history.first_shapes.setdefault(key, shape)
         return first if len(first) != len(shape) else None
 
-    def node_changed_rank(self, before: Shape, now: Shape, accuse: Accuse) -> None:
+    def node_changed_rank(self, before: Shape, now: Shape, accuse: Accuse) -> Iterator[Violation]:
         """Blames the reshape that began it, if one did."""
         if not self.has_alarmed:
-            self._report(self._changed_rank or accuse("rank changed in", _then_and_now(before, now)))
+            self.has_alarmed = True
+            yield Violation(self._changed_rank or accuse("rank changed in", _then_and_now(before, now)))
 
     def reshape_changed_rank(self, before: Shape, now: Shape, accuse: Accuse) -> None:
         if not self._changed_rank and not self.has_alarmed:
@@ -67,18 +71,21 @@ class ShapeRules:
         if before is not None and batch in source and not self._lost_batch:
             self._lost_batch = accuse("batch axis lost in", [*_then_and_now(before, result), ("batch", str(batch))])
 
-    def model_output(self, key: Hashable, batch: int, shape: Shape) -> None:
-        if self._loses_batch(key, batch, shape) is not None and self._lost_batch and not self.has_alarmed:
-            self._report(self._lost_batch, f"the model's output, which has shape {list(shape)}")
+    def leave_model(self, key: Hashable, shapes: list[Shape]) -> Iterator[Violation]:
+        """Reports the reshape that has lost the batch axis, if an output of the model lacks it too."""
+        batch, self.batch = self.batch, None
+        if batch is None:
+            return
+        for index, shape in enumerate(shapes):
+            has_lost_it = self._loses_batch((key, len(shapes), index), batch, shape) is not None
+            if has_lost_it and self._lost_batch and not self.has_alarmed:
+                self.has_alarmed = True
+                yield Violation(self._lost_batch, f"the model's output, which has shape {list(shape)}")
 
     def _loses_batch(self, key: Hashable, batch: int, shape: Shape) -> Shape | None:
         keeps = bool(shape) and shape[0] == batch
         before = self._history.kept_batch.setdefault(key, shape if keeps else None)
         return None if keeps else before
-
-    def _report(self, alarm: Alarm, reached: str | None = None) -> None:
-        self.has_alarmed = True
-        self._alarms.report(alarm, reached)
 
 
 def _then_and_now(before: Shape, now: Shape) -> list[tuple[str, str]]:

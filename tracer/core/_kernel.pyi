@@ -13,13 +13,13 @@ def use_threads(count: int, /) -> None: ...
 def record_tensor(
     rows: bytearray, step: object, node: object, position: int, phase: int, index: int, tensor: object, scale: object, /
 ) -> bool:
-    """Does what `Recorder.value` would, if the step is usual, and the tensor is plain and has the node's last form."""
+    """Does what `RowWriter.value` would, under `statistics_only`, for a plain tensor of the node's last form."""
 
-def record_gradient(usual_pass: object, otherwise: object, targets: object, gradient: object, /) -> None:
+def record_gradient(direct_pass: object, otherwise: object, targets: object, gradient: object, /) -> None:
     """Does what `Gradients.record` would in the usual case, and in any other calls `otherwise(targets, gradient)`."""
 
-def note_time(log: object, clock: object, lane: object, call: object, /, *ignored: object) -> None:
-    """Appends `(call, clock(), lane.own_ns)` to `log`."""
+def note_time(log: object, clock: object, thread: object, call: object, /, *ignored: object) -> None:
+    """Appends `(call, clock(), thread.tracer_ns)` to `log`."""
 
 def classify_tensor(tensor: object, /) -> int:
     """As `classify`; -1 if the tensor is not plain."""

@@ -1,32 +1,23 @@
-"""What the recorder asks of a framework."""
+"""What the core asks of a framework, and which adapter takes which tensor."""
 
 import abc
 import contextlib
 import weakref
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
 from numpy.typing import NDArray
 
 from tracer.core.calls import Call
 from tracer.core.gaps import Mark
-from tracer.core.later import Later
+from tracer.core.leaves import leaves
 from tracer.core.nodes import Form, Node
-from tracer.core.steps import Step
-
-Reading = tuple[Form, bytes | Later[bytes] | None, NDArray[Any] | Later[NDArray[Any]] | None]
-"""A tensor's form, packed statistics and elements, as far as the level asks and the tensor allows."""
-
-
-class StepListener:
-    def begin_step(self) -> None:
-        """Forgets the last step."""
-
-    def end_step(self, step: Step) -> None:
-        """Hands over what it held back. A flush calls this early, so it may come twice."""
+from tracer.core.steps import StepListener
 
 
 class Adapter(StepListener, abc.ABC):
+    """The base of each framework's adapter. It installs hooks in its framework, and reads that framework's tensors."""
+
     tensors: tuple[type, ...]
     records: tuple[type, ...] = ()
     """Classes whose attributes hold a node's tensors."""
@@ -49,11 +40,14 @@ class Adapter(StepListener, abc.ABC):
         return [node] if reference and reference() is self.anchor(tensor) else []
 
     def fetch(self) -> bool:
-        """Waits for the rows that are still on a device. Returns whether they came before the recorder's deadline."""
+        """Waits for the rows that are still on a device. Returns whether they came before the deadline."""
         return True
 
     def apply(self) -> None:
-        """Installs the hooks that the recorder's settings need, and removes the others."""
+        """Installs the hooks that the features need, and removes the others."""
+
+    def tick(self) -> None:
+        """Comes about twice a second, on the sender's thread."""
 
     def renamed(self, model: Any) -> None:
         """`watch` has given a model a name."""
@@ -79,3 +73,37 @@ class Adapter(StepListener, abc.ABC):
     def mark_gaps(self, tensor: Any, mark: Mark) -> bool:
         """Begins to look for leaks from this padding, and returns whether it can."""
         return False
+
+
+class Adapters:
+    """The adapters of one run. A node of one framework may return the tensors of another."""
+
+    def __init__(self) -> None:
+        self.by_name: dict[str, Adapter] = {}
+        self._by_type: dict[type, Adapter] = {}
+        self._tensors: tuple[type, ...] = ()
+        self._records: tuple[type, ...] = ()
+
+    def __iter__(self) -> Iterator[Adapter]:
+        return iter(list(self.by_name.values()))
+
+    def add(self, name: str, adapter: Adapter) -> None:
+        self.by_name[name] = adapter
+        self._tensors += adapter.tensors
+        self._records += adapter.records
+
+    def owner_of(self, tensor: object) -> Adapter | None:
+        owner = self._by_type.get(type(tensor))
+        if owner is None:
+            owner = next((adapter for adapter in self if isinstance(tensor, adapter.tensors)), None)
+            if owner:
+                self._by_type[type(tensor)] = owner
+        return owner
+
+    def tensors_in(self, value: object) -> list[tuple[Adapter, Any]]:
+        """Each tensor in a node's inputs or outputs, however they are nested, with its adapter."""
+        owner = self._by_type.get(type(value))
+        if owner:
+            return [(owner, value)]
+        found = [(self.owner_of(tensor), tensor) for tensor in leaves(value, self._tensors, self._records)]
+        return [(adapter, tensor) for adapter, tensor in found if adapter]

@@ -4,16 +4,13 @@ import math
 from collections import defaultdict, deque
 from collections.abc import Collection, Hashable
 
-from tracer.core.meter import Meter
+from tracer.core.calls import Step
 from tracer.core.notes import Notes
-from tracer.core.steps import Step
 
 FIRST_STEPS = 3
 """Of each kind, so many are recorded at any cost: the first names nodes or compiles, and the others give the price."""
 _GOLDEN = 0x9E3779B97F4A7C15
 """2**64 over the golden ratio. Its multiples fall evenly on each phase of a loop, whatever the loop's period."""
-_CLOCK_EVERY = 61
-_ALWAYS_CLOCKED_BELOW_RATE = 0.06
 _REVIEW_EVERY = 8
 _LOOK_AHEAD = 100
 _MEMORY = 9
@@ -33,7 +30,6 @@ class _Costs:
     def __init__(self) -> None:
         self.count = 0
         self.recent_ns: deque[int] = deque(maxlen=_MEMORY)
-        self.call_ns: deque[float] = deque(maxlen=3)
 
     def usual_ns(self) -> int:
         """The mean but for the largest, in which the thread may have been off the CPU."""
@@ -62,24 +58,35 @@ class _Kind:
 
 
 class Budget:
-    def __init__(self, meter: Meter, notes: Notes) -> None:
-        self.share: float | None = None
-        self.owed_steps = 0
-        """So many of the next steps are recorded at any cost."""
-        self._meter = meter
+    """The sampler asks it whether a step may be recorded, and the step counter tells it what each step has cost."""
+
+    def __init__(self, notes: Notes) -> None:
+        self._share: float | None = None
+        self._owed_steps = 0
         self._notes = notes
         self._kinds: dict[Hashable, _Kind] = defaultdict(_Kind)
         self._kind, self._costs = _Kind(), _Costs()
         self._bar = 2**64
         self._needs_next = False
-        self._sender_ns = 0
+        self._sender_ns = self._accounted_sender_ns = 0
         self._sender_share = 0.0
         self._window: tuple[int, int] | None = None
 
     @property
     def rate(self) -> float:
         """About what share of the steps like the current one it records."""
-        return self._kind.rate if self.share else 1.0
+        return self._kind.rate if self._share else 1.0
+
+    def set_share(self, share: float | None) -> None:
+        self._share = share
+
+    def record_next(self, steps: int) -> None:
+        """So many of the next steps are recorded at any cost."""
+        self._owed_steps = steps
+
+    def note_sender_time(self, cpu_ns: int) -> None:
+        """The CPU time of the sender's thread so far."""
+        self._sender_ns = cpu_ns
 
     def choose(self, kind: Hashable, count: int, is_due: bool, in_pairs: bool) -> bool:
         """Whether to record the step that begins, the `count`-th, if `every` says that it `is_due`.
@@ -87,9 +94,9 @@ class Budget:
         The steps of a lower rate are among those of any higher one, so ranks and runs agree without talking.
         """
         own = self._kind = self._kinds[kind]
-        if is_due and self.owed_steps:
-            self.owed_steps -= 1
-        elif is_due and self.share and own.recorded.count >= FIRST_STEPS:
+        if is_due and self._owed_steps:
+            self._owed_steps -= 1
+        elif is_due and self._share and own.recorded.count >= FIRST_STEPS:
             self._bar = int(own.rate / (1 + in_pairs) * 2**64)
             is_chosen = count * _GOLDEN % 2**64 < self._bar
             is_due, self._needs_next = is_chosen or self._needs_next, is_chosen and in_pairs
@@ -101,18 +108,9 @@ class Budget:
         ahead = range(_LOOK_AHEAD)
         return next((gap for gap in ahead if (count + gap + 1) * _GOLDEN % 2**64 < self._bar), _LOOK_AHEAD)
 
-    def wants_clocks(self) -> bool:
-        count = self._costs.count
-        return count < FIRST_STEPS or count % _CLOCK_EVERY == 0 or self.rate < _ALWAYS_CLOCKED_BELOW_RATE
-
-    def account(self, step: Step, duration_ns: int) -> tuple[int, int]:
-        """What the step cost its own thread, and the sender's."""
-        meter, kind, costs = self._meter, self._kind, self._costs
-        cost_ns = meter.take()
-        if step.calls and meter.is_on:
-            costs.call_ns.extend([cost_ns / len(step.calls)] * bool(costs.count))
-        elif step.calls and costs.call_ns:
-            cost_ns = max(cost_ns, _median(costs.call_ns) * len(step.calls))
+    def account(self, step: Step, duration_ns: int, cost_ns: int) -> tuple[int, int]:
+        """Takes the time that our hooks have clocked. Returns what the step cost the program, and the sender."""
+        kind, costs = self._kind, self._costs
         if costs.count:
             costs.recent_ns.append(cost_ns)
         costs.count += 1
@@ -121,20 +119,20 @@ class Budget:
         else:
             if passed_ns := kind.last_passed_ns.pop(bool(step.optimizers), None):
                 kind.add_pair(duration_ns - passed_ns)
-            if passed_ns or self.share:  # else the pairs are of another time, when recording found the caches colder
+            if passed_ns or self._share:  # else the pairs are of another time, when recording found the caches colder
                 cost_ns = max(cost_ns, kind.sure_excess_ns + kind.passed.usual_ns())
         if step.number:  # the first has the search for its model, which came before it began
             cost_ns = min(cost_ns, duration_ns)
         kind.plain_ns.append(max(duration_ns - cost_ns, 0))
-        if self.share and (costs is kind.recorded or costs.count % _REVIEW_EVERY == 0):
-            self._review(kind, self.share, step.start_ns + duration_ns)
-        before_ns, self._sender_ns = self._sender_ns, meter.sender_ns
-        return cost_ns, self._sender_ns - before_ns
+        if self._share and (costs is kind.recorded or costs.count % _REVIEW_EVERY == 0):
+            self._review(kind, self._share, step.start_ns + duration_ns)
+        before_ns, self._accounted_sender_ns = self._accounted_sender_ns, self._sender_ns
+        return cost_ns, self._accounted_sender_ns - before_ns
 
     def _review(self, kind: _Kind, share: float, now_ns: int) -> None:
-        since_ns, sender_ns = self._window = self._window or (now_ns, self._meter.sender_ns)
+        since_ns, sender_ns = self._window = self._window or (now_ns, self._sender_ns)
         if now_ns - since_ns > _SENDER_WINDOW_NS:
-            self._sender_share = (self._meter.sender_ns - sender_ns) / (now_ns - since_ns)
+            self._sender_share = (self._sender_ns - sender_ns) / (now_ns - since_ns)
             self._window = None
         plain_ns, passed_ns = max(_median(kind.plain_ns), 1), kind.passed.usual_ns()
         price_ns = max(kind.recorded.usual_ns() - passed_ns, kind.sure_excess_ns, 1)

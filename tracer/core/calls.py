@@ -1,30 +1,163 @@
-"""The calls in progress on each thread."""
+"""A step, its plan, and the calls that ran in it."""
 
-import threading
+import itertools
+import time
+from collections.abc import Hashable
+from dataclasses import dataclass
 from types import FrameType
-from typing import Any
+from typing import Any, Protocol
 
-from tracer.core.nodes import Node
-from tracer.core.steps import Step
+from numpy.typing import NDArray
+
+from tracer.core.later import Later
+from tracer.core.nodes import Form, Node, Site
+
+Reading = tuple[Form, bytes | Later[bytes] | None, NDArray[Any] | Later[NDArray[Any]] | None]
+"""A tensor's form, packed statistics and elements, as far as the level asks and the tensor allows."""
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    """What to do with the nodes of a step. The sampler makes it, and hooks read nothing else to decide."""
+
+    level: int = 0
+    timing: bool = False
+    is_observed: bool = False
+    """True if an op hook or a debugger is to see the nodes."""
+    reads: bool = False
+    """True if the level or an observer wants the nodes' tensors."""
+    statistics_only: bool = False
+    """True if the step records only shapes and statistics: no full tensors, op hooks or padding masks."""
+    is_followed: bool = False
+    """True if anything at all wants the nodes: the level, timing, an observer or checked mode."""
+
+
+class DeviceClock(Protocol):
+    """Divides a device's time into stretches that each belong to one call."""
+
+    def enter(self, call: "Call", inputs: object) -> None: ...
+    def exit(self, call: "Call", result: object) -> None: ...
+    def mark(self, owner: "Call | None", phase: int) -> None: ...
+    def pause(self, tensor: object = None) -> None: ...
+    def resume(self) -> None: ...
+
+
+class Step:
+    """One minibatch. Only the methods here and the step counter, `Steps`, assign its attributes."""
+
+    plan = Plan()
+    is_sampled = False
+    """False in a step that `every` or the budget passes over."""
+    began_unseen = False
+    """True if we learned of the step only at its backward pass or its update."""
+    began_training = follows_training = False
+    has_training_call = has_graph = has_gradless_call = has_backward = is_one_call = False
+    is_sure_to_train = False
+    """True once a module with parameters has been called in training mode."""
+    is_written = False
+    recorded_level = skipped_tensors = 0
+    loss: float | None = None
+    loss_scale: float | None = None
+    loss_arrival: Later[None] | None = None
+    """Set while the loss is on its way from a device."""
+    idle_since_ns: int | None = None
+    """When the step before ended its training, if it trained."""
+    wait_ns: int | None = None
+    device_clock: DeviceClock | None = None
+    """Set if the step's calls are timed by a device, and not by the host."""
+    producers: dict[Hashable, Any] | None = None
+    """Which node made which tensor; kept only from the moment that the step shows a new node."""
+    captured_values: list[tuple[Node, int, int, int, Reading]] | None = None
+    """In a step that is only captured, for replays: each tensor's node, position, phase, index and reading."""
+
+    def __init__(self, number: int, start_ns: int) -> None:
+        self.number = number
+        self.start_ns = start_ns
+        self.clock_offset_ns = time.time_ns() - time.perf_counter_ns()
+        self.positions = itertools.count()  # `next` is atomic, and threads may share a step
+        self.calls: list[Call] = []
+        self.repeats: dict[Site, int] = {}
+        """For each site that has run, how often it has run again."""
+        self.entries: set[Site] = set()
+        """The sites of the outermost calls of models."""
+        self.optimizers: set[int] = set()
+
+    @property
+    def trained(self) -> bool:
+        return self.has_backward or bool(self.optimizers)
+
+    def follow(self, plan: Plan, is_sampled: bool) -> None:
+        self.plan, self.is_sampled = plan, is_sampled
+
+    def time_with(self, clock: DeviceClock | None) -> None:
+        self.device_clock = clock
+
+    def count_repeat(self, site: Site) -> int:
+        """How often the site has run before in this step."""
+        repeat = self.repeats[site] = self.repeats.get(site, -1) + 1
+        return repeat
+
+    def take_positions(self, count: int) -> int:
+        """Returns the first of so many positions in a row."""
+        first = next(self.positions)
+        self.positions = itertools.count(first + count)
+        return first
+
+    def track_producers(self) -> dict[Hashable, Any]:
+        self.producers = self.producers or {}
+        return self.producers
+
+    def note_recording(self, most: int | None = None) -> None:
+        """Nodes are being recorded at the plan's level, or at `most` if that is lower."""
+        self.recorded_level = max(self.recorded_level, min(self.plan.level, most or self.plan.level))
+
+    def note_gradless_call(self) -> None:
+        self.has_gradless_call = True
+
+    def note_backward(self) -> None:
+        self.has_backward = True
+
+    def forget_graph(self) -> None:
+        """For when the hooks are gone, so that the next backward pass must count as the next minibatch's."""
+        self.has_graph = False
+
+    def count_skipped_tensor(self) -> None:
+        self.skipped_tensors += 1
+
+    def add_loss(self, loss: float | None, scale: float | None = None) -> None:
+        """`loss` is already divided by `scale`."""
+        self.loss_scale = scale
+        if loss is not None:
+            self.loss = loss if self.loss is None else self.loss + loss
+
+    def expect_loss(self) -> Later[None]:
+        """The step's row waits until the result is set."""
+        self.loss_arrival = Later()
+        return self.loss_arrival
 
 
 class Call:
-    """One execution of a node."""
+    """One execution of a node: the event that a hook appends to `step.calls`.
 
-    __slots__ = (
-        *("backward_position", "began_ns", "children_ns", "end_sequence", "facts", "frame"),
-        *("node", "owner", "parent", "position", "scope", "sequence", "start_ns", "step"),
-        *("__weakref__", "inputs", "line"),
-    )
-    start_ns: int
-    facts: dict[str, Any]
+    What only some calls have is a default of the class, since a hook makes one of these for each module.
+    """
+
+    position = backward_position = -1
+    sequence = end_sequence = -1
+    """The numbers that the framework's next autograd node would have had as the call began and as it ended."""
+    began_ns = 0
+    """By its thread's program clock; 0 for a call that is not timed."""
+    start_ns = children_ns = 0
+    facts: dict[str, Any] | None = None
     """The row for `nodes`, if this is the node's first call."""
-    position: int
-    inputs: dict[str, Any]
-    line: tuple[str | None, int | None]
-    """This and `inputs` are set only for observers."""
+    inputs: dict[str, Any] | None = None
+    """Kept only for a debugger."""
+    line: tuple[str | None, int | None] | None = None
+    """The file and the line of this very call, where an observer or a compiler has found them."""
 
-    def __init__(self, node: Node, step: Step, parent: "Call | None", owner: int, frame: FrameType | None) -> None:
+    def __init__(
+        self, node: Node, step: Step, parent: "Call | None", owner: int = 0, frame: FrameType | None = None
+    ) -> None:
         self.node = node
         self.step = step
         self.parent = parent
@@ -32,43 +165,5 @@ class Call:
         """The `id` of what was called."""
         self.frame = frame
         """The frame that makes the call, if it may end without telling us."""
-        self.scope: Any = parent.scope if parent else None
+        self.model: Any = parent.model if parent else None
         """The adapter's own record of the model that is running."""
-        self.sequence = self.end_sequence = -1
-        """Where the framework's tape stood when the call began and ended."""
-        self.began_ns = 0
-        self.children_ns = 0
-        self.backward_position = -1
-
-
-class Lane:
-    """One thread's state."""
-
-    __slots__ = ("is_aside", "ops", "own_ns", "tape", "top")
-
-    def __init__(self) -> None:
-        self.top: Call | None = None
-        self.own_ns = 0
-        """The time spent in the tracer so far, which node times leave out."""
-        self.tape: Any = None
-        self.ops: Any = None
-        self.is_aside = False
-        """Whether an observer's code is running."""
-
-    def innermost(self, frame: FrameType | None) -> Call | None:
-        """The call that `frame` runs in. Forgets calls that a KeyboardInterrupt ended, since no hook reports it."""
-        top = self.top
-        while top and top.frame:
-            wanted, seen = top.frame, frame
-            while seen and seen is not wanted:
-                seen = seen.f_back
-            if seen:
-                break
-            top.frame = None
-            top = self.top = top.parent
-        return top
-
-
-class Lanes(threading.local):
-    def __init__(self) -> None:
-        self.lane = Lane()

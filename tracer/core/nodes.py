@@ -11,6 +11,8 @@ Form = tuple[tuple[int, ...], str, str]
 
 
 class Node:
+    """One name in the tables: the first, the second or a later run of a site within a step."""
+
     __slots__ = ("announced", "forms", "index", "name", "selected", "site", "source")
 
     def __init__(self, site: "Site", name: str, index: int, selected: bool) -> None:

@@ -17,6 +17,8 @@ def say(message: str) -> None:
 
 
 class Notes:
+    """Prints each topic's message once, and adds it to the `notes` table."""
+
     def __init__(self, rows: RowBuffer, current_step: Callable[[], int]) -> None:
         self._rows = rows
         self._current_step = current_step

@@ -4,16 +4,15 @@ import abc
 import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tracer.core import source
-from tracer.core.calls import Call
+from tracer.core.adapter import Adapters
+from tracer.core.calls import Call, Step
+from tracer.core.faults import DeferredError
 from tracer.core.nodes import Node
-from tracer.core.steps import Step
+from tracer.core.threads import Threads
 from tracer.protocol.tables import PHASES
-
-if TYPE_CHECKING:
-    from tracer.core.recorder import Recorder
 
 
 @dataclass(frozen=True)
@@ -58,42 +57,34 @@ class Observer(abc.ABC):
 
 
 class Observers:
-    def __init__(self, recorder: "Recorder") -> None:
-        self._recorder = recorder
+    """The op hooks and debuggers of a run. Add and remove them through `Core`, which also installs their hooks."""
+
+    def __init__(self, adapters: Adapters, threads: Threads, deferred: DeferredError) -> None:
         self.all: tuple[Observer, ...] = ()
-        self.defer: Callable[[Exception], None] = lambda error: None
-        """Takes an observer's exception, to raise it where the tracer's own state is whole."""
-        self.are_stale = False
-        """Whether the adapters have yet to learn of a change."""
+        self._adapters = adapters
+        self._threads = threads
+        self._deferred = deferred
 
     def add(self, observer: Observer) -> None:
-        if observer not in self.all:
-            self._change((*self.all, observer))
+        self.all = (*self.all, observer)
 
     def remove(self, observer: Observer) -> None:
-        if observer in self.all:
-            self._change(tuple(other for other in self.all if other is not observer))
-
-    def _change(self, observers: tuple[Observer, ...]) -> None:
-        self.all, self.are_stale = observers, True
-        if not self._recorder.lanes.lane.is_aside:  # from inside an event, hooks cannot come and go
-            self._recorder.apply(self._recorder.settings)
+        self.all = tuple(other for other in self.all if other is not observer)
 
     def keep_inputs(self, call: Call, inputs: Any, parameters: Any = (), may_change: bool = True) -> None:
         """An in-place node overwrites its input, so a debugger needs a copy from before."""
         if any(observer.wants_inputs for observer in self.all):
-            with self._aside():
-                found = self._recorder.tensors_in(inputs)
+            with self._untraced():
+                found = self._adapters.tensors_in(inputs)
                 kept = [adapter.copy(tensor) if may_change else tensor for adapter, tensor in found]
             call.inputs = {f"input {index}": tensor for index, tensor in enumerate(kept)} | dict(parameters)
 
     def after_call(self, call: Call, result: Any) -> None:
-        inputs, call.inputs = getattr(call, "inputs", {}), {}
-        call.line = getattr(call, "line", None) or source.user_line()
-        tensors = [tensor for _, tensor in self._recorder.tensors_in(result)]
-        if views := [
-            self._view(call.step, call.node, call, call.node.site.phase, *entry) for entry in enumerate(tensors)
-        ]:
+        inputs, call.inputs = call.inputs or {}, None
+        call.line = call.line or source.user_line()
+        tensors = [tensor for _, tensor in self._adapters.tensors_in(result)]
+        views = [self._view(call.step, call.node, call, call.node.site.phase, *entry) for entry in enumerate(tensors)]
+        if views:
             self._deliver(Event(list(zip(views, tensors, strict=True)), call, inputs))
 
     def tensor(self, step: Step, node: Node, call: Call | None, phase: int, index: int, tensor: Any) -> None:
@@ -102,29 +93,29 @@ class Observers:
 
     def run(self, function: Callable[..., None], *args: Any) -> None:
         """Runs the program's own code from inside a hook. What that code computes is no node."""
-        if not self._recorder.lanes.lane.is_aside:
-            with self._aside():
+        if not self._threads.current.ignores_hooks:
+            with self._untraced():
                 try:
                     function(*args)
                 except Exception as error:
-                    self.defer(error)
+                    self._deferred.defer(error)
 
     def _deliver(self, event: Event) -> None:
         for observer in self.all:
             self.run(observer.observe, event)
 
     def _view(self, step: Step, node: Node, call: Call | None, phase: int, index: int, tensor: Any) -> NodeView:
-        adapter, site = self._recorder.adapter_for(tensor), node.site
+        adapter, site = self._adapters.owner_of(tensor), node.site
         assert adapter is not None
         shape, dtype, _ = adapter.form(tensor)
-        file, line = getattr(call, "line", node.source)
+        file, line = call.line if call and call.line else node.source
         place = site.kind, site.module, PHASES[phase], step.number, file, line
         return NodeView(node.name, site.op or site.kind, shape, dtype, index, *place)
 
-    def _aside(self) -> contextlib.ExitStack:
-        lane, stack = self._recorder.lanes.lane, contextlib.ExitStack()
-        stack.callback(setattr, lane, "is_aside", lane.is_aside)
-        lane.is_aside = True
-        for adapter in self._recorder.adapters.values():
+    def _untraced(self) -> contextlib.ExitStack:
+        thread, stack = self._threads.current, contextlib.ExitStack()
+        stack.callback(setattr, thread, "ignores_hooks", thread.ignores_hooks)
+        thread.ignores_hooks = True
+        for adapter in self._adapters:
             stack.enter_context(adapter.without_gradients())
         return stack

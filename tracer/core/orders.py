@@ -7,8 +7,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from tracer.core import settings as options
-from tracer.core.recorder import Recorder
-from tracer.core.steps import Step
+from tracer.core.assembly import Core
+from tracer.core.calls import Step
+from tracer.core.steps import StepListener
 from tracer.protocol import globs
 from tracer.protocol.messages import Order
 
@@ -21,13 +22,15 @@ class _Passing:
     steps_left: int
 
 
-class Orders:
-    def __init__(self, recorder: Recorder, apply: Callable[[], None]) -> None:
-        """`apply` makes the recorder use the program's own settings with these `over` them."""
+class Orders(StepListener):
+    """The sender hands it the orders that arrive, and the step counter tells it when they can be taken."""
+
+    def __init__(self, core: Core, apply: Callable[[], None]) -> None:
+        """`apply` makes the core use the program's own settings with these `over` them."""
         self.received = 0
         self.report: dict[str, Any] = dict(taken=(0, 0), doubt=None)
         """The last order that was taken and the first step under it, and what looks wrong with it."""
-        self._recorder = recorder
+        self._core = core
         self._apply_settings = apply
         self._lock = threading.RLock()
         self._waiting: deque[Order] = deque()
@@ -49,13 +52,13 @@ class Orders:
             if order["number"] > self.received:
                 self.received = order["number"]
                 self._waiting.append(order)
-                self._recorder.steps.quiet_steps = 0
+                self._core.steps.keep_quiet(0)
         # A program that never trains shows no boundary while nothing is traced, and is in none of our hooks.
-        recorder = self._recorder
-        if self._waiting and not recorder.tracing and recorder.steps.is_unseen and (step := recorder.steps.current):
+        core = self._core
+        if self._waiting and not core.features.tracing and core.steps.is_unseen and (step := core.steps.current):
             self._take(step.number + 1)
 
-    def at_step(self, step: Step) -> None:
+    def begin_step(self, step: Step) -> None:
         if not (self._waiting or self._passing):
             return
         with self._lock:
@@ -71,14 +74,14 @@ class Orders:
 
     def after_training(self, step: Step) -> None:
         """A step whose forward pass nobody saw begins late, so its boundary is here, at its end."""
-        if not self._recorder.tracing:
-            step.has_graph = False  # an order removed the hooks as this step began
+        if not self._core.features.tracing:
+            step.forget_graph()  # an order removed the hooks as this step began
         if self._waiting and step.began_unseen:
             self._take(step.number + 1)
 
     def _apply(self) -> None:
         # Or else an order that switches everything off would hide the very steps that it is to count.
-        self._recorder.must_see_steps = bool(self._passing) and self._recorder.steps.is_unseen
+        self._core.features.keep_seeing_steps(bool(self._passing) and self._core.steps.is_unseen)
         self._apply_settings()
 
     def _take(self, first_step: int) -> None:
@@ -90,12 +93,12 @@ class Orders:
                     outcome += f"; {doubt}" if doubt else ""
                 except (TypeError, ValueError) as error:
                     outcome = doubt = f"ignored: {error}"
-                self._recorder.notes.once(f"order {order['number']}", f"collector set at step {first_step}: {outcome}")
+                self._core.notes.once(f"order {order['number']}", f"collector set at step {first_step}: {outcome}")
                 self._apply()
                 self.report = dict(taken=(order["number"], first_step), doubt=doubt and doubt[:1000])
 
     def _unmatched(self, order: Order) -> str | None:
-        names = self._recorder.names.all()
+        names = self._core.names.all()
         given = [glob for option in ("include", "exclude") for glob in order["changes"].get(option, ())]
         if names and (unmatched := [glob for glob in given if not any(globs.matches(name, [glob]) for name in names)]):
             return f"no node so far matches {' or '.join(map(repr, unmatched))}. Names are like {max(names)}."

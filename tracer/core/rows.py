@@ -1,7 +1,6 @@
 """The row buffer: hooks append to it without a lock, and the sender empties it."""
 
 from collections import deque
-from collections.abc import Callable
 from typing import Any
 
 from numpy.typing import NDArray
@@ -11,7 +10,26 @@ from tracer.protocol.tables import TABLES
 Row = dict[str, Any]
 
 
+class Output:
+    """Takes what cannot wait in the row buffer. An armed run hands it to its sender; this base class drops it."""
+
+    def add_tensor(self, table: str, row: Row, array: NDArray[Any]) -> None:
+        """A full tensor must be copied before the program overwrites it."""
+
+    def keep_record(self, tables: dict[str, list[Row]]) -> None:
+        """Rows of a graph record, for the copy in the job's own directory."""
+
+    def name_kernel(self, name: str) -> None:
+        """Another kernel has begun to compute statistics."""
+
+    def identity(self) -> tuple[str, int]:
+        """How the `collector` command is told of this run, and this process's rank."""
+        return "", 0
+
+
 class RowBuffer:
+    """Holds each table's rows until the sender takes them. Rows of `values` and `timings` are packed bytes."""
+
     def __init__(self) -> None:
         self.packed = {name: bytearray() for name, table in TABLES.items() if table.packed}
         self.add_value = self.packed["values"].extend
@@ -19,8 +37,6 @@ class RowBuffer:
         self.names: list[str] = []
         """What the `node` field of a packed row indexes."""
         self._rows: dict[str, deque[Row]] = {name: deque() for name, table in TABLES.items() if not table.packed}
-        self.add_tensor: Callable[[str, Row, NDArray[Any]], None] = lambda table, row, array: None
-        """Set by the sender. A full tensor must be copied before the program overwrites it, so it cannot wait here."""
         self.dropped = 0
 
     def add(self, table: str, row: Row) -> None:

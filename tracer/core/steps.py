@@ -1,106 +1,51 @@
 """Where one step ends and the next begins."""
 
-import itertools
+import contextlib
 import threading
 import time
-from collections.abc import Callable, Hashable
-from time import perf_counter_ns
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Iterator
 
-from tracer.core.later import Later
+from tracer.core.budget import Budget
+from tracer.core.calls import Step
 from tracer.core.nodes import Site
 from tracer.core.notes import Notes
 from tracer.core.rows import RowBuffer
-
-if TYPE_CHECKING:
-    from tracer.core.calls import Call
-    from tracer.core.meter import Meter
+from tracer.core.threads import Threads
 
 MAX_STEP_NODES = 100_000
 
 
-class Step:
-    def __init__(self, number: int, start_ns: int) -> None:
-        self.number = number
-        self.start_ns = start_ns
-        self.began_unseen = False
-        """Whether we learned of it only at its backward pass or its update."""
-        self.began_training = self.follows_training = False
-        self.clock_offset_ns = time.time_ns() - time.perf_counter_ns()
-        self.is_sampled = False
-        """False in a step that `every` or the budget passes over."""
-        # What to record now: the settings, or nothing in a step that is not sampled.
-        self.level = 0
-        self.timing = False
-        self.is_observed = False
-        self.is_usual = False
-        """Whether its form and its plain statistics are the most that is wanted of a tensor."""
-        self.reads = False
-        """Whether the level or an observer wants the nodes' tensors."""
-        self.is_followed = False
-        self.recorded_level = 0
-        # A counter, since `next` is atomic when threads share a step.
-        self.positions = itertools.count()
-        self.repeats: dict[Site, int] = {}
-        self.calls: list[Call] = []
-        self.producers: dict[Hashable, Any] | None = None
-        """Which node made which tensor; kept only from the moment that the step shows a new node."""
+class StepListener:
+    """Hears from the step counter, once it has subscribed."""
 
-        self.entries: set[Site] = set()
-        self.has_training_call = False
-        self.is_sure_to_train = False
-        """Whether a training call was of a module with parameters."""
-        self.has_graph = False
-        self.has_gradless_call = False
-        self.has_backward = False
-        self.is_one_call = False
-        self.optimizers: set[int] = set()
-        self.loss: float | None = None
-        self.loss_scale: float | None = None
-        self.arrival: Later[None] | None = None
-        """Set while the loss is on its way from a device."""
-        self.values: list[tuple[Any, ...]] | None = None
-        """In a step that is only captured, for replays: each tensor's node, position, phase, index and reading."""
-        self.skipped_tensors = 0
-        self.idle_since_ns: int | None = None
-        """When the step before ended its training, if it trained."""
-        self.wait_ns: int | None = None
-        self.written = False
+    def begin_step(self, step: Step) -> None:
+        """Forgets the last step."""
 
-    @property
-    def trained(self) -> bool:
-        return self.has_backward or bool(self.optimizers)
+    def after_training(self, step: Step) -> None:
+        """Comes after each backward pass and each update."""
+
+    def end_step(self, step: Step) -> None:
+        """Hands over what it held back. A flush calls this early, so it may come twice."""
 
 
 class Steps:
-    """Turns a program's events into steps, by the rules in docs/steps.md, and writes the `steps` table."""
+    """The step counter. Adapters tell it of model calls, backward passes and updates, and it turns those into steps, by
+    the rules in docs/steps.md. It writes the `steps` table."""
 
-    def __init__(
-        self,
-        rows: RowBuffer,
-        notes: Notes,
-        meter: "Meter",
-        on_begin: Callable[[Step], None],
-        on_end: Callable[[Step], None],
-        account: Callable[[Step, int], tuple[int, int]],
-    ) -> None:
-        """`account` is given a step and its length, and returns its `overhead_ns` and `sender_ns`."""
+    def __init__(self, rows: RowBuffer, notes: Notes, threads: Threads, budget: Budget) -> None:
         self.current: Step | None = None
-        self.after_training: Callable[[Step], None] = lambda step: None
-        """Called after each backward pass and each update."""
+        self.has_model = False
+        """True once a model with parameters has been called. Other outermost calls then begin no steps."""
         self.train_steps = 0
         """How many of the steps that have ended trained."""
         self.has_many_optimizers = False
-        self.quiet_steps = 0
-        """So many more steps are sure to be passed over if they are like this one. No callback hears of them, since
-        code that runs once a step finds the caches cold, and every line of it shows in a small model's time."""
+        self._quiet_steps = 0
         self._rows = rows
-        self._meter = meter
-        self._account = account
-        self._optimizer: int | None = None
         self._notes = notes
-        self._on_begin = on_begin
-        self._on_end = on_end
+        self._threads = threads
+        self._budget = budget
+        self._listeners: list[StepListener] = []
+        self._optimizer: int | None = None
         self._lock = threading.RLock()
         self._by_hand = False
         self._last_entry: Site | None = None
@@ -111,6 +56,38 @@ class Steps:
         self.last_event_ns = self._update_ended_ns = time.time_ns()
         self._update_began_ns: int | None = None
         """Set while an optimizer's `step` is running."""
+
+    def subscribe(self, listener: StepListener) -> None:
+        """Listeners are called in the order in which they have subscribed."""
+        self._listeners.append(listener)
+
+    def keep_quiet(self, steps: int) -> None:
+        """So many more steps are sure to be passed over if they are like this one. No listener hears of them, since
+        code that runs once a step finds the caches cold, and every line of it shows in a small model's time."""
+        self._quiet_steps = steps
+
+    def number(self) -> int:
+        """That of the current step, or 0 before the first."""
+        return self.current.number if self.current else 0
+
+    def note_model(self) -> None:
+        self.has_model = True
+
+    @contextlib.contextmanager
+    def capturing(self, listeners: Iterable[StepListener]) -> Iterator[Step]:
+        """Puts the program's steps aside. What happens meanwhile goes to one step that is never stored."""
+        own, number = dict(vars(self)), self.current.number + 1 if self.current else 0
+        vars(self).update(vars(Steps(RowBuffer(), self._notes, self._threads, Budget(self._notes))))
+        self.has_model = own.pop("has_model")
+        try:
+            self.begin_by_hand(number)
+            step = self.at_node()
+            step.is_sampled, step.captured_values = True, []
+            self._listeners += listeners
+            yield step
+        finally:
+            self.settle(final=True)
+            vars(self).update(own)
 
     @property
     def is_unseen(self) -> bool:
@@ -175,16 +152,16 @@ class Steps:
         """`at_model_call` for the commonest of the quiet steps: `step` had one training call and one backward pass,
         and the same call has come again. Its object serves for the next step too. Returns whether it could."""
         with self._lock:
-            if step is not self.current or self._by_hand or self.quiet_steps <= 0:
+            if step is not self.current or self._by_hand or self._quiet_steps <= 0:
                 return False
-            if step.written or step.calls or step.arrival:
+            if step.is_written or step.calls or step.loss_arrival:
                 return False
             now_ns = max(time.time_ns(), step.start_ns)
-            self._write(step, now_ns, self._meter.take(), 0)
-            self.quiet_steps -= 1
+            self._write(step, now_ns, self._threads.take_cost_ns(), 0)
+            self._quiet_steps -= 1
             step.number += 1
             step.start_ns, step.wait_ns = now_ns, self._wait_ns(self.last_event_ns, now_ns)
-            step.written = step.has_backward = False
+            step.is_written = step.has_backward = False
             step.optimizers.clear()
             step.loss = step.loss_scale = None
             return True
@@ -258,10 +235,18 @@ class Steps:
             step.has_backward = True
             return step
 
+    def after_quiet_backward(self) -> None:
+        """`after_backward` for a step of which no listener needs to hear."""
+        self.last_event_ns = time.time_ns()
+
     def after_backward(self) -> None:
         self.last_event_ns = time.time_ns()
         if self.current:
-            self.after_training(self.current)
+            self._after_training(self.current)
+
+    def _after_training(self, step: Step) -> None:
+        for listener in self._listeners:
+            listener.after_training(step)
 
     def before_update(self) -> None:
         self._update_began_ns = time.time_ns()
@@ -272,7 +257,7 @@ class Steps:
             if step is None or (optimizer in step.optimizers and not step.has_graph and not self._by_hand):
                 step = self._begin(start_ns=self.last_event_ns)
             self.count_update(step, optimizer)
-            self.after_training(step)
+            self._after_training(step)
 
     def count_update(self, step: Step, optimizer: int) -> None:
         step.optimizers.add(optimizer)
@@ -312,20 +297,21 @@ class Steps:
                 self._end(step, time.time_ns())
 
     def _begin(self, number: int | None = None, start_ns: int | None = None, training: bool = False) -> Step:
-        began_ns = perf_counter_ns() - self._meter.ns
+        thread = self._threads.current
+        paused_ns = thread.program_ns()
         previous, began_unseen = self.current, start_ns is not None
         start_ns = max(start_ns or time.time_ns(), previous.start_ns if previous else 0)
         following, follows_training, is_quiet = 0, False, False
         if previous:
             following, follows_training = previous.number + 1, previous.trained
             is_quiet = (
-                self.quiet_steps > 0
+                self._quiet_steps > 0
                 and (training, follows_training) == (previous.began_training, previous.follows_training)
                 and (number is None or number == following)
-                and not (began_unseen or previous.written)
+                and not (began_unseen or previous.is_written)
             )
             if is_quiet:
-                self._write(previous, start_ns, self._meter.take(), 0)
+                self._write(previous, start_ns, self._threads.take_cost_ns(), 0)
             else:
                 self._end(previous, start_ns)
             previous.calls, previous.producers = [], None
@@ -333,20 +319,22 @@ class Steps:
         step.began_unseen, step.began_training, step.follows_training = began_unseen, training, follows_training
         step.idle_since_ns = self.last_event_ns if follows_training and not began_unseen else None
         if is_quiet:
-            self.quiet_steps -= 1
+            self._quiet_steps -= 1
         else:
-            self._on_begin(step)
-        self._meter.ns = perf_counter_ns() - began_ns
+            for listener in self._listeners:
+                listener.begin_step(step)
+        thread.resume(paused_ns)
         return step
 
     def _end(self, step: Step, end_ns: int) -> None:
-        self._on_end(step)
-        if not step.written:
-            self._write(step, end_ns, *self._account(step, end_ns - step.start_ns))
+        for listener in self._listeners:
+            listener.end_step(step)
+        if not step.is_written:
+            self._write(step, end_ns, *self._budget.account(step, end_ns - step.start_ns, self._threads.take_cost_ns()))
 
     def _write(self, step: Step, end_ns: int, overhead_ns: int, sender_ns: int) -> None:
-        step.written = True
-        dropped, trained = self._rows.dropped, step.has_backward or step.trained
+        step.is_written = True
+        dropped, trained = self._rows.dropped, step.trained
         row = {
             "step": step.number,
             "start_ns": step.start_ns,
@@ -362,8 +350,10 @@ class Steps:
             "overhead_ns": overhead_ns,
             "sender_ns": sender_ns,
         }
-        if step.arrival:
-            step.arrival.then(lambda _: self._rows.add("steps", row | dict(loss=step.loss, loss_scale=step.loss_scale)))
+        if step.loss_arrival:
+            step.loss_arrival.then(
+                lambda _: self._rows.add("steps", row | dict(loss=step.loss, loss_scale=step.loss_scale))
+            )
         else:
             self._rows.add("steps", row)
         self.train_steps += trained

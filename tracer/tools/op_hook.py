@@ -27,7 +27,7 @@ class OpHook(Observer):
     def remove(self) -> None:
         if session.current:
             with guard("observers"):
-                session.current.recorder.observers.remove(self)
+                session.current.core.set_observing(self, False)
 
     def __enter__(self) -> "OpHook":
         return self

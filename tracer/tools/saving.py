@@ -1,4 +1,4 @@
-"""`tracer.save_graph`: one forward pass under a recorder of its own, which sends nothing."""
+"""`tracer.save_graph`: one forward pass under a core of its own, which sends nothing."""
 
 import contextlib
 from pathlib import Path
@@ -7,11 +7,14 @@ from typing import Any
 import torch
 from torch.nn import Module, Parameter
 
-from tracer.adapters.torch import TorchAdapter, owners, tensors
+from tracer.adapters.torch import owners, tensors
+from tracer.adapters.torch.adapter import TorchAdapter
 from tracer.adapters.torch.models import Model
 from tracer.checks import Checks
-from tracer.core.recorder import Recorder
+from tracer.core.assembly import Core
+from tracer.core.rows import Output
 from tracer.core.settings import SHAPES, Settings
+from tracer.core.steps import StepListener
 from tracer.protocol import graph_file
 from tracer.tools.stand_ins import eager_with_gradients, model_name, standing_in
 from tracer.tools.structures import replaced
@@ -28,17 +31,17 @@ def save(model: Module, path: Path, args: Any, kwargs: Any, nodes: str) -> None:
         """Naming the model makes it a whole, even if it is a part of a larger one."""
         return (model_name(root) or owners.class_name(root)) if module is root else None
 
-    recorder = Recorder(Settings(level=SHAPES, nodes=nodes, strict=True), lambda step: None, lambda: recorder)
+    core = Core(Settings(level=SHAPES, nodes=nodes, strict=True), True, Output(), StepListener())
     with untraced(), eager_with_gradients(), contextlib.ExitStack() as stack:
         twins: dict[int, torch.Tensor] = {}
         stack.enter_context(standing_in(root.modules(), lambda t: twins.setdefault(id(t), _stand_in(t))))
         args, kwargs = replaced((args, kwargs), (torch.Tensor,), _input, in_objects=True)
-        stack.callback(recorder.close)
-        adapter = TorchAdapter(recorder, Checks(recorder), name_of)
-        recorder.add("torch", adapter)
+        stack.callback(core.close)
+        adapter = TorchAdapter(core, Checks(core), name_of, lambda: core)
+        core.add_adapter("torch", adapter)
         root(*args, **kwargs)
-        (traced,) = [found for found in adapter.modules.models.alive() if found.ref() is root]
-    graph_file.write(path, recorder.rows.take("nodes"), recorder.rows.take("shapes"), _tensors(traced))
+        (traced,) = [found for found in adapter.models.alive() if found.ref() is root]
+    graph_file.write(path, core.rows.take("nodes"), core.rows.take("shapes"), _tensors(traced))
 
 
 def _stand_in(tensor: torch.Tensor) -> torch.Tensor:

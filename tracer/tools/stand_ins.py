@@ -44,7 +44,7 @@ def ops_unseen() -> Iterator[None]:
     """Takes the run's dispatch mode off this thread."""
     modes = internals.dispatch_modes()
     internals.set_dispatch_modes([mode for mode in modes if not isinstance(mode, OpMode)])
-    ops = session.current.recorder.lanes.lane.ops if session.current else None
+    ops = session.current.core.threads.current.ops if session.current else None
     began = internals.next_sequence()
     try:
         yield
@@ -70,6 +70,6 @@ def random_states() -> list[Any]:
 
 def model_name(module: Module) -> str | None:
     """The name that `watch` or the program's run has given a model, such as `Net@2`."""
-    adapter: Any = session.current.recorder.adapters.get("torch") if session.current else None
-    models = adapter.modules.models.alive() if adapter else []
+    adapter: Any = session.current.core.adapters.by_name.get("torch") if session.current else None
+    models = adapter.models.alive() if adapter else []
     return session.watched_name(module) or next((model.name for model in models if model.ref() is module), None)

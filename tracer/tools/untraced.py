@@ -37,7 +37,7 @@ def untraced() -> Iterator[Rewind]:
             states += stand_ins.random_states()
 
         if session.current:
-            stack.enter_context(session.current.recorder.paused())
+            stack.enter_context(session.current.core.paused())
 
         def rewind() -> None:
             for restore, state in states:

@@ -8,11 +8,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from numpy.typing import NDArray
+
 from tracer.core import descriptors, provenance
+from tracer.core.assembly import Core
 from tracer.core.launch import Launch, find_launch
 from tracer.core.orders import Orders
-from tracer.core.recorder import Recorder
-from tracer.core.rows import Row
+from tracer.core.rows import Output, Row
 from tracer.core.system import SystemSampler
 from tracer.guard import guard
 from tracer.protocol import paths
@@ -40,14 +42,16 @@ _LAST_NOTE_S = 5.0
 _PAUSE_IN_SHORTAGE_S = 0.1
 
 
-class Sender:
-    def __init__(self, recorder: Recorder, orders: Orders, is_terminating: Callable[[], bool]) -> None:
+class Sender(Output):
+    """Opens a run at its collector, and sends it the row buffer's contents from a thread. The session makes it."""
+
+    def __init__(self, core: Core, orders: Orders, is_terminating: Callable[[], bool]) -> None:
         """`is_terminating` tells whether a signal is waiting to end the process."""
         descriptors.check_spare()
         self._is_terminating = is_terminating
-        self._recorder = recorder
+        self._core = core
         self._orders = orders
-        settings = recorder.settings
+        settings = core.settings
         self._launch = launch = find_launch()
         self._name = settings.run or launch.name
         ledger_key = launch.join["key"] if launch.join and launch.join["named"] else None
@@ -56,9 +60,9 @@ class Sender:
         self._is_blocked = self._is_broken = self._is_sampler_broken = False
         self._blocked_s = 0.0
         self._splits = 0
-        self._first_row = provenance.first_row(self._name, recorder.kernels[-1])
+        self._first_row = provenance.first_row(self._name, core.writer.kernels[-1])
         self._sampler = SystemSampler()
-        self._destination = Destination(settings, recorder.notes, self.stream, self._name)
+        self._destination = Destination(settings, core.notes, self.stream, self._name)
         label = vars(self.stream) | self._destination.label()
         self._home = settings.home
         """As it is now: by default it lies in the working directory, which the program may change."""
@@ -70,13 +74,10 @@ class Sender:
             self._destination.close()
             raise
         self._link.report = lambda: dict(name=self._name, blocked=self._is_blocked, **orders.report)
-        self._batcher = Batcher(recorder.rows, recorder.notes, self._outbox, self._link.wake)
-        recorder.rows.add_tensor = self._batcher.add_tensor
-        recorder.keep_record = self._keep_record
+        self._batcher = Batcher(core.rows, core.notes, self._outbox, self._link.wake)
         self._workers = 0
         self._local_copy: LocalCopy | None = None
-        recorder.rows.add("runs", self._first_row)
-        recorder.on_new_kernel = self._name_kernel
+        core.rows.add("runs", self._first_row)
         self.apply()
         if self._destination.dir:
             self._destination.announce()
@@ -100,13 +101,16 @@ class Sender:
         return Launch(self.whereabouts()[0], self.stream.rank + size * self._workers, size, None, self._name)
 
     def apply(self) -> None:
-        settings = self._recorder.settings
+        settings = self._core.settings
         self._batcher.tensor_limit = settings.tensor_limit // self._launch.size
         self._outbox.memory_limit, self._outbox.spool_limit = settings.memory_limit, settings.spool_limit
         self._batcher.wait_for_room = self._wait_for_room if settings.when_full == "block" else None
 
     def identity(self) -> tuple[str, int]:
         return self.stream.run + self._destination.dir_flag(), self.stream.rank
+
+    def add_tensor(self, table: str, row: Row, array: NDArray[Any]) -> None:
+        self._batcher.add_tensor(table, row, array)
 
     def at_step(self) -> None:
         if self._batcher.wait_for_room:
@@ -150,13 +154,13 @@ class Sender:
             last_to_first.callback(self._destination.close)
             last_to_first.callback(self.drain)
             last_to_first.callback(self._stop_sending)
-            with guard(recorder=self._recorder):
+            with guard(core=self._core):
                 self._add_totals()
                 if self._local_copy:
-                    self._keep_record(dict(runs=[provenance.last_row(state, reason)]))
+                    self.keep_record(dict(runs=[provenance.last_row(state, reason)]))
             self.drain()  # so that the outbox has all that the last row must wait for
             self._outbox.has_last_row = True
-            self._recorder.rows.add("runs", provenance.last_row(state, reason))
+            self._core.rows.add("runs", provenance.last_row(state, reason))
             if not (is_stored := self.flush(timeout_s)):
                 self._note_unstored()
         return is_stored
@@ -166,10 +170,10 @@ class Sender:
         self._sample()
         if dropped := self._batcher.dropped:
             counts = ", ".join(f"{count:,} of `{table}`" for table, count in dropped.most_common())
-            self._recorder.notes.once("dropped in all", f"rank {self.stream.rank} dropped rows: {counts}.")
+            self._core.notes.once("dropped in all", f"rank {self.stream.rank} dropped rows: {counts}.")
         if self._blocked_s >= 1:
             message = f"rank {self.stream.rank} waited {self._blocked_s:,.0f} s in all for its collector."
-            self._recorder.notes.once("blocked in all", message)
+            self._core.notes.once("blocked in all", message)
 
     def _note_unstored(self) -> None:
         """If writes have failed, tells the store what it lacks. A note is small, and may fit where rows did not."""
@@ -177,7 +181,7 @@ class Sender:
         if self._outbox.is_empty or not (lost or trouble):
             return
         message = describe_unstored(self._outbox, lost, trouble)
-        self._recorder.notes.once(UNSTORED_ROWS, f"rank {self.stream.rank} {message}")
+        self._core.notes.once(UNSTORED_ROWS, f"rank {self.stream.rank} {message}")
         self.drain()
         self._link.seal = dict(notes=self._outbox.last["notes"])
         self._link.wake()
@@ -193,14 +197,12 @@ class Sender:
         if not self._thread.is_alive():
             self._link.close()
 
-    def _name_kernel(self) -> None:
+    def name_kernel(self, name: str) -> None:
         """A GPU's kernel is chosen after the run has opened, so the first row comes again, a nanosecond later."""
-        self._first_row = self._first_row | dict(
-            kernel=self._recorder.kernels[-1], time_ns=self._first_row["time_ns"] + 1
-        )
-        self._recorder.rows.add("runs", self._first_row)
+        self._first_row = self._first_row | dict(kernel=name, time_ns=self._first_row["time_ns"] + 1)
+        self._core.rows.add("runs", self._first_row)
 
-    def _keep_record(self, tables: dict[str, list[Row]]) -> None:
+    def keep_record(self, tables: dict[str, list[Row]]) -> None:
         run, home = self.whereabouts()[0], self._home
         if self._destination.is_at(home) and not self._local_copy:
             return
@@ -211,15 +213,15 @@ class Sender:
             for table, rows in tables.items():
                 self._local_copy.add(table, rows)
         except OSError as error:
-            self._recorder.notes.once("local records", f"cannot keep a copy of the graph records in {home}: {error}")
+            self._core.notes.once("local records", f"cannot keep a copy of the graph records in {home}: {error}")
 
     def _run(self) -> None:
         try:
             while not self._stopping:
                 self._turn(_DRAIN_AT_REST_EVERY_S)
-                self._recorder.tick(time.thread_time_ns())
+                self._core.tick(time.thread_time_ns())
         except Exception as error:
-            self._recorder.fault("tracing", error)
+            self._core.faults.report("tracing", error)
 
     def _stand_in(self, timeout_s: float) -> bool:
         """Takes a turn for a thread that could not start, or has died of a fault. Returns whether it did."""
@@ -229,7 +231,7 @@ class Sender:
             self._turn(timeout_s)
         except Exception as error:
             self._is_broken = True
-            self._recorder.fault("tracing", error)
+            self._core.faults.report("tracing", error)
         finally:
             self._standing_in.release()
         return True
@@ -244,7 +246,7 @@ class Sender:
             time.sleep(min(_PAUSE_IN_SHORTAGE_S, timeout_s))
         if lost := self._outbox.deleted_tables:
             tables = ", ".join(f"`{table}`" for table in sorted(lost))
-            self._recorder.notes.once(
+            self._core.notes.once(
                 LOST_ROWS, f"rows of {tables} are lost: their spool, {self._outbox.spool.directory}, was deleted."
             )
 
@@ -254,28 +256,28 @@ class Sender:
             self._sample_at = now + _SAMPLE_EVERY_S
             self._sample()
         if now >= self._drain_at:
-            self._drain_at = now + (_DRAIN_AT_REST_EVERY_S if self._recorder.is_resting else _DRAIN_EVERY_S)
+            self._drain_at = now + (_DRAIN_AT_REST_EVERY_S if self._core.sampler.is_skipping else _DRAIN_EVERY_S)
             if not self._is_away() or now - self._drained_at > _DRAIN_WHILE_AWAY_EVERY_S or self._has_piled_up():
                 self._drained_at = now
                 self._batcher.drain(wait=False)
             self._destination.check(self._link, self._ending)
 
     def _has_piled_up(self) -> bool:
-        return self._recorder.rows.estimated_bytes() > min(1 << 20, self._outbox.memory_limit // 16)
+        return self._core.rows.estimated_bytes() > min(1 << 20, self._outbox.memory_limit // 16)
 
     def _sample(self) -> None:
         if self._is_sampler_broken:
             return
-        step = self._recorder.steps.current
+        step = self._core.steps.current
         try:
-            self._recorder.rows.add("system", self._sampler.sample(step.number if step else 0))
+            self._core.rows.add("system", self._sampler.sample(step.number if step else 0))
         except Exception as error:
             if descriptors.is_shortage(error):
                 message = "the program has no file descriptor left, so `system` has no rows until it frees some."
-                self._recorder.notes.once("no descriptors", message)
+                self._core.notes.once("no descriptors", message)
             else:
                 self._is_sampler_broken = True
-                self._recorder.fault("system metrics", error)
+                self._core.faults.report("system metrics", error)
 
     def _is_away(self) -> bool:
         return self._destination.is_away(self._link)
@@ -293,7 +295,7 @@ class Sender:
     def _split(self, status: dict[str, Any]) -> None:
         """The collector has come back with a store that lacks what was acknowledged."""
         earlier = self._destination.dir
-        self._recorder.notes.once(
+        self._core.notes.once(
             f"split {self._splits + 1}",
             f"run {self.stream.run} is split: its collector now writes to {status['dir']}, and its earlier rows "
             + (f"stay in {earlier}." if Path(status["dir"]) != earlier else "are no longer there."),
@@ -308,7 +310,7 @@ class Sender:
 
         if has_room():
             return
-        self._recorder.notes.once(
+        self._core.notes.once(
             "blocked",
             'memory and spool are full, so training waits for the collector, as when_full="block" asks. '
             "To wait less, raise memory_limit or spool_limit, or record less.",
@@ -328,3 +330,25 @@ class Sender:
                 with self._outbox.changed:
                     self._outbox.changed.wait_for(is_done, 0.05)
         return is_done()
+
+
+class SenderOutput(Output):
+    """Stands for a run's sender from the start. The sender exists only once the first step has opened the run."""
+
+    def __init__(self) -> None:
+        self._target = Output()
+
+    def connect(self, sender: Sender) -> None:
+        self._target = sender
+
+    def add_tensor(self, table: str, row: Row, array: NDArray[Any]) -> None:
+        self._target.add_tensor(table, row, array)
+
+    def keep_record(self, tables: dict[str, list[Row]]) -> None:
+        self._target.keep_record(tables)
+
+    def name_kernel(self, name: str) -> None:
+        self._target.name_kernel(name)
+
+    def identity(self) -> tuple[str, int]:
+        return self._target.identity()

@@ -25,12 +25,11 @@ from tracer.checks import Checks, wants_note
 from tracer.checks.alarms import Place
 from tracer.core import source, statistics
 from tracer.core.adapter import Adapter
-from tracer.core.calls import Call
+from tracer.core.assembly import Core
+from tracer.core.calls import Call, Step
 from tracer.core.later import Later
 from tracer.core.nodes import Form, suffixed
-from tracer.core.recorder import Recorder
 from tracer.core.settings import STATISTICS, TENSORS
-from tracer.core.steps import Step
 from tracer.protocol.tables import FORWARD
 
 MAX_CALLS_AHEAD = 4
@@ -56,8 +55,8 @@ class _Unmarked(Exception):
 class JaxAdapter(Adapter):
     tensors = (jax.Array,)
 
-    def __init__(self, recorder: Recorder, checks: Checks) -> None:
-        self._recorder, self._checks, self._watch = recorder, checks, Watch(checks)
+    def __init__(self, core: Core, checks: Checks) -> None:
+        self._core, self._checks, self._watch = core, checks, Watch(checks)
         self._names: weakref.WeakKeyDictionary[Jitted, str] = weakref.WeakKeyDictionary()
         self._latest: weakref.WeakKeyDictionary[Jitted, Program] = weakref.WeakKeyDictionary()
         self._unseen_calls: weakref.WeakKeyDictionary[Jitted, int] = weakref.WeakKeyDictionary()
@@ -70,13 +69,13 @@ class JaxAdapter(Adapter):
     # Arrays, as a function under `@tracer.node` or a debugger meets them
 
     def output(self, call: Call, position: int, index: int, tensor: Any) -> None:
-        level = call.step.level
+        level = call.step.plan.level
         array = self.to_array(tensor) if level >= STATISTICS else None
         if array is None and level >= STATISTICS:
-            self._recorder.skip("abstract or non-numeric JAX")
+            self._core.writer.skip("abstract or non-numeric JAX")
         packed = None if array is None else statistics.measure_array(array)
         reading = self.form(tensor), packed, array if level >= TENSORS else None
-        self._recorder.value(call.step, call.node, position, FORWARD, index, reading)
+        self._core.writer.value(call.step, call.node, position, FORWARD, index, reading)
 
     def to_array(self, tensor: Any) -> NDArray[Any] | None:
         is_readable = not isinstance(tensor, jax.core.Tracer) and not tensor.is_deleted()
@@ -91,60 +90,60 @@ class JaxAdapter(Adapter):
     # Calling
 
     def call(self, jitted: Jitted, args: Any, kwargs: Any) -> Any:
-        recorder, lane = self._recorder, self._recorder.lanes.lane
-        if lane.is_aside:  # inside another jax_jit function, of which this is a part, or in an observer's code
+        core, thread = self._core, self._core.threads.current
+        if thread.ignores_hooks:  # inside another jax_jit function, of which this is a part, or in an observer's code
             return jitted.plain(*args, **kwargs)
-        if not (recorder.tracing or recorder.recording):
-            recorder.guarded("step counting", self._count, jitted)
+        if not (core.features.tracing or core.features.recording):
+            core.faults.call("step counting", self._count, jitted)
             return jitted.plain(*args, **kwargs)
-        call = recorder.guarded("tracing", self._begin_call, jitted)
+        call = core.faults.call("tracing", self._begin_call, jitted)
         if call is None:
             return jitted.plain(*args, **kwargs)
-        lane.is_aside = True  # what Python runs now is being traced by JAX, or is a callback
+        thread.ignores_hooks = True  # what Python runs now is being traced by JAX, or is a callback
         try:
             result, report = self._run(jitted, call, args, kwargs)
         finally:
-            lane.is_aside = False
+            thread.ignores_hooks = False
         if report:
             report()
-        self._checks.alarms.raise_pending()
+        self._core.deferred.raise_now()
         return result
 
     def _begin_call(self, jitted: Jitted) -> Call | None:
         """None for a call that cannot be traced."""
-        recorder, name = self._recorder, self._name(jitted)
+        core, name = self._core, self._name(jitted)
         if internals.is_transforming() or internals.is_jit_disabled():
             message = f"{name} is not traced under another transform, or while jit is disabled. "
-            recorder.notes.once(f"untraced {name}", message + "Put tracer.jax_jit outermost, around grad and vmap.")
+            core.notes.once(f"untraced {name}", message + "Put tracer.jax_jit outermost, around grad and vmap.")
             return None
-        parent = recorder.lanes.lane.innermost(sys._getframe())
-        step = parent.step if parent else recorder.steps.at_node() if recorder.has_model else recorder.steps.at_call()
-        site = recorder.names.site(name, "function", None, "jit")
-        repeat = step.repeats[site] = step.repeats.get(site, -1) + 1
-        call = Call(recorder.names.node(site, repeat), step, parent, 0, None)
+        parent = core.threads.current.innermost(sys._getframe())
+        step = parent.step if parent else core.steps.at_node() if core.steps.has_model else core.steps.at_call()
+        site = core.names.site(name, "function", None, "jit")
+        repeat = step.count_repeat(site)
+        call = Call(core.names.node(site, repeat), step, parent)
         call.line = source.user_line()
         step.calls.append(call)
         return call
 
     def _count(self, jitted: Jitted) -> None:
         """At level 0, where the function is not looked into. It is taken to do what it did when it last was."""
-        if not (self._recorder.has_model or internals.is_transforming()):
-            step = self._recorder.steps.at_call()
+        if not (self._core.steps.has_model or internals.is_transforming()):
+            step = self._core.steps.at_call()
             if program := self._latest.get(jitted):
                 self._count_training(jitted, program, step)
             else:
                 self._unseen_calls[jitted] = self._unseen_calls.get(jitted, 0) + 1
 
     def _count_training(self, jitted: Jitted, program: Program, step: Step) -> None:
-        steps, earlier = self._recorder.steps, self._unseen_calls.pop(jitted, 0)
+        steps, earlier = self._core.steps, self._unseen_calls.pop(jitted, 0)
         self._latest[jitted] = program
         if program.trains:
-            step.has_backward = True
+            step.note_backward()
             steps.count_earlier(earlier, program.updates)
             steps.after_update(id(jitted)) if program.updates else steps.after_backward()
 
     def _run(self, jitted: Jitted, call: Call, args: Any, kwargs: Any) -> tuple[Any, Callable[[], None] | None]:
-        recorder, step = self._recorder, call.step
+        core, step = self._core, call.step
         program = layout = problem = None
         executable = jitted.plain
         try:
@@ -153,26 +152,26 @@ class JaxAdapter(Adapter):
                 layout, executable = self._variant(jitted, program, call, args, kwargs)
         except Exception as error:
             problem = error
-        if is_timed := step.timing and call.node.selected:
+        if is_timed := step.plan.timing and call.node.selected:
             jax.block_until_ready((args, kwargs))
-        if program and recorder.recording and program not in self._recorded and not problem:
-            recorder.guarded("graph recording", self._record, jitted, program, args, kwargs)
+        if program and core.features.recording and program not in self._recorded and not problem:
+            core.faults.call("graph recording", self._record, jitted, program, args, kwargs)
         start_ns = perf_counter_ns()
         try:
             result = executable(*args, **kwargs)
             if is_timed:
                 jax.block_until_ready(result)
         except Exception as error:
-            if wants_note(error) and recorder.tracing:
-                recorder.guarded("error notes", self._note_error, error, problem, call, (args, kwargs))
+            if wants_note(error) and core.features.tracing:
+                core.faults.call("error notes", self._note_error, error, problem, call, (args, kwargs))
             raise
         took_ns = perf_counter_ns() - start_ns if is_timed else 0
         if problem:
             self._give_up(jitted, problem.error if isinstance(problem, _Unmarked) else problem)
         result, readings = result if layout else (result, None)
-        inputs = (args, kwargs) if recorder.checking else None
+        inputs = (args, kwargs) if core.features.checking else None
         finish = partial(self._finish, jitted, call, program, layout, readings, result, inputs, (start_ns, took_ns))
-        return result, partial(recorder.guarded, "tracing", finish) if recorder.tracing else None
+        return result, partial(core.faults.call, "tracing", finish) if core.features.tracing else None
 
     def _program(self, jitted: Jitted, args: Any, kwargs: Any) -> Program:
         """A function that computes nothing finds it, so that `jax.jit`'s own cache tells one signature from another."""
@@ -194,21 +193,21 @@ class JaxAdapter(Adapter):
     def _variant(
         self, jitted: Jitted, program: Program, call: Call, args: Any, kwargs: Any
     ) -> tuple[Layout | None, Any]:
-        recorder, step, settings = self._recorder, call.step, self._recorder.settings
-        if not (step.level or recorder.checking or recorder.observers.all):
-            if step.timing and None not in program.variants:
+        core, step, settings = self._core, call.step, self._core.settings
+        if not (step.plan.level or core.features.checking or core.observers.all):
+            if step.plan.timing and None not in program.variants:
                 program.variants[None] = jitted.plain.lower(*args, **kwargs).compile()  # so that it is not timed
             return None, jitted.plain
         observers, has_filters = (
-            recorder.observers.all if step.is_observed else (),
+            core.observers.all if step.plan.is_observed else (),
             settings.include or settings.exclude,
         )
         wants = Wants(
-            statistics=step.level >= STATISTICS,
-            tensors=step.level >= TENSORS or bool(observers),
+            statistics=step.plan.level >= STATISTICS,
+            tensors=step.plan.level >= TENSORS or bool(observers),
             inputs=any(observer.wants_inputs for observer in observers),
             ops=settings.nodes == "op",
-            checks=recorder.checking,
+            checks=core.features.checking,
             filters=(call.node.site.name, settings.include, settings.exclude) if has_filters else None,
         )
         if wants not in program.variants:
@@ -235,16 +234,16 @@ class JaxAdapter(Adapter):
         inputs: Any,
         time_ns: tuple[int, int],
     ) -> None:
-        recorder, step = self._recorder, call.step
-        step.recorded_level = max(step.recorded_level, step.level)
-        report = Report(recorder, call, layout, readings) if layout else None
+        core, step = self._core, call.step
+        step.note_recording()
+        report = Report(core, call, layout, readings) if layout else None
         if not report:
             call.position = next(step.positions)
-        if step.is_followed and not call.node.announced:
-            parent, (file, line) = call.parent and call.parent.node.name, call.line
-            recorder.announce(call.node, step, call.position, dict(parent=parent, inputs=[], file=file, line=line))
+        if step.plan.is_followed and not call.node.announced:
+            parent, (file, line) = call.parent and call.parent.node.name, call.line or (None, None)
+            core.writer.announce(call.node, step, call.position, dict(parent=parent, inputs=[], file=file, line=line))
         if time_ns[1]:
-            recorder.time(step, call.node, call.position, FORWARD, *time_ns, time_ns[1])
+            core.writer.time(step, call.node, call.position, FORWARD, *time_ns, time_ns[1])
             if call.parent:
                 call.parent.children_ns += time_ns[1]
         if layout and report:
@@ -253,28 +252,27 @@ class JaxAdapter(Adapter):
         elif program and (at := program.returned_loss()) is not None:
             loss = jax.tree.leaves(result)[at]
             self._defer(step, lambda: loss.is_deleted() or loss.is_ready(), partial(self._write_loss, step, loss))
-        elif not program and step.reads:
-            for index, (adapter, tensor) in enumerate(recorder.tensors_in(jax.tree.leaves(result))):
-                recorder.guarded("values", adapter.output, call, call.position, index, tensor)
+        elif not program and step.plan.reads:
+            for index, (adapter, tensor) in enumerate(core.adapters.tensors_in(jax.tree.leaves(result))):
+                core.faults.call("values", adapter.output, call, call.position, index, tensor)
         must_wait = layout is not None and (layout.wants.tensors or layout.wants.checks)
         self._drain(0 if must_wait else MAX_CALLS_AHEAD)
-        if layout and report and layout.wants.tensors and step.is_observed:
-            recorder.guarded("observers", report.observe)
+        if layout and report and layout.wants.tensors and step.plan.is_observed:
+            core.faults.call("observers", report.observe)
         if layout and report and layout.wants.checks:
             self._checks.guarded(self._check, call, layout.program, report, readings.worst, inputs)
-        if program and call.parent is None and not recorder.has_model:
+        if program and call.parent is None and not core.steps.has_model:
             self._count_training(jitted, program, step)
 
     def _check(self, call: Call, program: Program, report: Report, worst: Any, inputs: Any) -> None:
         report.fetch()
-        place = Place(call.node.site.name, None, "jit", *call.line, "forward", call.position)
+        place = Place(call.node.site.name, None, "jit", *(call.line or (None, None)), "forward", call.position)
         self._watch.check(program, place, program.inputs(inputs), worst, report.loss())
 
     # Readings that are still on the device
 
     def _defer(self, step: Step, is_ready: Callable[[], bool], write: Callable[[], None]) -> None:
-        step.arrival = Later[None]()
-        self._pending.append(_Pending(is_ready, write, step.arrival))
+        self._pending.append(_Pending(is_ready, write, step.expect_loss()))
 
     def _drain(self, calls_ahead: int) -> None:
         with self._lock, jax.transfer_guard("allow"):
@@ -290,22 +288,22 @@ class JaxAdapter(Adapter):
         try:
             report.fetch()
         except jax.errors.JaxRuntimeError as error:  # the program meets it too, when it reads the call's results
-            self._recorder.notes.once("failed call", f"a call failed on the device, and has no rows: {error}"[:1000])
+            self._core.notes.once("failed call", f"a call failed on the device, and has no rows: {error}"[:1000])
             return
-        _add_loss(step, report.loss())
-        self._recorder.guarded("values", report.write)
+        step.add_loss(report.loss())
+        self._core.faults.call("values", report.write)
 
     def _write_loss(self, step: Step, loss: Any) -> None:
         with contextlib.suppress(RuntimeError):  # it was donated, or the call failed
-            _add_loss(step, float(np.real(np.asarray(loss))))
+            step.add_loss(float(np.real(np.asarray(loss))))
 
     def fetch(self) -> bool:
         self._drain(0)
         return True
 
     def apply(self) -> None:
-        if not self._recorder.tracing:  # no later call would fetch them
-            self._recorder.guarded("tracing", self.fetch)
+        if not self._core.features.tracing:  # no later call would fetch them
+            self._core.faults.call("tracing", self.fetch)
 
     # Names, notes and records
 
@@ -320,14 +318,14 @@ class JaxAdapter(Adapter):
         return name
 
     def _give_up(self, jitted: Jitted, error: Exception) -> None:
-        if self._recorder.settings.strict:
+        if self._core.settings.strict:
             raise error
         self._opaque.add(jitted)
         name, cause = self._name(jitted), f"{type(error).__name__}: {error}"[:1000]
-        self._recorder.notes.once(f"opaque {name}", f"cannot see inside {name}, so it is one node: {cause}")
+        self._core.notes.once(f"opaque {name}", f"cannot see inside {name}, so it is one node: {cause}")
 
     def _note_error(self, error: Exception, problem: Exception | None, call: Call, inputs: Any) -> None:
-        name, module, op, line = call.node.site.name, None, None, call.line
+        name, module, op, line = call.node.site.name, None, None, call.line or (None, None)
         for label in problem.labels if isinstance(problem, _Unmarked) else ():
             name = name + label.name if label.kind == "scope" else label.name
             module, op, line = label.module, label.op, label.line
@@ -335,7 +333,7 @@ class JaxAdapter(Adapter):
         self._checks.note_error_of_call(error, place, jax.tree.leaves(inputs)[-8:])
 
     def _note_limits(self, layout: Layout, name: str) -> None:
-        notes, program = self._recorder.notes, layout.program
+        notes, program = self._core.notes, layout.program
         for topic, message in layout.notes.items():
             notes.once(topic, message)
         for task in program.graph.opaque:
@@ -349,7 +347,7 @@ class JaxAdapter(Adapter):
             which = ", ".join(f"{model} has {argument}" for model, argument in program.twins.items())
             message = f"models of one class are named in the order of their parameters among the arguments: in {name}, "
             notes.once(f"models in {name}", message + f"{which}.")
-        if self._recorder.gaps.marks:
+        if self._core.gaps.marks:
             notes.once("gaps in JAX", f"the statistics and the checks of {name} do not leave marked padding out.")
 
     def _record(self, jitted: Jitted, program: Program, args: Any, kwargs: Any) -> None:
@@ -357,9 +355,4 @@ class JaxAdapter(Adapter):
         name = next(name for name in suffixed(self._name(jitted)) if name not in self._record_names)
         self._record_names.add(name)
         hlo = jitted.plain.lower(*args, **kwargs).compile().as_text()
-        self._recorder.add_record(records.rows(name, program, hlo or "", jax.default_backend()), [])
-
-
-def _add_loss(step: Step, loss: float | None) -> None:
-    if loss is not None:
-        step.loss = loss + (step.loss or 0.0)
+        self._core.writer.add_record(records.rows(name, program, hlo or "", jax.default_backend()), [])

@@ -9,7 +9,7 @@ import numpy as np
 
 from tracer.adapters.jax.origins import Search
 from tracer.adapters.jax.program import Program
-from tracer.checks import Checks, origins
+from tracer.checks import Checks
 from tracer.checks.alarms import Alarm, Place
 from tracer.core import twin
 
@@ -57,5 +57,6 @@ class Watch:
                 if found := Search(program, place, self._checks.alarms).find(inputs, bad):
                     return found
             why = "no op made it when the function ran again, op by op: it is a constant, or comes of fusion"
-        alarm = Alarm(str(origins.KINDS[kind]), place, f"{origins.WORDS[kind]} found in", [("origin", why)])
+        alarm = self._checks.alarms.non_finite(kind, place, verb="found")
+        alarm.details.append(("origin", why))
         return [(alarm, program.output_names[bad[0]] if bad else "the loss")]

@@ -5,6 +5,7 @@ A function is pure, so it can then run again on the same inputs, op by op, with 
 
 import itertools
 from collections import Counter
+from functools import partial
 from typing import Any
 
 import jax
@@ -17,7 +18,7 @@ from tracer.adapters.jax.graph import Block, Task, Value
 from tracer.adapters.jax.layout import module_of, name_of
 from tracer.adapters.jax.program import Program
 from tracer.checks import describing, origins
-from tracer.checks.alarms import MAX_EVIDENCE_BYTES, Alarm, Alarms, Place
+from tracer.checks.alarms import Alarm, Alarms, Place
 from tracer.checks.origins import Tag
 from tracer.core import statistics, twin
 
@@ -69,7 +70,7 @@ class Search:
             return x, worst, None
         if describing.is_mask(np.asarray(x)):
             return x, worst, origins.ON_PURPOSE
-        alarm = self._alarm(x, worst, self._function._replace(phase="input", op=None), "found")
+        alarm = self._alarms.non_finite(worst, self._function._replace(phase="input", op=None), partial(np.asarray, x))
         alarm.details.insert(0, ("argument", name))
         return x, worst, origins.fault(alarm)
 
@@ -164,27 +165,17 @@ class Search:
         phase = "backward" if is_backward else "update" if task in self._program.update else "forward"
         name = f"{name_of(region, self._function.node)}/{task.op}"
         place = Place(name, module_of(region), task.op, *task.context.line, phase, self._function.position)
-        alarm = self._alarm(x, worst, place, "born")
+        alarm = self._alarms.non_finite(worst, place, partial(np.asarray, x))
         if self._alarms.is_known(alarm.kind, place):
             return alarm
         if self._iterations:
             alarm.details.append(("iteration", ", ".join(map(str, self._iterations))))
-        room_bytes = MAX_EVIDENCE_BYTES
         for at, (value, (held, _, _)) in enumerate(zip(task.inputs[:_MAX_DESCRIBED], given, strict=False)):
             if marks.is_numeric(value.aval):
                 array = np.asarray(held, value.aval.dtype)
                 index = alarm.index if array.shape == x.shape else None
                 alarm.details.append((f"input {at}", describing.ranges(array, index)))
-                if array.nbytes <= room_bytes:
-                    alarm.evidence[f"input {at}"], room_bytes = array.copy(), room_bytes - array.nbytes
-        return alarm
-
-    def _alarm(self, x: Any, worst: int, place: Place, verb: str) -> Alarm:
-        alarm = Alarm(str(origins.KINDS[worst]), place, f"{origins.WORDS[worst]} {verb} in")
-        if not self._alarms.is_known(alarm.kind, place):
-            array = np.asarray(x)
-            alarm.index, alarm.value = describing.first_bad_index(array), self._alarms.kept_value(array)
-            alarm.details.append(("values", describing.ranges(array, alarm.index)))
+                alarm.attach(f"input {at}", array)
         return alarm
 
 

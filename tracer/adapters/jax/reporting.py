@@ -12,10 +12,10 @@ import numpy as np
 from tracer.adapters.jax import measuring
 from tracer.adapters.jax.evaluation import Readings
 from tracer.adapters.jax.layout import INPUT, Entry, Guard, Layout, Probe, Slot
+from tracer.core.assembly import Core
 from tracer.core.calls import Call
 from tracer.core.nodes import Node
 from tracer.core.observers import Event, NodeView
-from tracer.core.recorder import Recorder
 from tracer.core.settings import TENSORS
 from tracer.protocol.tables import PHASES
 
@@ -23,8 +23,8 @@ from tracer.protocol.tables import PHASES
 class Report:
     """Names and positions are taken at once. The rest can wait until the device has finished."""
 
-    def __init__(self, recorder: Recorder, root: Call, layout: Layout, readings: Readings) -> None:
-        self._recorder, self._layout, self._readings = recorder, layout, readings
+    def __init__(self, core: Core, root: Call, layout: Layout, readings: Readings) -> None:
+        self._core, self._layout, self._readings = core, layout, readings
         self._step = copy.copy(root.step)  # with the level as it is now
         self._calls = {layout.root: root}
         self._positions: dict[tuple[Slot, bool], int] = {}
@@ -54,27 +54,27 @@ class Report:
         return sum(sum(losses) / len(losses) for losses in found.values()) if found else None
 
     def write(self) -> None:
-        recorder, step, layout = self._recorder, self._step, self._layout
+        core, step, layout = self._core, self._step, self._layout
         rows = self._readings.rows
         device = jax.default_backend() if rows is None else device_of(rows)
-        tensors = {p: np.asarray(x) for p, x in self._tensors().items()} if step.level >= TENSORS else {}
+        tensors = {p: np.asarray(x) for p, x in self._tensors().items()} if step.plan.level >= TENSORS else {}
         for slot, probe, iteration, guard in layout.entries:
             if probe.phase == INPUT or (guard and not self._ran(guard)):
                 continue
             node, position = self._calls[slot].node, self._positions[slot, _is_gradient(slot, probe)]
             if not node.announced:
                 self._announce(slot, node, position)
-            if node.selected and step.level:
+            if node.selected and step.plan.level:
                 aval, packed = probe.value.aval, None
                 if probe.has_statistics:
                     packed = measuring.unpack(self._rows[probe.row + iteration], aval, layout.by_kernel)
                 array = _item(tensors[probe], probe, iteration) if probe in tensors else None
                 reading = (aval.shape, aval.dtype.name, device), packed, array
-                recorder.value(step, node, position, probe.phase, probe.index, reading)
+                core.writer.value(step, node, position, probe.phase, probe.index, reading)
 
     def observe(self) -> None:
         """The program has run by now, so observers see copies, in the order of the nodes."""
-        observers, tensors = self._recorder.observers, self._tensors()
+        observers, tensors = self._core.observers, self._tensors()
         entries = [e for e in self._layout.entries if e.probe in tensors and self._ran(e.guard)]
         for (slot, _), group in itertools.groupby(entries, self._event_of):
             call, found = self._calls[slot], [(e.probe, _item(tensors[e.probe], e.probe, e.iteration)) for e in group]
@@ -89,7 +89,7 @@ class Report:
 
     def _view(self, call: Call, probe: Probe) -> NodeView:
         site, aval = call.node.site, probe.value.aval
-        place = site.kind, site.module, PHASES[probe.phase], self._step.number, *call.line
+        place = site.kind, site.module, PHASES[probe.phase], self._step.number, *(call.line or (None, None))
         return NodeView(call.node.name, site.op or site.kind, aval.shape, aval.dtype.name, probe.index, *place)
 
     def _tensors(self) -> dict[Probe, Any]:
@@ -99,11 +99,11 @@ class Report:
         return all(measuring.read_number(self._rows[row]) == number for row, number in guard)
 
     def _call(self, slot: Slot, root: Call) -> Call:
-        names, step, parent = self._recorder.names, root.step, self._calls[slot.parent or self._layout.root]
+        names, step, parent = self._core.names, root.step, self._calls[slot.parent or self._layout.root]
         prefix = parent.node.name if slot.kind == "op" else root.node.site.name if slot.name[0] == "." else ""
         site = names.site(prefix + slot.name, slot.kind, slot.module, slot.op)
-        repeat = step.repeats[site] = step.repeats.get(site, -1) + 1
-        call = Call(site.nodes[repeat] if repeat < len(site.nodes) else names.node(site, repeat), step, parent, 0, None)
+        repeat = step.count_repeat(site)
+        call = Call(site.nodes[repeat] if repeat < len(site.nodes) else names.node(site, repeat), step, parent)
         call.line = slot.line
         step.calls.append(call)
         return call
@@ -115,8 +115,8 @@ class Report:
             owner = node.site.name.rpartition(".")[0]
             parent = owner if any(other.name == owner for other in self._layout.slots) else parent
         inputs = list(dict.fromkeys(self._calls[source].node.name for source in slot.inputs))
-        facts = dict(parent=parent, inputs=inputs, file=call.line[0], line=call.line[1], trainable=slot.is_trainable)
-        self._recorder.announce(node, self._step, position, facts)
+        facts = dict(parent=parent, inputs=inputs, file=slot.line[0], line=slot.line[1], trainable=slot.is_trainable)
+        self._core.writer.announce(node, self._step, position, facts)
 
 
 def device_of(array: Any) -> str:

@@ -18,9 +18,9 @@ from tracer.adapters.pytensor.plan import Plan
 from tracer.adapters.pytensor.runner import Runner
 from tracer.checks import Checks
 from tracer.core import heap, source
+from tracer.core.assembly import Core
 from tracer.core.nodes import suffixed
 from tracer.core.patch import Patch
-from tracer.core.recorder import Recorder
 
 source.add_library(pytensor.__file__)
 
@@ -50,10 +50,10 @@ class PyTensorAdapter(NumpyAdapter):
 
     tensors = ()
 
-    def __init__(self, recorder: Recorder, checks: Checks, on_function: Callable[[], None]) -> None:
-        super().__init__(recorder, checks)
+    def __init__(self, core: Core, checks: Checks, on_function: Callable[[], None]) -> None:
+        super().__init__(core, checks)
         self._on_function = on_function
-        self._compiler = Compiler(recorder, self._compiled)
+        self._compiler = Compiler(core, self._compiled)
         self._patches: list[Patch] = []
         self._wanted = (False, False)
         self._state = self._compiler.state
@@ -61,7 +61,7 @@ class PyTensorAdapter(NumpyAdapter):
         self._recorded: set[str] = set()
 
     def apply(self) -> None:
-        wanted = self._recorder.tracing, self._recorder.recording
+        wanted = self._core.features.tracing, self._core.features.recording
         if wanted == self._wanted:
             return
         self._wanted = wanted
@@ -81,7 +81,7 @@ class PyTensorAdapter(NumpyAdapter):
 
     def _compiled(self, function: Any) -> None:
         if any(self._wanted):
-            self._recorder.guarded("tracing", self._name, function)  # in the order of compiling, in any process
+            self._core.faults.call("tracing", self._name, function)  # in the order of compiling, in any process
             self._gate(function)
 
     def _gate(self, function: Any) -> None:
@@ -101,51 +101,51 @@ class PyTensorAdapter(NumpyAdapter):
         return str(name)
 
     def run(self, gate: Gate) -> Any:
-        recorder, function = self._recorder, gate.function
-        lane, gate.ran_whole = recorder.lanes.lane, True
-        if self._state.depth or lane.is_aside or not (recorder.tracing or recorder.recording):
+        core, function = self._core, gate.function
+        thread, gate.ran_whole = core.threads.current, True
+        if self._state.depth or thread.ignores_hooks or not (core.features.tracing or core.features.recording):
             return gate.vm()
-        parent = lane.innermost(sys._getframe())
-        step = parent.step if parent else recorder.steps.at_node() if recorder.has_model else recorder.steps.at_call()
+        parent = thread.innermost(sys._getframe())
+        step = parent.step if parent else core.steps.at_node() if core.steps.has_model else core.steps.at_call()
         name = self._name(function)
         self._record(gate, name)
-        if not step.is_followed:
+        if not step.plan.is_followed:
             # So that train_step is the same whichever steps are recorded.
-            step.has_backward |= bool(gate.plan and gate.plan.has_backward and not parent and recorder.tracing)
+            if gate.plan and gate.plan.has_backward and not parent and core.features.tracing:
+                step.note_backward()
             return gate.vm()
         if not gate.is_planned:
             gate.is_planned, gate.plan = True, self._plan(function, name)
-        step.recorded_level, gate.ran_whole = max(step.recorded_level, step.level), gate.plan is None
+        step.note_recording()
+        gate.ran_whole = gate.plan is None
         cells, maker = [container.storage for container in function.input_storage], function.maker
 
         def whole() -> list[Any]:
             return list(gate.vm() or [container.storage[0] for container in function.output_storage])
 
-        site = recorder.names.site(name, "function", None, type(maker.linker).__name__)
+        site = core.names.site(name, "function", None, type(maker.linker).__name__)
         self._state.depth += 1
         try:
-            outputs = Runner(recorder, self._checks, step).function(
-                site, gate.plan, [c[0] for c in cells], whole, maker
-            )
+            outputs = Runner(core, self._checks, step).function(site, gate.plan, [c[0] for c in cells], whole, maker)
         finally:
             self._state.depth -= 1
-        self._checks.alarms.raise_pending()
+        self._core.deferred.raise_now()
         if gate.plan and not getattr(gate.vm, "need_update_inputs", True):
             for output, at in maker.fgraph.update_mapping.items():
                 cells[at][0] = outputs[output]
         return outputs
 
     def bypassed(self, gate: Gate) -> None:
-        recorder = self._recorder
-        if not self._state.depth and (recorder.tracing or recorder.recording):
-            recorder.steps.at_node()
+        core = self._core
+        if not self._state.depth and (core.features.tracing or core.features.recording):
+            core.steps.at_node()
             self._record(gate, name := self._name(gate.function))
-            if recorder.tracing:
+            if core.features.tracing:
                 message = f"the compiled code of {name} was taken to be run elsewhere, where it cannot be traced. "
-                recorder.notes.once("bypassed", message + 'For PyMC, pass nuts_sampler="pymc".')
+                core.notes.once("bypassed", message + 'For PyMC, pass nuts_sampler="pymc".')
 
     def _plan(self, function: Any, name: str) -> Plan | None:
-        notes, linker = self._recorder.notes, function.maker.linker
+        notes, linker = self._core.notes, function.maker.linker
         backend = type(linker).__name__
         if not kernels.is_supported(linker):
             notes.once(f"opaque {backend}", f"cannot see inside {name}: with this {backend}, a function is one node.")
@@ -160,27 +160,27 @@ class PyTensorAdapter(NumpyAdapter):
             with self._compiler.compiling(None):
                 plan = Plan(function.maker.fgraph, linker, on_opaque)
         except Exception as error:
-            if self._recorder.settings.strict:
+            if self._core.settings.strict:
                 raise
             notes.once(f"opaque {name}", f"cannot see inside {name}: {type(error).__name__}: {error}")
             return None
         for task in plan.tasks:  # so that the debugger knows them before they run
-            self._recorder.names.site(f"{name}/{task.label}", "op", None, descriptions.op_name(task.node.op))
+            self._core.names.site(f"{name}/{task.label}", "op", None, descriptions.op_name(task.node.op))
         message = f"while traced, functions run node by node, each node with the code of their {backend}."
         notes.once(f"linker {backend}", message + " The first call compiles the nodes.")
         return plan
 
     def _record(self, gate: Gate, name: str) -> None:
-        recorder = self._recorder
-        if recorder.recording and name not in self._recorded:
+        core = self._core
+        if core.features.recording and name not in self._recorded:
             self._recorded.add(name)
-            recorder.guarded(RECORDING, self._write, gate.function.maker, name)
-        if not recorder.tracing:
+            core.faults.call(RECORDING, self._write, gate.function.maker, name)
+        if not core.features.tracing:
             gate.function.vm = gate.vm  # later calls cost nothing
 
     def _write(self, maker: Any, name: str) -> None:
         graphs, events = self._compiler.record(maker, name)
-        self._recorder.add_record(graphs, events)
+        self._core.writer.add_record(graphs, events)
         if graphs and graphs[0]["stage"] != "before":
             message = f"{name} was compiled before recording began, so its rewrites are unknown, and so is any audit."
-            self._recorder.notes.once("unknown rewrites", message)
+            self._core.notes.once("unknown rewrites", message)

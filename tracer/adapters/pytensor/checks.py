@@ -12,8 +12,8 @@ from pytensor.link.basic import PerformLinker
 from tracer.adapters.pytensor import descriptions
 from tracer.adapters.pytensor.kernels import ThunkKernel
 from tracer.adapters.pytensor.plan import Task
-from tracer.checks import Checks, describing, origins
-from tracer.checks.alarms import MAX_EVIDENCE_BYTES, Alarm, Place, source_line
+from tracer.checks import Checks, describing
+from tracer.checks.alarms import Alarm, Place, source_line
 from tracer.core import statistics, twin
 from tracer.core.calls import Call
 
@@ -46,7 +46,7 @@ class Origins:
     def of_input(self, value: Any, name: str, place: Place) -> Origin | None:
         if not worst_in(value):
             return None
-        alarm = self._alarm(value, place, "found")
+        alarm = self._alarm(value, place)
         alarm.details.insert(0, ("variable", name))
         return Origin(next(_births), alarm, _is_log_zero(value))
 
@@ -85,7 +85,7 @@ class Origins:
         if part := task.guilty_parts.get(worst_in(value)) or _guilty_part(task.node.op, value, inputs):
             op, line = part, next((written[:2] for written in task.lines if written[2] == part), line)
         phase = "backward" if task.is_backward else "forward"
-        alarm = self._alarm(value, Place(call.node.name, None, op, *line, phase, call.position), "born")
+        alarm = self._alarm(value, Place(call.node.name, None, op, *line, phase, call.position))
         if self._alarms.is_known(alarm.kind, alarm.place):
             return alarm
         if part:
@@ -101,19 +101,12 @@ class Origins:
             alarm.details.append(
                 (name, describing.ranges(array, alarm.index if array.shape == np.shape(value) else None))
             )
-        sizes = itertools.accumulate(array.nbytes for _, array in arrays)
-        alarm.evidence = {
-            name: a.copy() for (name, a), size in zip(arrays, sizes, strict=True) if size <= MAX_EVIDENCE_BYTES
-        }
+        for name, array in arrays:
+            alarm.attach(name, array)
         return alarm
 
-    def _alarm(self, value: Any, place: Place, verb: str) -> Alarm:
-        array, worst = np.asarray(value), worst_in(value)
-        alarm = Alarm(str(origins.KINDS[worst]), place, f"{origins.WORDS[worst]} {verb} in")
-        if not self._alarms.is_known(alarm.kind, place):
-            alarm.index, alarm.value = describing.first_bad_index(array), self._alarms.kept_value(array)
-            alarm.details.append(("values", describing.ranges(array, alarm.index)))
-        return alarm
+    def _alarm(self, value: Any, place: Place) -> Alarm:
+        return self._alarms.non_finite(worst_in(value), place, lambda: np.asarray(value))
 
 
 def _guilty_inner_part(graph: Any, worst: int, inputs: Any) -> str | None:

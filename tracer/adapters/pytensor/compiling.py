@@ -9,19 +9,19 @@ from pytensor.graph.basic import Apply
 from tracer.adapters.pytensor import internals, lineage, records, rewrites
 from tracer.adapters.pytensor.internals import Function, FunctionMaker
 from tracer.adapters.pytensor.records import Compilation
+from tracer.core.assembly import Core
 from tracer.core.patch import Patch
-from tracer.core.recorder import Recorder
 from tracer.core.rows import Row
 
 RECORDING = "graph recording"
 
 
 class Compiler:
-    def __init__(self, recorder: Recorder, on_function: Callable[[Any], None]) -> None:
+    def __init__(self, core: Core, on_function: Callable[[Any], None]) -> None:
         """`on_function` gets each function that the program compiles, but none of an op's own."""
-        self._recorder = recorder
+        self._core = core
         self._on_function = on_function
-        self._rewrites = rewrites.Rewrites(recorder)
+        self._rewrites = rewrites.Rewrites(core)
         self.state = self._rewrites.state
 
     def install(self) -> list[Patch]:
@@ -36,7 +36,7 @@ class Compiler:
 
     def record(self, maker: Any, name: str) -> tuple[list[Row], list[Row]]:
         """A function's rows of `graphs` and of `rewrites`."""
-        if not self._recorder.works(rewrites.PROBE):  # a history with holes must not pass an audit
+        if not self._core.features.works(rewrites.FEATURE):  # a history with holes must not pass an audit
             maker.fgraph.nodetrace_compilation = None
         with self.compiling(_compilation_of(maker)):  # the C and Python backends compile some inner graphs only now
             return records.rows(name, maker)
@@ -57,7 +57,7 @@ class Compiler:
 
     def _wrap_init(self, init: Any) -> Any:
         def traced_init(maker: Any, *args: Any, **kwargs: Any) -> None:
-            compilation = Compilation() if self._recorder.recording and not self.state.depth else None
+            compilation = Compilation() if self._core.features.recording and not self.state.depth else None
             with self.compiling(compilation):
                 init(maker, *args, **kwargs)
             if compilation and compilation.before:
@@ -67,9 +67,9 @@ class Compiler:
 
     def _wrap_prepare(self, prepare: Any) -> Any:
         def traced_prepare(inputs: Any, outputs: Any, updates: Any, fgraph: Any, *args: Any) -> Any:
-            self._recorder.guarded("tracing", lineage.spread_backward, fgraph)
+            self._core.faults.call("tracing", lineage.spread_backward, fgraph)
             if self.state.depth == 1 and self.state.compilation:
-                self._recorder.guarded(RECORDING, self.state.compilation.begin, fgraph)
+                self._core.faults.call(RECORDING, self.state.compilation.begin, fgraph)
             return prepare(inputs, outputs, updates, fgraph, *args)
 
         return traced_prepare
@@ -88,7 +88,7 @@ class Compiler:
         def marking(init: Any) -> Any:
             def marked(node: Any, *args: Any, **kwargs: Any) -> None:
                 init(node, *args, **kwargs)
-                self._recorder.guarded("tracing", lineage.mark_as_gradient, node)
+                self._core.faults.call("tracing", lineage.mark_as_gradient, node)
 
             return marked
 

@@ -11,10 +11,10 @@ from pytensor.graph.rewriting.basic import SequentialNodeRewriter
 
 from tracer.adapters.pytensor import descriptions, internals, lineage
 from tracer.adapters.pytensor.internals import Apply, Graph, Variable
+from tracer.core.assembly import Core
 from tracer.core.patch import Patch
-from tracer.core.recorder import Recorder
 
-PROBE = "following rewrites"
+FEATURE = "following rewrites"
 _TREE_DEPTH = 3
 _MAX_TREE_INPUTS = 8
 _MAX_LOOSE_EVENTS = 10_000
@@ -67,8 +67,8 @@ class _State(threading.local):
 
 
 class Rewrites:
-    def __init__(self, recorder: Recorder) -> None:
-        self._recorder = recorder
+    def __init__(self, core: Core) -> None:
+        self._core = core
         self.state = _State()
 
     def install(self) -> list[Patch]:
@@ -87,7 +87,7 @@ class Rewrites:
             graph: Graph, node: Apply, i: int, new_var: Variable, reason: Any = None, *more: Any, **named: Any
         ) -> Any:
             if node.inputs[i] is not new_var:
-                self._recorder.guarded(PROBE, self._before_change, graph, node, i, new_var, reason)
+                self._core.faults.call(FEATURE, self._before_change, graph, node, i, new_var, reason)
             return change(graph, node, i, new_var, reason, *more, **named)
 
         return followed
@@ -113,7 +113,7 @@ class Rewrites:
         gone, _ = _ancestors([old], lambda v: v in kept or (v is not old and not _dies_with(graph, v)))
         is_backward = lineage.of(old.owner)[0]
         past = lineage.joined(is_backward, map(lineage.of, gone))
-        events, inner = self._events(graph, old, new, reason, past[1]) if self._recorder.recording else ([], [])
+        events, inner = self._events(graph, old, new, reason, past[1]) if self._core.features.recording else ([], [])
         inherited = lineage.joined(is_backward, [past], events + inner)
         for node in made:
             lineage.put(node, inherited)
@@ -155,7 +155,7 @@ class Rewrites:
 
         def followed(group: Any, *args: Any, **kwargs: Any) -> Any:
             tracker = group.tracker
-            if not self._recorder.recording or isinstance(tracker, _Spy):
+            if not self._core.features.recording or isinstance(tracker, _Spy):
                 return transform(group, *args, **kwargs)
             group.tracker = spy = _Spy(tracker, [])
             try:

@@ -1,7 +1,6 @@
 """Runs a plan, and turns the function and each Apply node into node events."""
 
 from collections import Counter
-from time import perf_counter_ns
 from typing import Any
 
 import numpy as np
@@ -14,10 +13,9 @@ from tracer.adapters.pytensor.plan import Plan, Task
 from tracer.checks import Checks, place_of, wants_note
 from tracer.checks.alarms import Place
 from tracer.core import steps
-from tracer.core.calls import Call
+from tracer.core.assembly import Core
+from tracer.core.calls import Call, Step
 from tracer.core.nodes import Site
-from tracer.core.recorder import Recorder
-from tracer.core.steps import Step
 from tracer.protocol.tables import BACKWARD, FORWARD, PHASES
 
 Known = list[Origin | None]
@@ -26,40 +24,39 @@ Known = list[Origin | None]
 class Runner:
     """For one call of a function."""
 
-    def __init__(self, recorder: Recorder, checks: Checks, step: Step) -> None:
-        self._recorder = recorder
+    def __init__(self, core: Core, checks: Checks, step: Step) -> None:
+        self._core = core
         self._checks = checks
         self._step = step
-        self._lane = recorder.lanes.lane
-        self._origins = Origins(checks) if recorder.checking else None
+        self._thread = core.threads.current
+        self._origins = Origins(checks) if core.features.checking else None
 
     def function(self, site: Site, plan: Plan | None, inputs: list[Any], whole: Any, maker: Any) -> list[Any]:
         """With no plan, the function is one node, and `whole` runs it."""
-        began_ns, recorder, step, graph = perf_counter_ns(), self._recorder, self._step, maker.fgraph
-        call = recorder.enter(self._lane, step, site, 0, None, ())
-        known = recorder.guarded("checked mode", self._check_inputs, call, maker, inputs) if self._origins else None
-        if step.reads:
-            recorder.guarded("values", self._read_parameters, call, maker, inputs)
-        if step.is_observed:
-            recorder.observers.keep_inputs(call, inputs)
-        is_undone_by_alarm = self._origins and recorder.settings.on_alarm == "raise"
+        paused_ns, core, step, graph = self._thread.program_ns(), self._core, self._step, maker.fgraph
+        call = core.recorder.enter(self._thread, step, site, ())
+        known = core.faults.call("checked mode", self._check_inputs, call, maker, inputs) if self._origins else None
+        if step.plan.reads:
+            core.faults.call("values", self._read_parameters, call, maker, inputs)
+        if step.plan.is_observed:
+            core.observers.keep_inputs(call, inputs)
+        is_undone_by_alarm = self._origins and core.settings.on_alarm == "raise"
         updated = [inputs[at] for at in graph.update_mapping.values() if is_undone_by_alarm]
         earlier = [(array, array.copy()) for array in updated if isinstance(array, np.ndarray)]
-        if step.timing:
-            recorder.start_clock(self._lane, call, began_ns)
+        core.recorder.start(self._thread, call, paused_ns)
         outputs = None
         try:
             outputs, known = self._graph(plan, call, inputs, known) if plan else (whole(), None)
         finally:
-            self._exit(call, outputs, perf_counter_ns())
+            self._exit(call, outputs)
         if plan and plan.has_backward and call.parent is None:
-            step.has_backward = True
+            step.note_backward()
             scalars = (value for value in outputs if isinstance(value, np.ndarray) and value.shape == ())
-            step.loss = next((float(value) for value in scalars if value.dtype.kind == "f"), None)
+            step.add_loss(next((float(value) for value in scalars if value.dtype.kind == "f"), None))
         if self._origins and known:
             names = {out: maker.inputs[at].name or "a shared variable" for out, at in graph.update_mapping.items()}
-            recorder.guarded("checked mode", self._origins.report, site.name, outputs, known, names)
-            for array, values in earlier if self._checks.alarms.pending else ():
+            core.faults.call("checked mode", self._origins.report, site.name, outputs, known, names)
+            for array, values in earlier if core.deferred.error else ():
                 array[...] = values  # an update is often computed in place
         return outputs
 
@@ -84,10 +81,10 @@ class Runner:
         return [values[slot] for slot in plan.outputs], [origins.get(slot) for slot in plan.outputs]
 
     def _task(self, plan: Plan, task: Task, parent: Call, given: list[Any], origins: dict[int, Any]) -> list[Any]:
-        began_ns, recorder, step, lane = perf_counter_ns(), self._recorder, self._step, self._lane
+        paused_ns, core, step, thread = self._thread.program_ns(), self._core, self._step, self._thread
         if not task.is_prepared:
             self._prepare(task, given)
-        call = recorder.enter(lane, step, task.sites.get(parent.node) or self._site(task, parent), 0, None, ())
+        call = core.recorder.enter(thread, step, task.sites.get(parent.node) or self._site(task, parent), ())
         call.line = task.line
         if not call.node.announced:
             makers = dict.fromkeys(plan.makers[slot].label for slot in task.inputs if slot in plan.makers)
@@ -98,29 +95,28 @@ class Runner:
             known = [origins.get(slot) for slot in task.inputs]
             overwritten = {at for places in task.node.op.destroy_map.values() for at in places}
             before = [v.copy() if at in overwritten and isinstance(v, np.ndarray) else v for at, v in enumerate(given)]
-        if step.is_observed:
-            recorder.observers.keep_inputs(call, given, may_change=bool(task.node.op.destroy_map))
-        if step.timing:
-            recorder.start_clock(lane, call, began_ns)
+        if step.plan.is_observed:
+            core.observers.keep_inputs(call, given, may_change=bool(task.node.op.destroy_map))
+        core.recorder.start(thread, call, paused_ns)
         try:
             outputs, known = self._inner(task, call, given, known) if task.inner else (task.kernel(*given), known)
         except BaseException as error:
-            self._exit(call, None, perf_counter_ns())
+            self._exit(call, None)
             if wants_note(error):
                 site = call.node.site
                 place = Place(site.name, None, site.op, *task.line, PHASES[site.phase], call.position)
-                recorder.guarded("error notes", self._checks.note_error_of_call, error, place, before)
+                core.faults.call("error notes", self._checks.note_error_of_call, error, place, before)
             raise
-        began_ns = perf_counter_ns()
+        paused_ns = thread.program_ns()
         if call.node.site.op == "alloc_empty":
             outputs[0].fill(0)  # what happens to lie in that memory would show in statistics and alarms
-        recorder.exit(lane, call, outputs[0] if len(outputs) == 1 else outputs, began_ns)
+        core.recorder.exit(thread, call, outputs[0] if len(outputs) == 1 else outputs, paused_ns)
         if self._origins:
             for slot, value in zip(task.outputs, outputs, strict=True):
-                origins[slot] = recorder.guarded(
-                    "checked mode", self._origins.of_output, value, known, task, call, before
+                origins[slot] = core.faults.call(
+                    "checked mode", self._origins.of_output, value, known or [], task, call, before
                 )
-        lane.own_ns += perf_counter_ns() - began_ns
+        thread.resume(paused_ns)
         return outputs
 
     def _inner(self, task: Task, call: Call | None, given: list[Any], known: Known | None) -> tuple[list[Any], Known]:
@@ -138,34 +134,34 @@ class Runner:
                 outputs, origins = self._graph(plan, iteration, inputs, Origins.among(inputs, first))
             finally:
                 if iteration:
-                    self._exit(iteration, None, perf_counter_ns())
+                    self._exit(iteration, None)
             found[:] = {origin.birth: origin for origin in (*found, *origins) if origin}.values()
             return outputs
 
         return internals.scan_around(task.node, plan.graph, iterate)(*given), found
 
     def _begin_iteration(self, task: Task, scan: Call) -> Call | None:
-        began_ns, recorder, step = perf_counter_ns(), self._recorder, self._step
+        paused_ns, core, step = self._thread.program_ns(), self._core, self._step
         if len(step.calls) >= steps.MAX_STEP_NODES:
             message = f"a call passed {steps.MAX_STEP_NODES:,} nodes; from there on a Scan's iterations are no nodes."
-            recorder.notes.once("long scan", message)
+            core.notes.once("long scan", message)
             return None
-        site = recorder.names.site(f"{scan.node.name}/iteration", "function", None, "iteration")
+        site = core.names.site(f"{scan.node.name}/iteration", "function", None, "iteration")
         site.phase = scan.node.site.phase
-        call = recorder.enter(self._lane, step, site, 0, None, ())
+        call = core.recorder.enter(self._thread, step, site, ())
         if not call.node.announced:
             call.facts = dict(parent=scan.node.name, inputs=[], file=task.line[0], line=task.line[1])
-        if step.timing:
-            recorder.start_clock(self._lane, call, began_ns)
+        core.recorder.start(self._thread, call, paused_ns)
         return call
 
-    def _exit(self, call: Call, result: Any, began_ns: int) -> None:
-        self._recorder.exit(self._lane, call, result, began_ns)
-        self._lane.own_ns += perf_counter_ns() - began_ns
+    def _exit(self, call: Call, result: Any) -> None:
+        paused_ns = self._thread.program_ns()
+        self._core.recorder.exit(self._thread, call, result, paused_ns)
+        self._thread.resume(paused_ns)
 
     def _site(self, task: Task, parent: Call) -> Site:
         name, op = f"{parent.node.name}/{task.label}", descriptions.op_name(task.node.op)
-        site = task.sites[parent.node] = self._recorder.names.site(name, "op", None, op)
+        site = task.sites[parent.node] = self._core.names.site(name, "op", None, op)
         site.phase = BACKWARD if task.is_backward else FORWARD
         return site
 
@@ -178,7 +174,7 @@ class Runner:
         except Exception as error:
             task.kernel = kernels.ThunkKernel(task.node, PerformLinker())
             message = f"Numba could not compile {task.label} alone ({type(error).__name__}), so it runs in Python."
-            self._recorder.notes.once("python kernel", message)
+            self._core.notes.once("python kernel", message)
 
     def _check_inputs(self, call: Call, maker: Any, inputs: list[Any]) -> Known:
         assert self._origins is not None
@@ -191,18 +187,18 @@ class Runner:
 
     def _read_parameters(self, call: Call, maker: Any, inputs: list[Any]) -> None:
         """The shared variables that the function updates."""
-        recorder, step, counts = self._recorder, self._step, Counter[str]()
+        core, step, counts = self._core, self._step, Counter[str]()
         for at in maker.fgraph.update_mapping.values():
-            if not (adapter := recorder.adapter_for(value := inputs[at])):
+            if not (adapter := core.adapters.owner_of(value := inputs[at])):
                 continue
             name = f"{call.node.name}.{descriptions.numbered(maker.inputs[at].name or 'shared', counts)}"
             node, position = (
-                recorder.names.node(recorder.names.site(name, "parameter", None, None)),
+                core.names.node(core.names.site(name, "parameter", None, None)),
                 next(step.positions),
             )
             if not node.announced:
-                recorder.announce(node, step, position, dict(parent=call.node.name, inputs=[]))
+                core.writer.announce(node, step, position, dict(parent=call.node.name, inputs=[]))
             if node.selected:
-                adapter.output(Call(node, step, call, 0, None), position, 0, value)
-                if step.is_observed:
-                    recorder.observers.tensor(step, node, None, FORWARD, 0, value)
+                adapter.output(Call(node, step, call), position, 0, value)
+                if step.plan.is_observed:
+                    core.observers.tensor(step, node, None, FORWARD, 0, value)

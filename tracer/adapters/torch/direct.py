@@ -9,7 +9,7 @@ import torch
 from tracer.core import statistics
 
 record: Callable[..., bool] = lambda *_: False  # noqa: E731
-record_gradient: Callable[..., None] = lambda usual_pass, otherwise, *args: otherwise(*args)  # noqa: E731
+record_gradient: Callable[..., None] = lambda direct_pass, otherwise, *args: otherwise(*args)  # noqa: E731
 note_time: Callable[..., None] | None = None
 classify: Callable[[Any], int] = lambda tensor: -1  # noqa: E731
 use_threads: Callable[[int], None] = lambda count: None  # noqa: E731

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import partial
-from time import perf_counter_ns
 from typing import Any
 
 import numpy as np
@@ -10,11 +9,10 @@ import torch
 
 from tracer.adapters.torch import direct, internals, tensors
 from tracer.adapters.torch.values import Scale, Values
-from tracer.core.adapter import Reading
-from tracer.core.calls import Call
+from tracer.core.assembly import Core
+from tracer.core.calls import Call, Reading, Step
 from tracer.core.nodes import Node
-from tracer.core.recorder import Recorder
-from tracer.core.steps import Step
+from tracer.core.threads import ThreadState
 from tracer.protocol.tables import BACKWARD
 
 Target = tuple[Node, int, Call | None]
@@ -28,10 +26,12 @@ def transient(hook: Callable[..., None]) -> Callable[..., None]:
 
 
 class Gradients:
-    def __init__(self, recorder: Recorder, values: Values) -> None:
-        self._recorder = recorder
+    """Hooks each tensor that a node returns, and writes the rows of its gradient when the engine has computed it."""
+
+    def __init__(self, core: Core, values: Values) -> None:
+        self._core = core
         self._values = values
-        self._guarded = partial(recorder.guarded, "values")
+        self._guarded = partial(core.faults.call, "values")
         self.divisor: Scale = 1.0
         self.provisional = False
         """True inside `autograd.grad`, whose gradients count only if `backward` brings no others in the step."""
@@ -39,19 +39,22 @@ class Gradients:
         self._leaf_hooks: list[Any] = []
         self._last: tuple[Any, int, list[Target]] = (None, 0, [])
         self._diverted: dict[tuple[Any, int], list[Target]] = {}
-        self.usual_pass: list[tuple[bytearray, Step, float]] = []
+        self.direct_pass: list[tuple[bytearray, Step, float, ThreadState]] = []
         """Has one entry while the kernel may take gradients from the engine by itself, with no Python between."""
 
     def begin_pass(self, step: Step, final: bool, scale: Scale | None) -> None:
         self.provisional, self.divisor = not final, 1.0 if scale is None else scale
-        self.usual_pass.clear()
-        is_clocked = step.timing or self._recorder.meter.is_on
-        if final and isinstance(self.divisor, float) and not (is_clocked or self._held or step.has_gradless_call):
-            self.usual_pass.append((self._recorder.rows.packed["values"], step, self.divisor))
+        self.direct_pass.clear()
+        if final and isinstance(self.divisor, float) and not (self._held or step.has_gradless_call):
+            self.direct_pass.append((self._core.rows.packed["values"], step, self.divisor, self._core.threads.current))
+
+    def begin_step(self) -> None:
+        self.direct_pass.clear()
+        self.remove_leaf_hooks()
 
     def end_pass(self) -> None:
         self.provisional = False
-        self.usual_pass.clear()
+        self.direct_pass.clear()
         self.after_forward()
 
     def watch(self, call: Call, index: int, tensor: torch.Tensor) -> None:
@@ -85,7 +88,7 @@ class Gradients:
             internals.on_gradient(tensor, graph_node, self._hook([(call.node, index, call)]))
 
     def _hook(self, targets: list[Target]) -> Callable[[Any], None]:
-        return partial(direct.record_gradient, self.usual_pass, partial(self._guarded, self.record), targets)
+        return partial(direct.record_gradient, self.direct_pass, partial(self._guarded, self.record), targets)
 
     def _watch_view(self, view: torch.Tensor, base: torch.Tensor, targets: list[Target]) -> None:
         """An in-place op on a view takes the view's node out of the graph. The gradient then reaches only the base."""
@@ -95,7 +98,7 @@ class Gradients:
 
         def on_view(gradient: Any) -> None:
             if internals.version_of(witness) == first:
-                direct.record_gradient(self.usual_pass, self.record, targets, gradient)
+                direct.record_gradient(self.direct_pass, self.record, targets, gradient)
 
         def cut_window(gradient: torch.Tensor) -> torch.Tensor:
             with internals.unseen():
@@ -109,24 +112,24 @@ class Gradients:
         internals.on_gradient(base, base.grad_fn, partial(self._guarded, on_base))
 
     def record(self, targets: list[Target], gradient: torch.Tensor | None, prepare: Any = None) -> None:
-        recorder = self._recorder
-        step = recorder.steps.current
-        if gradient is None or step is None or not step.reads or (self.provisional and step.has_backward):
+        core = self._core
+        step = core.steps.current
+        if gradient is None or step is None or not step.plan.reads or (self.provisional and step.has_backward):
             return
-        began_ns = step.timing and perf_counter_ns()
+        thread = core.threads.local.state
+        paused_ns = thread.program_ns()
         try:
             if prepare and not internals.is_wrapped(gradient) and not internals.is_legacy_batched(gradient):
                 gradient = prepare(gradient)
             self._write(step, targets, None, gradient)
         except Exception as error:
-            recorder.fault("values", error)
-        if began_ns:
-            recorder.lanes.lane.own_ns += perf_counter_ns() - began_ns
+            core.faults.report("values", error)
+        thread.resume(paused_ns)
 
     def record_reading(self, targets: list[Target], reading: Reading) -> None:
         """For a gradient that never left a compiled graph."""
-        step = self._recorder.steps.current
-        if step and step.level and not (self.provisional and step.has_backward):
+        step = self._core.steps.current
+        if step and step.plan.level and not (self.provisional and step.has_backward):
             self._write(step, targets, reading, None)
 
     def _write(self, step: Step, targets: list[Target], reading: Reading | None, gradient: Any) -> None:
@@ -142,16 +145,16 @@ class Gradients:
                 own_step, node, position, BACKWARD, index, gradient, self.divisor
             ):
                 return
-            reading = reading or self._values.read(gradient, step.level, self.divisor, call is not None)
-            if step.is_observed and gradient is not None:
-                self._recorder.observers.tensor(own_step, node, call, BACKWARD, index, gradient)
+            reading = reading or self._values.read(gradient, step.plan.level, self.divisor, call is not None)
+            if step.plan.is_observed and gradient is not None:
+                self._core.observers.tensor(own_step, node, call, BACKWARD, index, gradient)
             if self.provisional:
                 form, packed, array = reading
                 self._held[node, index] = position, (form, packed, array.copy() if type(array) is np.ndarray else array)
                 continue
             if self._held:
                 self._held.pop((node, index), None)
-            self._recorder.value(own_step, node, position, BACKWARD, index, reading)
+            self._core.writer.value(own_step, node, position, BACKWARD, index, reading)
 
     def after_forward(self) -> None:
         self._last = (None, 0, [])  # holding a graph node would keep the whole graph alive
@@ -160,7 +163,7 @@ class Gradients:
     def release(self, step: Step) -> None:
         held, self._held = self._held, {}
         for (node, index), (position, reading) in held.items():
-            self._recorder.value(step, node, position, BACKWARD, index, reading)
+            self._core.writer.value(step, node, position, BACKWARD, index, reading)
 
     def remove_leaf_hooks(self) -> None:
         while self._leaf_hooks:

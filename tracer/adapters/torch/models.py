@@ -62,6 +62,8 @@ class _Searches:
 
 
 class Models:
+    """The models of one run. The module hooks ask it for the `Member` that a called module is."""
+
     def __init__(
         self,
         names: Names,
@@ -91,7 +93,8 @@ class Models:
             if inner is not module:
                 member = self.find(inner, running, frame, caller_id)
                 return member and member.model.members.setdefault(id(module), Member(module, member.model, member.site))
-            if (step := self._step_number()) != self._searches.step:
+            step = self._step_number()
+            if step != self._searches.step:
                 self._searches = _Searches(step)
             if running and (member := self._assigned_to(running.members.get(caller_id), module)):
                 return member

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 
 from tracer.adapters.torch import internals
-from tracer.adapters.torch.backward_timing import Tape
 from tracer.adapters.torch.operators import Operator
 from tracer.checks.alarms import Place
 from tracer.core import source
 from tracer.core.calls import Call
+from tracer.core.makers import Makers
 
 
 class OpCall:
@@ -35,11 +35,11 @@ class OpCall:
         return Place(name, module, self.op, self.file, self.line, phase or self.phase, self.position)
 
 
-class OpLane:
+class ThreadOps:
     """One thread's ops."""
 
     def __init__(self) -> None:
-        self.tape: Tape[OpCall] = Tape()
+        self.makers = Makers[OpCall]()
         self.sequence = internals.next_sequence()
         self.last_op = ""
         self.is_updating = False
@@ -48,7 +48,7 @@ class OpLane:
 
     def claim(self, op_call: OpCall, sequence: int, operator: Operator, args: Any) -> None:
         """Autograd makes an op's node just before the op reaches us."""
-        self.tape.mark(sequence - 1, op_call)
+        self.makers.mark(sequence - 1, op_call)
         # An in-place op on a view gets two more nodes afterwards.
         in_place_on_view = (
             operator.written and isinstance(args[0], torch.Tensor) and internals.base_of(args[0]) is not None
@@ -57,11 +57,13 @@ class OpLane:
         op_call.builds_graph = True
 
     def call_in_backward(
-        self, operator: Operator, graph_node: Any, recomputed: Call | None, engine: CodeType, position: int
+        self, operator: Operator, graph_node: Any, recomputed: Call | None, engine: CodeType | None, position: int
     ) -> OpCall:
         """A derivative has the place of its forward op. The user's own code in a backward pass has its own."""
         made = (
-            None if type(graph_node) is internals.AccumulateGrad else self.tape.owner(internals.sequence_of(graph_node))
+            None
+            if type(graph_node) is internals.AccumulateGrad
+            else self.makers.maker_of(internals.sequence_of(graph_node))
         )
         if frame := source.user_frame(sys._getframe(), boundary=engine):
             phase = "forward" if recomputed or torch.is_grad_enabled() else "backward"

@@ -11,9 +11,9 @@ from tracer.adapters.torch.device.measuring import Batch
 from tracer.adapters.torch.gradients import Gradients, Target, transient
 from tracer.adapters.torch.models import Member, Model, Models, child_ids
 from tracer.adapters.torch.values import Values
+from tracer.core.assembly import Core
+from tracer.core.calls import Step
 from tracer.core.nodes import Node
-from tracer.core.recorder import Recorder
-from tracer.core.steps import Step
 from tracer.protocol.tables import FORWARD
 
 
@@ -47,8 +47,10 @@ class Slot:
 
 
 class Parameters:
-    def __init__(self, recorder: Recorder, values: Values, gradients: Gradients) -> None:
-        self._recorder = recorder
+    """Makes each parameter a node. The module hooks call it as a model begins, and the training hooks after that."""
+
+    def __init__(self, core: Core, values: Values, gradients: Gradients) -> None:
+        self._core = core
         self._values = values
         self._gradients = gradients
         self._slots: dict[Model, dict[Member, dict[str, Slot]]] = {}
@@ -70,7 +72,7 @@ class Parameters:
             slots = self._slots[model] = {member: {} for member in model.members.values()}
         seen: dict[int, Slot] = {}
         record_directly = self._values.record_directly
-        batch: Batch | None = None if step.is_observed else []  # an observer may change a parameter
+        batch: Batch | None = None if step.plan.is_observed else []  # an observer may change a parameter
         for member, owned in slots.items():
             if (module := member.ref()) is None or not ((parameters := internals.parameters_of(module)) or owned):
                 continue
@@ -86,8 +88,8 @@ class Parameters:
                 is_hooked = (
                     internals.gradient_hooks_of(tensor) is slot.hooks and internals.address_of_impl(tensor) == slot.body
                 )
-                is_usual = is_hooked and node.selected and type(tensor) is Parameter
-                if not (is_usual and record_directly(step, node, position, FORWARD, 0, tensor, 1.0)):
+                is_plain = is_hooked and node.selected and type(tensor) is Parameter
+                if not (is_plain and record_directly(step, node, position, FORWARD, 0, tensor, 1.0)):
                     self._visit(slot, tensor, step, position, batch)
                 visited += 1
             if visited < len(owned):  # pruning and parametrizations rename parameters
@@ -100,7 +102,7 @@ class Parameters:
         """Lazy parameters exist only after their module's first call."""
         waiting, self._lazy = self._lazy, []
         for slot in waiting:
-            if step.reads and (tensor := slot.tensor()) is not None:
+            if step.plan.reads and (tensor := slot.tensor()) is not None:
                 self._visit(slot, tensor, step, next(step.positions))
 
     def after_backward(self) -> None:
@@ -111,12 +113,12 @@ class Parameters:
     def before_update(self, step: Step, optimizer: Any) -> None:
         """Reads what was out of reach earlier: under `torch.func`, or where FSDP sets the gradient itself."""
         sees_a_model = any(model.has_parameters for model in self._read)
-        if step.level and sees_a_model and id(optimizer) not in self._optimizers:
+        if step.plan.level and sees_a_model and id(optimizer) not in self._optimizers:
             self._optimizers.add(id(optimizer))
             self._note_strays(optimizer)
         unread, self._unread = self._unread, []
         for slot, needs_value in unread:
-            if step.reads and (tensor := slot.tensor()) is not None and not internals.is_wrapped(tensor):
+            if step.plan.reads and (tensor := slot.tensor()) is not None and not internals.is_wrapped(tensor):
                 if needs_value:
                     self._record(step, slot.node, next(step.positions), tensor)
                 if slot.gradient_step != step.number and tensor.is_leaf:
@@ -141,23 +143,23 @@ class Parameters:
         if strays := [
             p for group in optimizer.param_groups for p in group["params"] if id(p) not in owned and p.grad is not None
         ]:
-            self._recorder.notes.once(
+            self._core.notes.once(
                 "stray parameters",
                 f"the optimizer trains a parameter of shape {list(strays[0].shape)} that no called model owns, so it "
                 "is no node. Make it an attribute of the model to record it.",
             )
 
     def _add(self, owned: dict[str, Slot], member: Member, attribute: str) -> Slot:
-        names = self._recorder.names
+        names = self._core.names
         site = names.site(f"{member.site.name}.{attribute}", "parameter", member.site.module, None)
         owned[attribute] = Slot(member, attribute, names.node(site))
         return owned[attribute]
 
     def _visit(self, slot: Slot, tensor: torch.Tensor, step: Step, position: int, batch: Batch | None = None) -> None:
-        recorder, node = self._recorder, slot.node
+        core, node = self._core, slot.node
         if not node.announced:
             facts = dict(parent=slot.owner.site.name, inputs=[], trainable=tensor.requires_grad)
-            recorder.announce(node, step, position, facts)
+            core.writer.announce(node, step, position, facts)
         if not node.selected:
             slot.unhook()
             return
@@ -173,21 +175,23 @@ class Parameters:
             slot.unhook()
             internals.drop_empty_hook_table(tensor)
             if tensor.requires_grad:
-                usual_pass = self._gradients.usual_pass if type(tensor) is Parameter else []
-                otherwise = partial(recorder.guarded, "values", self._on_gradient, slot)
-                hook = partial(direct.record_gradient, usual_pass, otherwise, slot.targets)
+                direct_pass = self._gradients.direct_pass if type(tensor) is Parameter else []
+                otherwise = core.faults.guard("values", partial(self._on_gradient, slot))
+                hook = partial(direct.record_gradient, direct_pass, otherwise, slot.targets)
                 slot.handle = tensor.register_hook(transient(hook))
                 slot.hooks, slot.body = internals.gradient_hooks_of(tensor), internals.address_of_impl(tensor)
 
     def _record(self, step: Step, node: Node, position: int, tensor: torch.Tensor, batch: Batch | None = None) -> None:
-        recorder = self._recorder
-        recorder.value(step, node, position, FORWARD, 0, self._values.read(tensor, step.level, 1.0, False, batch))
-        if step.is_observed:
-            recorder.observers.tensor(step, node, None, FORWARD, 0, tensor)
+        core = self._core
+        core.writer.value(
+            step, node, position, FORWARD, 0, self._values.read(tensor, step.plan.level, 1.0, False, batch)
+        )
+        if step.plan.is_observed:
+            core.observers.tensor(step, node, None, FORWARD, 0, tensor)
 
     def _on_gradient(self, slot: Slot, targets: list[Target], gradient: torch.Tensor | None) -> None:
-        step = self._recorder.steps.current
-        if step is None or not step.reads or gradient is None:
+        step = self._core.steps.current
+        if step is None or not step.plan.reads or gradient is None:
             return
         slot.gradient_step = step.number
         if (

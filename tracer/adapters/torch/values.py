@@ -1,6 +1,8 @@
 """Turns tensors into rows: at once on the CPU, and from a device when its results are ready."""
 
+import contextlib
 import weakref
+from collections.abc import Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,14 +13,12 @@ from tracer.adapters.torch import direct, internals, tensors
 from tracer.adapters.torch.device.fixed_rows import FixedRows
 from tracer.adapters.torch.device.measuring import Batch, Measurer, when_known
 from tracer.adapters.torch.device.measuring import Scale as Scale
-from tracer.core.adapter import Reading
-from tracer.core.calls import Call
+from tracer.core.assembly import Core
+from tracer.core.calls import Call, Reading, Step
 from tracer.core.gaps import Mask, measure_outside
 from tracer.core.later import Later
-from tracer.core.recorder import Recorder
 from tracer.core.settings import STATISTICS, TENSORS
 from tracer.core.statistics import Statistics
-from tracer.core.steps import Step
 from tracer.protocol.tables import FORWARD
 
 
@@ -32,14 +32,24 @@ class _Output(NamedTuple):
 
 
 class Values:
-    def __init__(self, recorder: Recorder, measurer: Measurer) -> None:
-        self._recorder = recorder
+    """Reads the tensors of nodes, and the loss. The kernel takes a plain CPU tensor by itself, and writes its row."""
+
+    def __init__(self, core: Core, measurer: Measurer) -> None:
+        self._core = core
         self._measurer = measurer
         self.captured: FixedRows | None = None
         """Takes the measurer's place while a CUDA graph is captured."""
         self._last_output: _Output | None = None
-        self.record_directly = partial(direct.record, recorder.rows.packed["values"])
+        self.record_directly = partial(direct.record, core.rows.packed["values"])
         """Given (step, node, position, phase, index, tensor, scale), records nearly any tensor, and says if it did."""
+
+    @contextlib.contextmanager
+    def capturing(self, rows: FixedRows) -> Iterator[None]:
+        self.captured = rows
+        try:
+            yield
+        finally:
+            self.captured = None
 
     def record_output(self, call: Call, position: int, index: int, tensor: Tensor) -> None:
         step = call.step
@@ -49,10 +59,10 @@ class Values:
         if last and last.call.parent is call and last.tensor() is tensor and last.state == _state_of(tensor):
             reading = last.reading
         else:
-            reading = self.read(tensor, step.level, 1.0, True)
+            reading = self.read(tensor, step.plan.level, 1.0, True)
         if call.parent and isinstance(reading[1], Later) and (state := _state_of(tensor)):
             self._last_output = _Output(call, weakref.ref(tensor), state, reading)
-        self._recorder.value(step, call.node, position, FORWARD, index, reading)
+        self._core.writer.value(step, call.node, position, FORWARD, index, reading)
 
     def read(
         self, tensor: Tensor, level: int, scale: Scale, may_have_gaps: bool, batch: Batch | None = None
@@ -63,9 +73,9 @@ class Values:
         """
         if self.captured:
             return tensors.form_of(tensor), self.captured.statistics(tensors.on_device(tensor), scale), None
-        recorder, gaps = self._recorder, None
-        if may_have_gaps and recorder.gaps.marks and level >= STATISTICS and not tensor.is_nested:
-            gaps = recorder.gaps.mask_for(tensor.shape)
+        core, gaps = self._core, None
+        if may_have_gaps and core.gaps.marks and level >= STATISTICS and not tensor.is_nested:
+            gaps = core.gaps.mask_for(tensor.shape)
         if gaps is None and type(scale) is float and (reading := tensors.read_plain(tensor, level, scale)):
             return reading
         if level >= STATISTICS and (local := tensors.on_device(tensor)) is not None:
@@ -101,7 +111,7 @@ class Values:
 
     def _read_at_once(self, tensor: Tensor, level: int, scale: float, gaps: Mask | None) -> tensors.Reading:
         if gaps is None or (array := tensors.array_of(tensor)) is None or array.shape != tensor.shape:
-            return tensors.read(tensor, level, scale, self._recorder.skip)
+            return tensors.read(tensor, level, scale, self._core.writer.skip)
         return tensors.form_of(tensor), measure_outside(array, gaps, scale), array if level >= TENSORS else None
 
 
@@ -110,8 +120,7 @@ def add_loss(step: Step, loss: Scale | None, scale: Scale | None) -> None:
     if not isinstance(loss, Later) and not isinstance(scale, Later):
         _take_loss(step, loss, scale is not None, scale)
         return
-    earlier, arrival = step.arrival, Later[None]()
-    step.arrival = arrival
+    earlier, arrival = step.loss_arrival, step.expect_loss()
 
     def take(found: float | None, divisor: float | None) -> None:
         _take_loss(step, found, scale is not None, divisor)
@@ -124,9 +133,8 @@ def add_loss(step: Step, loss: Scale | None, scale: Scale | None) -> None:
 
 
 def _take_loss(step: Step, loss: float | None, is_scaled: bool, divisor: float | None) -> None:
-    step.loss_scale = divisor
-    if loss is not None and (divisor or not is_scaled):
-        step.loss = (step.loss or 0.0) + loss / (divisor or 1.0)
+    is_known = divisor or not is_scaled
+    step.add_loss(loss / (divisor or 1.0) if loss is not None and is_known else None, divisor)
 
 
 def _divided_later(unscaled: bytes, scale: Later[float | None]) -> Later[bytes]:

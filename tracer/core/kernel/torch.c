@@ -1,5 +1,6 @@
 /* Reads PyTorch's tensors, and writes their rows, with no Python between. */
 #include "kernel.h"
+#include <time.h>
 
 /* From dlpack.h, whose layout is fixed for major version 1. */
 typedef struct {
@@ -21,7 +22,7 @@ static struct {
     PyObject *types, *dtype_names, *is_neg, *storage_offset;
     int threads;
 } torch = {.threads = 1};
-static PyObject *IS_USUAL, *LEVEL, *NUMBER, *FORMS, *INDEX, *CPU, *STEP, *POSITIONS, *BACKWARD_POSITION, *OWN_NS, *BASE;
+static PyObject *PLAN, *STATISTICS_ONLY, *LEVEL, *NUMBER, *FORMS, *INDEX, *CPU, *STEP, *POSITIONS, *BACKWARD_POSITION, *TRACER_NS, *BASE;
 static const uint64_t MAX_OFFSET_BYTES = 1ull << 44;
 enum { BACKWARD = 1 };
 
@@ -39,6 +40,26 @@ static int64_t integer(PyObject *value) {
     int64_t found = value ? PyLong_AsLongLong(value) : -1;
     Py_XDECREF(value);
     return found;
+}
+
+static int64_t of_plan(PyObject *step, PyObject *name) {
+    PyObject *plan = PyObject_GetAttr(step, PLAN);
+    int64_t found = plan ? integer(PyObject_GetAttr(plan, name)) : -1;
+    Py_XDECREF(plan);
+    return found;
+}
+
+static int64_t now_ns(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * 1000000000ll + now.tv_nsec;
+}
+
+/* Counts the time since `began_ns` as the tracer's, as ThreadState.resume does. */
+static void count_time(PyObject *thread, int64_t began_ns) {
+    PyObject *total = PyLong_FromLongLong(integer(PyObject_GetAttr(thread, TRACER_NS)) + now_ns() - began_ns);
+    if (total && !PyErr_Occurred()) PyObject_SetAttr(thread, TRACER_NS, total);
+    Py_XDECREF(total);
 }
 
 /* Asking lets go of the GIL, which costs more than the statistics of a small tensor. So only those are asked that can
@@ -88,10 +109,10 @@ typedef struct __attribute__((packed)) {
     Statistics statistics;
 } Row;
 
-/* Whether the step is usual, and the tensor is plain and has the node's last form. */
-static int is_usual(PyObject *step, PyObject *node, int phase, PyObject *index, PyObject *tensor, Tensor *x) {
+/* True if the plan asks for statistics only, and the tensor is plain and has the node's last form. */
+static int is_routine(PyObject *step, PyObject *node, int phase, PyObject *index, PyObject *tensor, Tensor *x) {
     DLTensor t;
-    if (integer(PyObject_GetAttr(step, IS_USUAL)) != 1 || !describe(tensor, 0, &t, x)) return 0;
+    if (of_plan(step, STATISTICS_ONLY) != 1 || !describe(tensor, 0, &t, x)) return 0;
     PyObject *forms = PyObject_GetAttr(node, FORMS), *of_phase = forms ? PyTuple_GetItem(forms, phase) : NULL;
     PyObject *form = of_phase ? PyDict_GetItemWithError(of_phase, index) : NULL;
     int is_same = form && has_form(&t, x->dtype, form);
@@ -100,7 +121,7 @@ static int is_usual(PyObject *step, PyObject *node, int phase, PyObject *index, 
 }
 
 static void add_row(PyObject *rows, PyObject *step, PyObject *node, Row *row, const Tensor *x, PyObject *scale) {
-    if (PyErr_Occurred() || integer(PyObject_GetAttr(step, LEVEL)) < 1000) return;
+    if (PyErr_Occurred() || of_plan(step, LEVEL) < 1000) return;
     row->step = integer(PyObject_GetAttr(step, NUMBER));
     row->node = (int32_t)integer(PyObject_GetAttr(node, INDEX));
     row->statistics = statistics_without_gil(x, PyFloat_AsDouble(scale));
@@ -114,7 +135,7 @@ static PyObject *record_tensor(PyObject *self, PyObject *const *args, Py_ssize_t
     PyObject *rows = args[0], *step = args[1], *node = args[2], *index = args[5], *scale = args[7];
     Row row = {.position = PyLong_AsLong(args[3]), .phase = PyLong_AsLong(args[4]), .output = PyLong_AsLong(index)};
     Tensor x;
-    int is_done = PyFloat_CheckExact(scale) && is_usual(step, node, row.phase, index, args[6], &x);
+    int is_done = PyFloat_CheckExact(scale) && is_routine(step, node, row.phase, index, args[6], &x);
     if (is_done) add_row(rows, step, node, &row, &x, scale);
     return PyErr_Occurred() ? NULL : PyBool_FromLong(is_done);
 }
@@ -143,10 +164,12 @@ static PyObject *record_gradient(PyObject *self, PyObject *const *args, Py_ssize
         PyObject *pass = Py_NewRef(PyList_GetItem(args[0], 0)), *target = PyList_GetItem(targets, 0);
         PyObject *step = PyTuple_GetItem(pass, 1), *node = PyTuple_GetItem(target, 0);
         PyObject *index = PyTuple_GetItem(target, 1), *call = PyTuple_GetItem(target, 2);
+        const int64_t began_ns = now_ns();
         Tensor x;
-        if ((is_done = is_of_step(call, step) && is_usual(step, node, BACKWARD, index, gradient, &x))) {
+        if ((is_done = is_of_step(call, step) && is_routine(step, node, BACKWARD, index, gradient, &x))) {
             Row row = {.position = backward_position(call, step), .phase = BACKWARD, .output = PyLong_AsLong(index)};
             add_row(PyTuple_GetItem(pass, 0), step, node, &row, &x, PyTuple_GetItem(pass, 2));
+            if (!PyErr_Occurred()) count_time(PyTuple_GetItem(pass, 3), began_ns);
         }
         Py_DECREF(pass);
     }
@@ -160,7 +183,7 @@ static PyObject *record_gradient(PyObject *self, PyObject *const *args, Py_ssize
 
 static PyObject *note_time(PyObject *self, PyObject *const *args, Py_ssize_t count) {
     if (count < 4) return PyErr_Format(PyExc_TypeError, "note_time() takes at least 4 arguments");
-    PyObject *entry = Py_BuildValue("ONN", args[3], PyObject_CallNoArgs(args[1]), PyObject_GetAttr(args[2], OWN_NS));
+    PyObject *entry = Py_BuildValue("ONN", args[3], PyObject_CallNoArgs(args[1]), PyObject_GetAttr(args[2], TRACER_NS));
     int has_failed = !entry || PyList_Append(args[0], entry);
     Py_XDECREF(entry);
     return has_failed ? NULL : Py_NewRef(Py_None);
@@ -180,12 +203,12 @@ static PyObject *know_torch(PyObject *self, PyObject *args) {
     torch.exchange = exchange->major == 1 && exchange->describe ? exchange : NULL;
     torch.types = Py_NewRef(types), torch.dtype_names = Py_NewRef(names);
     torch.is_neg = Py_NewRef(is_neg), torch.storage_offset = Py_NewRef(offset);
-    IS_USUAL = PyUnicode_InternFromString("is_usual"), LEVEL = PyUnicode_InternFromString("level");
+    STATISTICS_ONLY = PyUnicode_InternFromString("statistics_only"), LEVEL = PyUnicode_InternFromString("level");
     NUMBER = PyUnicode_InternFromString("number"), FORMS = PyUnicode_InternFromString("forms");
     INDEX = PyUnicode_InternFromString("index"), CPU = PyUnicode_InternFromString("cpu");
     STEP = PyUnicode_InternFromString("step"), POSITIONS = PyUnicode_InternFromString("positions");
-    BACKWARD_POSITION = PyUnicode_InternFromString("backward_position"), OWN_NS = PyUnicode_InternFromString("own_ns");
-    BASE = PyUnicode_InternFromString("_base");
+    BACKWARD_POSITION = PyUnicode_InternFromString("backward_position"), TRACER_NS = PyUnicode_InternFromString("tracer_ns");
+    PLAN = PyUnicode_InternFromString("plan"), BASE = PyUnicode_InternFromString("_base");
     return PyBool_FromLong(find_threads());
 }
 

@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 
 from tracer import session
 from tracer.checks.alarms import Alarm
+from tracer.core.assembly import Core
 from tracer.core.calls import Call
 from tracer.core.observers import Event, NodeView, Observer
-from tracer.core.recorder import Recorder
 from tracer.tools.debugger import display, goals
 from tracer.tools.debugger.console import Console as Console
 from tracer.tools.debugger.goals import Goal, Mistake
@@ -38,7 +38,7 @@ class Debugger(Observer):
     wants_inputs = True
 
     def __init__(self, console: Console, exit_func: Callable[[int], object], functions: set[str]) -> None:
-        """`functions` has the names of the NumPy nodes, which the recorder learns only as they run."""
+        """`functions` has the names of the NumPy nodes, which the run learns only as they run."""
         self._console = console
         self._exit = exit_func
         self._functions = functions
@@ -49,9 +49,9 @@ class Debugger(Observer):
         self._lock = threading.RLock()
 
     @property
-    def _recorder(self) -> Recorder:
+    def _core(self) -> Core:
         assert session.current is not None
-        return session.current.recorder
+        return session.current.core
 
     def observe(self, event: Event) -> None:
         with self._lock:
@@ -74,7 +74,7 @@ class Debugger(Observer):
         where = place.module, phase, step, place.file, place.line
         node = NodeView(place.node, place.op or "input", tuple(shape), dtype, 0, "op", *where)
         self._axes.model_called(batch.values())
-        self._recorder.observers.add(self)
+        self._core.set_observing(self, True)
         with self._lock:
             self._stop(Event([(node, value)], inputs=alarm.evidence | batch), f"stopped by the alarm ({alarm.kind})")
 
@@ -82,7 +82,7 @@ class Debugger(Observer):
         if (banner := display.banner(event.node)) != self._banner:
             self._banner = banner
             self._console.say(banner)
-        forms = [self._axes.form(node, self._recorder.gaps) for node, _ in event.outputs if node.dtype or node.shape]
+        forms = [self._axes.form(node, self._core.gaps) for node, _ in event.outputs if node.dtype or node.shape]
         self._console.say(display.stop(event.node, forms))
         if remark:
             self._console.say(remark)
@@ -130,16 +130,16 @@ class Debugger(Observer):
         return True
 
     def _named(self, name: str, node: NodeView) -> Goal:
-        recorder = self._recorder
-        known = self._seen | self._functions | recorder.names.all()
-        goal = goals.Named(name, known, self._seen, "op" in (recorder.settings.nodes, node.kind), node.step)
+        core = self._core
+        known = self._seen | self._functions | core.names.all()
+        goal = goals.Named(name, known, self._seen, "op" in (core.settings.nodes, node.kind), node.step)
         self._seen.add(name)  # asked for a second time, it is waited for
         return goal
 
     def _let_go(self) -> None:
         self._goal = None
         if session.current:
-            session.current.recorder.observers.remove(self)
+            session.current.core.set_observing(self, False)
 
     def _print(self, event: Event) -> None:
         word = "value" if event.node.phase == "forward" else "gradient"
@@ -158,7 +158,7 @@ class Debugger(Observer):
         self._console.pdb(scope)
 
     def _array(self, tensor: Any) -> NDArray[Any] | None:
-        adapter = self._recorder.adapter_for(tensor)
+        adapter = self._core.adapters.owner_of(tensor)
         return adapter.to_array(tensor) if adapter else None
 
     def _plain(self, tensor: Any) -> NDArray[Any] | None:
@@ -181,7 +181,7 @@ class ModelDebugger(Debugger):
             if self._goal is None or getattr(self._inside, "is_true", False):
                 return function(*args, **kwargs)
             attach(self)
-            self._axes.model_called(tensor for _, tensor in self._recorder.tensors_in((args, kwargs)))
+            self._axes.model_called(tensor for _, tensor in self._core.adapters.tensors_in((args, kwargs)))
             self._inside.is_true = True
             try:
                 with uncompiled():
@@ -217,5 +217,5 @@ class ModelDebugger(Debugger):
 def open_at_alarm(functions: set[str], *alarm: Any) -> None:
     """For on_alarm="debug". A debugger that is already stepping takes the alarm, so that there is one prompt."""
     assert session.current is not None
-    attached = (observer for observer in session.current.recorder.observers.all if isinstance(observer, Debugger))
+    attached = (observer for observer in session.current.core.observers.all if isinstance(observer, Debugger))
     (next(attached, None) or Debugger(Console(), sys.exit, functions)).open_at(*alarm)

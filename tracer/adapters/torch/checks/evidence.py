@@ -7,7 +7,7 @@ import torch
 from tracer.adapters.torch import tensors
 from tracer.adapters.torch.operators import Operator
 from tracer.checks import describing
-from tracer.checks.alarms import MAX_EVIDENCE_BYTES, Alarm
+from tracer.checks.alarms import Alarm
 
 _MAX_DESCRIBED = 6
 Saved = dict[int, Any]
@@ -38,7 +38,7 @@ def one_of_list(args: Any, output: torch.Tensor, at: int) -> Any:
 def attach(alarm: Alarm, operator: Operator, args: Any, kwargs: Any, saved: Saved | None, words: Any = None) -> Alarm:
     """`words` describes a tensor; by default, by its range and its element at the alarm's index."""
     names: dict[int, str] = {}
-    room_bytes, output_shape = MAX_EVIDENCE_BYTES, alarm.output_shape
+    output_shape = alarm.output_shape
     for tensor in tensors_of((args, kwargs)):
         if id(tensor) in names:
             continue
@@ -52,9 +52,7 @@ def attach(alarm: Alarm, operator: Operator, args: Any, kwargs: Any, saved: Save
                 if words
                 else describing.ranges(array, alarm.index if array.shape == output_shape else None)
             )
-            if array.nbytes <= room_bytes:
-                alarm.evidence[name] = array.copy()
-                room_bytes -= array.nbytes
+            alarm.attach(name, array)
         if len(names) <= _MAX_DESCRIBED:
             alarm.details.append((name, text))
 

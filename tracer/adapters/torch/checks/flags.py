@@ -18,7 +18,8 @@ from tracer.adapters.torch.op_calls import OpCall
 from tracer.adapters.torch.operators import Operator
 from tracer.checks import describing, origins
 from tracer.checks.alarms import Alarm, Place
-from tracer.checks.origins import FOREIGN, KINDS, ON_PURPOSE, WORDS, Status, Tag
+from tracer.checks.origins import FOREIGN, ON_PURPOSE, Status, Tag
+from tracer.core.features import Features
 from tracer.core.twin import FINITE
 
 MAX_WAITING = 100_000
@@ -37,12 +38,12 @@ class Memory:
 
 
 class Flags:
-    def __init__(
-        self, tags: Origins, measurer: Measurer, may_defer: Callable[[], bool], on_bad: Callable[[], None]
-    ) -> None:
+    """Queues a look at each op's outputs, and works out their origins in order once the flags have been read."""
+
+    def __init__(self, tags: Origins, measurer: Measurer, features: Features, on_bad: Callable[[], None]) -> None:
         self._measurer = measurer
         self._origins = tags
-        self._may_defer = may_defer
+        self._features = features
         self._on_bad = on_bad
         self._memories: weakref.WeakKeyDictionary[Any, Memory] = weakref.WeakKeyDictionary()
         self._waiting: list[tuple[list[int], Callable[[list[int]], None]]] = []
@@ -57,7 +58,7 @@ class Flags:
             (not tensor.is_cpu or "cpu" in accelerator.TYPES)
             and tensors.on_device(tensor) is not None
             and not self._is_reading
-            and self._may_defer()
+            and self._features.settings.on_alarm != "debug"
         )
 
     def later(self, found: Sequence[Tensor], take: Callable[[list[int]], None]) -> None:
@@ -143,7 +144,7 @@ class Flags:
                 def accuse(phase: str | None, worst: int = worst, forms: Any = forms) -> Tag:
                     if self._origins.ruined_loss and op_call.phase != "forward":
                         return self._origins.ruined_loss
-                    return origins.fault(_alarm(op_call.place(phase), worst, forms))
+                    return origins.fault(self._alarm(op_call.place(phase), worst, forms))
 
                 bad = [(memory.worst, memory.tag) for memory in inputs if memory.worst]
                 tags.append(origins.judge(worst, bad, traits, accuse) if worst else FOREIGN)
@@ -159,7 +160,7 @@ class Flags:
         def take(worsts: list[int]) -> None:
             worst, is_mask = worsts
             if worst and memory.tag.status is Status.FOREIGN:
-                tag = ON_PURPOSE if is_mask else origins.fault(_alarm(place, worst, forms))
+                tag = ON_PURPOSE if is_mask else origins.fault(self._alarm(place, worst, forms))
                 self.write(memory, worst, tag, True)
 
         with internals.unseen():
@@ -168,9 +169,9 @@ class Flags:
             is_mask = ((local == 0) | (local == -math.inf)).all()
             self.later([tensor, torch.where(is_mask, math.inf, 0.0)], take)
 
-
-def _alarm(place: Place, worst: int, forms: list[tuple[torch.dtype, torch.Size]]) -> Alarm:
-    labels = ["values", *(f"input {index}" for index in range(len(forms) - 1))]
-    words = [describing.form(str(dtype).removeprefix("torch."), shape) for dtype, shape in forms]
-    what = f"{WORDS[worst]} {'found' if place.phase == 'input' else 'born'} in"
-    return Alarm(str(KINDS[worst]), place, what, [*zip(labels, words, strict=False), _NO_EVIDENCE])
+    def _alarm(self, place: Place, worst: int, forms: list[tuple[torch.dtype, torch.Size]]) -> Alarm:
+        labels = ["values", *(f"input {index}" for index in range(len(forms) - 1))]
+        words = [describing.form(str(dtype).removeprefix("torch."), shape) for dtype, shape in forms]
+        alarm = self._origins.alarms.non_finite(worst, place)
+        alarm.details += [*zip(labels, words, strict=False), _NO_EVIDENCE]
+        return alarm

@@ -3,7 +3,6 @@
 import math
 import traceback
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,11 +11,12 @@ from tracer.adapters.torch import tensors
 from tracer.adapters.torch.checks import evidence
 from tracer.adapters.torch.checks.evidence import Saved, tensors_of
 from tracer.adapters.torch.checks.mixture import Mixture
+from tracer.adapters.torch.checks.model_state import ModelState
 from tracer.adapters.torch.op_calls import OpCall
 from tracer.adapters.torch.operators import Operator
 from tracer.checks import describing, origins
 from tracer.checks.alarms import Alarm, Alarms, Place
-from tracer.checks.origins import FOREIGN, KINDS, ON_PURPOSE, WORDS, OpTraits, Status, Tag
+from tracer.checks.origins import FOREIGN, ON_PURPOSE, OpTraits, Status, Tag
 from tracer.core import twin
 
 Bad = list[tuple[int, torch.Tensor, int]]
@@ -24,15 +24,24 @@ Bad = list[tuple[int, torch.Tensor, int]]
 
 
 class Origins:
-    def __init__(self, alarms: Alarms) -> None:
-        self._alarms = alarms
-        self.state_named: Callable[[torch.Tensor], str | None] = lambda tensor: None
+    """Knows the origin of the bad values in each piece of memory, for as long as that memory lives."""
+
+    def __init__(self, alarms: Alarms, state: ModelState) -> None:
+        self.alarms = alarms
+        self._state = state
         self._mixtures: weakref.WeakKeyDictionary[Any, Mixture] = weakref.WeakKeyDictionary()
         self.tags: weakref.WeakKeyDictionary[Any, Tag] = weakref.WeakKeyDictionary()
         self.is_dirty = False
         """Whether any memory has been blamed on an op since parameters and buffers were last looked at."""
         self.ruined_loss: Tag | None = None
         """Once the loss is lost, so is the rest of the step: its derivatives are no causes of their own."""
+
+    def set_ruined_loss(self, tag: Tag | None) -> None:
+        self.ruined_loss = tag
+
+    def take_is_dirty(self) -> bool:
+        was_dirty, self.is_dirty = self.is_dirty, False
+        return was_dirty
 
     def tag_of(self, tensor: torch.Tensor) -> Tag:
         storage = tensors.storage_of(tensor)
@@ -72,8 +81,8 @@ class Origins:
                 if phase not in accused:
                     foreign = [t for t in tensors_of(own_args) if tensors.worst_in(t) and self.tag_of(t) is FOREIGN]
                     alarm = self.alarm(op_call.place(phase), foreign[0] if foreign and phase else output, worst)
-                    if not self._alarms.is_known(alarm.kind, alarm.place):
-                        names = (self.state_named(tensor) for tensor in foreign if id(tensor) not in written)
+                    if not self.alarms.is_known(alarm.kind, alarm.place):
+                        names = (self._state.describe(tensor) for tensor in foreign if id(tensor) not in written)
                         alarm.details += [("from", f"{name}, which was not finite already") for name in names if name]
                         before = dict.fromkeys(written) | (saved or {})
                         evidence.attach(alarm, operator, own_args, kwargs, before)
@@ -100,12 +109,7 @@ class Origins:
         return first.origin if first else None
 
     def alarm(self, place: Place, tensor: torch.Tensor, worst: int, verb: str = "born") -> Alarm:
-        alarm = Alarm(str(KINDS[worst]), place, f"{WORDS[worst]} {'found' if place.phase == 'input' else verb} in")
-        if not self._alarms.is_known(alarm.kind, place) and (array := tensors.array_of(tensor)) is not None:
-            alarm.index, alarm.output_shape = describing.first_bad_index(array), array.shape
-            alarm.value = self._alarms.kept_value(array)
-            alarm.details.append(("values", describing.ranges(array, alarm.index)))
-        return alarm
+        return self.alarms.non_finite(worst, place, lambda: tensors.array_of(tensor), verb)
 
     def enter_model(self, inputs: list[torch.Tensor], place: Place) -> None:
         for tensor in inputs:
@@ -150,7 +154,7 @@ def traits_of(op_call: OpCall, operator: Operator, args: Any, kwargs: Any, outpu
         has_literal=is_literal or (operator.name != "norm" and not all(map(math.isfinite, numbers))),
         in_model=is_literal
         or op_call.phase != "forward"
-        or bool(op_call.parent and op_call.parent.scope and op_call.parent.scope.has_parameters),
+        or bool(op_call.parent and op_call.parent.model and op_call.parent.model.has_parameters),
         builds_graph=op_call.builds_graph,
         in_backward=op_call.phase == "backward",
     )

@@ -52,7 +52,7 @@ class SideOp:
 class PaddingFlow:
     """Follows one marked tensor through one step."""
 
-    def __init__(self, tensor: torch.Tensor, mark: Mark, guarded: Callable[..., None]) -> None:
+    def __init__(self, tensor: torch.Tensor, mark: Mark, guarded: Callable[..., object]) -> None:
         self.mark = mark
         self._guarded = guarded
         self.roots: list[Carrier] = []

@@ -8,9 +8,9 @@ import torch
 
 from tracer.adapters.torch.compiled.plan import Mark
 from tracer.adapters.torch.compiled.region import Region
-from tracer.adapters.torch.modules import ModuleHooks
+from tracer.adapters.torch.hooks.module_calls import ModuleCalls
+from tracer.core.assembly import Core
 from tracer.core.calls import Call
-from tracer.core.recorder import Recorder
 
 _MADE_INSIDE = -1
 """Stands for the `id` of a module that the compiled function makes itself."""
@@ -20,16 +20,16 @@ class RegionCalls:
     """Enters and ends all calls before the region runs, so that each tensor finds its step, node and position."""
 
     def __init__(
-        self, recorder: Recorder, hooks: ModuleHooks, region: Region, modules: Any, args: Any, frame: FrameType
+        self, core: Core, module_calls: ModuleCalls, region: Region, modules: Any, args: Any, frame: FrameType
     ) -> None:
-        self._recorder = recorder
-        self._hooks = hooks
+        self._core = core
+        self._module_calls = module_calls
         self._frame = frame
         self._args = args
         self.are_training = [getattr(module, "training", True) for module in modules]
         self.at_marks: list[Call | None] = []
-        self._lane = recorder.lanes.lane
-        self.outer = self._lane.innermost(frame)
+        self._thread = core.threads.current
+        self.outer = self._thread.innermost(frame)
         had_grad = torch.is_grad_enabled()
         try:
             for mark, module in zip(region.plan.marks, modules, strict=True):
@@ -46,33 +46,33 @@ class RegionCalls:
         return list(dict.fromkeys(call.node.name for call in self.at_marks if call))
 
     def _enter(self, mark: Mark, module: Any) -> Call | None:
-        recorder, lane, parent = self._recorder, self._lane, self._lane.top
+        core, thread, parent = self._core, self._thread, self._thread.running_call
         if module is not None:
-            self._hooks.enter(module, () if parent else list(self._inputs(mark)), 0, self._frame)
-        elif parent is None or parent.step.is_followed:
+            self._module_calls.enter(module, () if parent else list(self._inputs(mark)), self._frame, is_compiled=True)
+        elif parent is None or parent.step.plan.is_followed:
             name, path = (f"{parent.node.name}/", parent.node.site.module) if parent else ("", "")
-            site = recorder.names.site(name + mark.class_name, "module", path, mark.class_name)
-            step = parent.step if parent else recorder.steps.at_node()
-            recorder.enter(lane, step, site, _MADE_INSIDE, self._frame, ())
-        if (call := lane.top) is parent or call is None:
+            site = core.names.site(name + mark.class_name, "module", path, mark.class_name)
+            step = parent.step if parent else core.steps.at_node()
+            core.recorder.enter(thread, step, site, (), _MADE_INSIDE, self._frame)
+        if (call := thread.running_call) is parent or call is None:
             return None
         if mark.line:
             call.line = mark.line
-        if hasattr(call, "facts"):
+        if call.facts:
             call.facts["inputs"] = list(dict.fromkeys([*self._sources(mark, call), *call.facts["inputs"]]))
             if mark.line:
                 call.facts["file"], call.facts["line"] = mark.line
         return call
 
     def _exit(self, module: Any) -> Call | None:
-        call, owner = self._lane.top, _MADE_INSIDE if module is None else id(module)
+        call, owner = self._thread.running_call, _MADE_INSIDE if module is None else id(module)
         while call and call.owner != owner and call.frame is self._frame:  # an exception has ended it
             call = call.parent
         if call is None or call.owner != owner or call.frame is not self._frame:
             return None
-        self._recorder.exit(self._lane, call, None, 0)
+        self._core.recorder.exit(self._thread, call, None, 0)
         if call.parent is None:
-            self._hooks.after_outermost(call)
+            self._module_calls.after_outermost(call)
         return call
 
     def _inputs(self, mark: Mark) -> Iterator[torch.Tensor]:
@@ -80,7 +80,7 @@ class RegionCalls:
         return (tensor for tensor in given if type(tensor) is torch.Tensor)
 
     def _sources(self, mark: Mark, call: Call) -> Iterator[str]:
-        for adapter, tensor in self._recorder.tensors_in(list(self._inputs(mark))):
+        for adapter, tensor in self._core.adapters.tensors_in(list(self._inputs(mark))):
             yield from (node.name for node in adapter.sources(call.step.producers or {}, tensor))
         makers = (self.at_marks[maker.number] for maker in sorted(mark.makers) if maker.is_call)
         yield from (maker.node.name for maker in makers if maker)

@@ -3,25 +3,26 @@
 import contextlib
 import threading
 from collections.abc import Iterator
-from time import perf_counter_ns
 from typing import Any
 
 from tracer.adapters.torch import internals
 from tracer.adapters.torch.compiled import internals as dynamo
-from tracer.adapters.torch.loop import Loop
+from tracer.adapters.torch.passes import BackwardPasses
+from tracer.core.assembly import Core
 from tracer.core.patch import Patch
-from tracer.core.recorder import Recorder
 
 
-class _ThreadState(threading.local):
+class _Compiling(threading.local):
     is_compiling = False
 
 
 class CompileTime:
-    def __init__(self, recorder: Recorder, loop: Loop) -> None:
-        self._recorder = recorder
-        self._loop = loop
-        self._thread = _ThreadState()
+    """Wraps the context in which Dynamo compiles, and stops the clocks for its length."""
+
+    def __init__(self, core: Core, passes: BackwardPasses) -> None:
+        self._core = core
+        self._passes = passes
+        self._now = _Compiling()
 
     def install(self) -> Patch:
         return Patch(*dynamo.COMPILATION_CONTEXT, self._wrap)
@@ -36,20 +37,21 @@ class CompileTime:
 
     @contextlib.contextmanager
     def _left_out(self) -> Iterator[None]:
-        recorder = self._recorder
-        if self._thread.is_compiling or not recorder.settings.timing:
+        core = self._core
+        if self._now.is_compiling or not core.settings.timing:
             yield
             return
         # A device's backward pass runs on a thread of its own, and is timed for the thread that called it.
-        lane = recorder.lanes.lane if internals.running_graph_node() is None else self._loop.threads.caller
-        if timeline := recorder.timeline:
-            recorder.guarded("timing", timeline.pause)
-        began_ns = perf_counter_ns() - lane.own_ns
-        self._thread.is_compiling = True
+        thread = core.threads.current if internals.running_graph_node() is None else self._passes.node_threads.caller
+        timeline = core.steps.current.device_clock if core.steps.current else None
+        if timeline:
+            core.faults.call("timing", timeline.pause)
+        paused_ns = core.faults.call("timing", thread.program_ns)
+        self._now.is_compiling = True
         try:
             yield
         finally:
             if timeline:
-                recorder.guarded("timing", timeline.resume)
-            self._thread.is_compiling = False
-            recorder.guarded("timing", recorder.meter.leave_out, lane, perf_counter_ns() - lane.own_ns - began_ns)
+                core.faults.call("timing", timeline.resume)
+            self._now.is_compiling = False
+            core.faults.call("timing", thread.leave_out, paused_ns or 0)

@@ -12,17 +12,17 @@ import torch
 from torch import Tensor, fx
 
 from tracer.adapters.torch import internals, tensors
-from tracer.adapters.torch.checks import TorchChecks
+from tracer.adapters.torch.checks.checker import Checker
 from tracer.adapters.torch.checks.origins import fills
 from tracer.adapters.torch.compiled import internals as dynamo
 from tracer.adapters.torch.compiled.calls import RegionCalls
+from tracer.adapters.torch.compiled.context import Context
 from tracer.adapters.torch.compiled.interpreter import Interpreter, at_line
 from tracer.adapters.torch.compiled.plan import graphs_in
-from tracer.adapters.torch.compiled.probe import Parts
 from tracer.adapters.torch.compiled.region import Region
 from tracer.checks import origins, place_of
-from tracer.checks.alarms import Alarm, Place
-from tracer.checks.origins import KINDS, ON_PURPOSE, WORDS, Tag
+from tracer.checks.alarms import Place
+from tracer.checks.origins import ON_PURPOSE, Tag
 from tracer.core import source, twin
 
 MAX_SAVED_BYTES = 1 << 30
@@ -30,7 +30,7 @@ MAX_SAVED_BYTES = 1 << 30
 _NOT_AGAIN = "its ops give finite values when run one by one: suspect the compiler, or a random draw"
 
 
-class Facts:
+class RegionFacts:
     """What checked mode knows of one region."""
 
     def __init__(self, region: Region) -> None:
@@ -43,20 +43,22 @@ class Facts:
         """The worst in each result, when all of that last proved to be meant, as a mask of -inf is."""
 
 
-_facts: weakref.WeakKeyDictionary[TorchChecks, dict[Region, Facts]] = weakref.WeakKeyDictionary()
+_facts: weakref.WeakKeyDictionary[Checker, dict[Region, RegionFacts]] = weakref.WeakKeyDictionary()
 
 
 class Replay:
-    def __init__(self, parts: Parts, region: Region, calls: RegionCalls, args: Any) -> None:
-        self._recorder, self._checks, self._follower = parts.recorder, parts.checks, parts.follower
-        known = _facts.setdefault(parts.checks, {})
-        facts = known.get(region) or known.setdefault(region, Facts(region))
+    """Checks one run of a region. `Execution` makes it before the run, to save what the region overwrites."""
+
+    def __init__(self, context: Context, region: Region, calls: RegionCalls, args: Any) -> None:
+        self._core, self._checker, self._follower = context.core, context.checker, context.follower
+        known = _facts.setdefault(context.checker, {})
+        facts = known.get(region) or known.setdefault(region, RegionFacts(region))
         self._region, self._facts, self._calls, self._args = region, facts, calls, args
         self._gradient_inputs: list[int | None] = []
-        if self._checks.padding.flows:
-            self._recorder.notes.once("compiled leaks", "padding leaks are not checked inside a compiled region.")
+        if self._checker.padding.flows:
+            self._core.notes.once("compiled leaks", "padding leaks are not checked inside a compiled region.")
         self._line = source.user_line()
-        self._is_updating = self._follower.op_lane(self._recorder.lanes.lane).is_updating
+        self._is_updating = self._follower.ops_of(self._core.threads.local.state).is_updating
         self._has_grad = torch.is_grad_enabled()
         self._autocast = [
             (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)) for kind in ("cpu", "cuda")
@@ -70,16 +72,19 @@ class Replay:
             with internals.unseen():
                 self._before = {number: args[number].clone() for number in facts.written}
             for number, copy in self._before.items():
-                self._checks.copy_tag(args[number], copy)
+                self._checker.tracker.copy_tag(args[number], copy)
 
     def run_for_real(self, watch: Callable[[int, Tensor], None]) -> Any:
         """In place of a backend that would run the same ops one by one."""
-        lane = self._recorder.lanes.lane
-        top, interpreter = lane.top, self._recorder.guarded("checked mode", self._watching_interpreter, watch)
+        thread = self._core.threads.local.state
+        top, interpreter = (
+            thread.running_call,
+            self._core.faults.call("checked mode", self._watching_interpreter, watch),
+        )
         try:
             return interpreter.run(*self._args) if interpreter else self._region.marked(*self._args)
         finally:
-            lane.top = top
+            thread.running_call = top
 
     def _watching_interpreter(self, watch: Callable[[int, Tensor], None]) -> Interpreter:
         slots = self._region.plan.slots
@@ -93,23 +98,23 @@ class Replay:
                 if (mark, index) in first_owners:
                     watch(first_owners[mark, index], tensor)
 
-        return Interpreter(self._region.marked, functools.partial(self._recorder.guarded, "checked mode", at_mark))
+        return Interpreter(self._region.marked, self._core.faults.guard("checked mode", at_mark))
 
     def note_error(self, error: Exception) -> None:
-        """Names the call in which the same ops, one by one, raise as well. The lane must be aside."""
-        lane, interpreter = self._recorder.lanes.lane, Interpreter(self._region.marked, self._at_marks(False))
-        top = lane.top
+        """Names the call in which the same ops, one by one, raise as well. The thread must ignore hooks."""
+        thread, interpreter = self._core.threads.local.state, Interpreter(self._region.marked, self._at_marks(False))
+        top = thread.running_call
         if self._obstacle or any(getattr(arg, "is_cuda", False) for arg in self._args):
             return  # after a failed kernel, a GPU refuses all work
         with self._as_it_was(), torch.no_grad():
             try:
                 interpreter.run(*self._inputs(detached=False))
             except Exception:
-                if (call := lane.top) and interpreter.latest:
+                if (call := thread.running_call) and interpreter.latest:
                     (file, line), inputs = interpreter.latest.pop()
                     place = place_of(call)._replace(file=file, line=line) if file else place_of(call)
-                    self._checks.common.note_error_of_call(error, place, inputs)
-        lane.top = top
+                    self._checker.common.note_error_of_call(error, place, inputs)
+        thread.running_call = top
 
     def after_forward(self, results: Any) -> None:
         facts = self._facts
@@ -138,7 +143,7 @@ class Replay:
         self._when_bad(known, [], "backward", functools.partial(self._backward, tangents, self._gradient_inputs))
 
     def _when_bad(self, found: Any, before: list[Tensor], phase: str, compute: Callable[[], list[Any]]) -> None:
-        flags, facts = self._checks.flags, self._facts
+        flags, facts = self._checker.tracker.flags, self._facts
         places = [at for at, value in enumerate(found) if isinstance(value, Tensor) and value.is_floating_point()]
         memories = [(flags.memory_of(found[at], True), fills(found[at])) for at in places]
         first_written = len(found) - len(before)
@@ -147,8 +152,8 @@ class Replay:
             now, earlier = worsts[: len(places)], dict(enumerate(worsts[len(places) :], first_written))
             bad = {at: worst for at, worst in zip(places, now, strict=True) if worst > earlier.get(at, twin.FINITE)}
             tags: dict[int, Tag] = {}
-            if bad and phase == "backward" and self._checks.origins.ruined_loss:
-                tags = dict.fromkeys(bad, self._checks.origins.ruined_loss)
+            if bad and phase == "backward" and self._checker.tracker.origins.ruined_loss:
+                tags = dict.fromkeys(bad, self._checker.tracker.origins.ruined_loss)
             elif bad and phase == "forward" and now == facts.on_purpose:
                 tags = dict.fromkeys(bad, ON_PURPOSE)
             elif bad:
@@ -166,7 +171,7 @@ class Replay:
 
         def judge(again: list[Any]) -> None:
             known = (at for at in bad if isinstance(again[at], Tensor) and tensors.worst_in(again[at]))
-            tags.update((at, self._checks.origins.tag_of(again[at])) for at in known)
+            tags.update((at, self._checker.tracker.origins.tag_of(again[at])) for at in known)
 
         self._again(compute, judge)
         if tags.keys() != bad.keys():
@@ -176,7 +181,8 @@ class Replay:
             place = Place(f"{node}/compiled", module, "compiled region", *self._line, phase, 0)
             why = f"it could not be run again op by op, as {self._obstacle}" if self._obstacle else _NOT_AGAIN
             details = [("origin", why), ("modules", ", ".join(self._calls.names()[:8]))]
-            alarm = Alarm(str(KINDS[worst]), place, f"{WORDS[worst]} born in", details)
+            alarm = self._checker.common.alarms.non_finite(worst, place)
+            alarm.details += details
             tags = dict.fromkeys(bad, origins.fault(alarm)) | tags
         return tags
 
@@ -218,30 +224,30 @@ class Replay:
             for number, arg in enumerate(self._args):
                 if number in self._before:
                     args[number] = self._before[number].clone()
-                    self._checks.copy_tag(self._before[number], args[number])
+                    self._checker.tracker.copy_tag(self._before[number], args[number])
                 if detached and isinstance(arg, Tensor):  # or the program's hooks would see these gradients too
                     args[number] = args[number].detach().requires_grad_(arg.requires_grad)
         return args
 
     def _at_marks(self, checks_calls: bool = True) -> Callable[[Any], None]:
-        lane = self._recorder.lanes.lane
+        thread = self._core.threads.local.state
         marks = zip(self._region.plan.marks, self._calls.at_marks, self._calls.are_training, strict=True)
-        lane.top = self._calls.outer
+        thread.running_call = self._calls.outer
 
         def at_mark(outputs: Any) -> None:
             mark, call, in_training_mode = next(marks)
             if call and not mark.is_entry and checks_calls:
                 is_training = mark.has_grad and in_training_mode
-                at_line(*mark.line or call.node.source)(self._checks.after_call, (call, outputs, is_training), {})
+                at_line(*mark.line or call.node.source)(self._checker.after_call, (call, outputs, is_training), {})
             if call:
-                lane.top = call if mark.is_entry else call.parent
+                thread.running_call = call if mark.is_entry else call.parent
 
         return at_mark
 
     @contextlib.contextmanager
     def _as_it_was(self) -> Iterator[None]:
         """The modes of the region's first run. What the program draws, and how its ops are counted, stays."""
-        lane, step = self._recorder.lanes.lane, self._recorder.steps.current
+        thread, step = self._core.threads.local.state, self._core.steps.current
         gpus = {arg.device.index for arg in self._args if isinstance(arg, Tensor) and arg.is_cuda}
         with contextlib.ExitStack() as stack:
             stack.enter_context(torch.random.fork_rng(gpus))
@@ -250,7 +256,7 @@ class Replay:
                 if is_on or torch.is_autocast_enabled(kind):
                     stack.enter_context(torch.autocast(kind, dtype, is_on, cache_enabled=False))
             stack.enter_context(self._follower.replaying(self._is_updating))
-            stack.callback(setattr, lane, "top", lane.top)
+            stack.callback(setattr, thread, "top", thread.running_call)
             if step:
                 stack.callback(setattr, step, "repeats", dict(step.repeats))
             yield

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tracer.adapters.torch import accelerator, direct
 from tracer.adapters.torch.device import totals
-from tracer.core.recorder import Recorder
+from tracer.core.assembly import Core
 
 if TYPE_CHECKING:
     from tracer.adapters.torch.device.launches import Launcher
@@ -18,23 +18,23 @@ _passed: set[tuple[torch.device, torch.dtype, "Kind"]] = set()
 """The kernels that have passed their comparison in this process."""
 
 
-def serve_cpu(recorder: Recorder) -> None:
+def serve_cpu(core: Core) -> None:
     """With `kernel="triton"` under Triton's interpreter, CPU tensors take the path of a device's."""
-    is_forced = recorder.settings.kernel == "triton" and not recorder.closed
+    is_forced = core.settings.kernel == "triton" and not core.features.is_closed
     is_wanted = is_forced and importlib.import_module(f"{__package__}.launches").IS_INTERPRETED
     if is_wanted != ("cpu" in accelerator.TYPES):
         (accelerator.TYPES.add if is_wanted else accelerator.TYPES.discard)("cpu")
         direct.take_cpu_tensors(not is_wanted)
     if is_forced and not is_wanted and not torch.cuda.is_available():
         message = "kernel='triton' does nothing without a GPU, unless TRITON_INTERPRET=1 is set before Python starts."
-        recorder.notes.once("Triton without a GPU", message)
+        core.notes.once("Triton without a GPU", message)
 
 
 class KernelChoice:
     """Call its methods under `unseen`."""
 
-    def __init__(self, recorder: Recorder) -> None:
-        self._recorder = recorder
+    def __init__(self, core: Core) -> None:
+        self._core = core
         self._launchers: dict[tuple[torch.device, Any], Launcher] = {}
         self._refused: set[torch.device] = set()
         # Triton takes a second to import, so these are imported for the first tensor on a device.
@@ -42,7 +42,7 @@ class KernelChoice:
         self.selftest: Any = None
 
     def allows_triton(self, place: torch.device) -> bool:
-        if place in self._refused or self._recorder.settings.kernel == "torch":
+        if place in self._refused or self._core.settings.kernel == "torch":
             return False
         if self.launches is None:
             try:
@@ -65,7 +65,7 @@ class KernelChoice:
 
     def has_passed(self, place: torch.device, dtype: torch.dtype, kind: "Kind") -> bool:
         """Runs the comparison if this is the kernel's first use."""
-        if (place, dtype, kind) not in _passed and self._recorder.settings.kernel != "triton":
+        if (place, dtype, kind) not in _passed and self._core.settings.kernel != "triton":
             try:
                 self.selftest.check(self._launcher(place), place, dtype, kind)
             except Exception as error:
@@ -82,12 +82,12 @@ class KernelChoice:
         while isinstance(cause.__cause__, Exception):  # Triton wraps it once for each function of the kernel
             cause = cause.__cause__
         reason = f"{type(cause).__name__}: " + str(cause).strip().rpartition("\n")[2]  # its source comes first
-        if self._recorder.settings.kernel == "triton":
+        if self._core.settings.kernel == "triton":
             raise RuntimeError(
                 f"the Triton kernel failed ({reason}); kernel='auto' would use the torch path"
             ) from error
         self._refused.add(place)
-        self._recorder.notes.once(
+        self._core.notes.once(
             "no Triton kernel",
             f"cannot use the Triton kernel on {place} ({reason}). Statistics come from torch "
             "ops, which gives the same numbers but is much slower. The kernel needs Triton and a C compiler; "

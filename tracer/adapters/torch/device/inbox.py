@@ -17,8 +17,8 @@ from torch import Tensor
 
 from tracer.adapters.torch import accelerator, internals, tensors
 from tracer.adapters.torch.device import pools
+from tracer.core.assembly import Core
 from tracer.core.later import Later
-from tracer.core.recorder import Recorder
 
 Rows = list[list[float]]
 Take = Callable[[Rows | None], object]
@@ -43,8 +43,8 @@ class Parcel(Protocol):
 
 
 class Inbox:
-    def __init__(self, recorder: Recorder) -> None:
-        self._recorder = recorder
+    def __init__(self, core: Core) -> None:
+        self._core = core
         self._open: dict[tuple[torch.device, Any], _Page] = {}
         """By stream, since an event speaks for one stream only."""
         self._sent: deque[Parcel] = deque()
@@ -66,7 +66,7 @@ class Inbox:
 
     def expect_array(self, tensor: Tensor) -> Later[NDArray[Any]]:
         """Past the memory limit, this waits for the earliest copies, since the other choice is to lose the tensor."""
-        room_bytes = self._recorder.settings.memory_limit - tensor.nbytes
+        room_bytes = self._core.settings.memory_limit - tensor.nbytes
         with self._lock:
             self._receive(lambda: self._pinned_bytes > max(room_bytes, 0))
             array = _Array(tensor)
@@ -81,11 +81,11 @@ class Inbox:
     def exchange(self, wait: bool = False) -> bool:
         """Once a step: closes its pages, and takes what has arrived. Returns whether that was everything.
 
-        Waiting ends at the recorder's deadline, if it has one.
+        Waiting ends at the run's deadline, if it has one.
         """
         if not (self._open or self._sent):
             return True
-        left_s = self._recorder.time_left_s()
+        left_s = self._core.deadline.left_s()
         if not self._lock.acquire(timeout=-1 if left_s is None else left_s):
             return False  # another thread is waiting for a device that hangs
         try:
@@ -104,7 +104,7 @@ class Inbox:
         parcels = [*self._sent, *self._open.values()]
         self._sent, self._open = deque(), {}
         pools.keep_for_ever(parcels)
-        self._recorder.notes.once(topic, f"{why} The rows that it had finished are stored; later ones are lost.")
+        self._core.notes.once(topic, f"{why} The rows that it had finished are stored; later ones are lost.")
         for parcel in parcels:
             parcel.salvage()
 
@@ -137,7 +137,7 @@ class Inbox:
 
     def _is_complete(self, event: Any, wait: bool) -> bool:
         while not event.query():
-            left_s = self._recorder.time_left_s()
+            left_s = self._core.deadline.left_s()
             if not wait or left_s == 0:
                 return False
             if left_s is None:

@@ -14,9 +14,9 @@ from tracer.adapters.torch.device import totals
 from tracer.adapters.torch.device.choice import KernelChoice
 from tracer.adapters.torch.device.inbox import Inbox, Rows, Take, Write
 from tracer.core import twin
+from tracer.core.assembly import Core
 from tracer.core.gaps import Mask
 from tracer.core.later import Later
-from tracer.core.recorder import Recorder
 
 if TYPE_CHECKING:
     from tracer.adapters.torch.device.launches import Launcher
@@ -54,10 +54,10 @@ class Measurer:
     """Its methods take tensors that `tensors.on_device` has returned. Only `wait` waits, and none lets out an error of
     the device's: too little memory costs one row, and a failed device those that it had not finished."""
 
-    def __init__(self, recorder: Recorder, inbox: Inbox) -> None:
-        self._recorder = recorder
+    def __init__(self, core: Core, inbox: Inbox) -> None:
+        self._core = core
         self._inbox = inbox
-        self.choice = KernelChoice(recorder)
+        self.choice = KernelChoice(core)
         self._kept: dict[tuple[int, torch.device, Any], tuple[Mask, Tensor]] = {}
         """What each of this step's masks of padding keeps, on each stream that has needed it."""
 
@@ -120,7 +120,9 @@ class Measurer:
 
     def _queue(self, tensor: Tensor, take: Take, work: Callable[..., object], *args: Any) -> None:
         """Keeps the work out of the times of the nodes."""
-        if timeline := self._recorder.timeline:
+        step = self._core.steps.current
+        timeline = step.device_clock if step else None
+        if timeline:
             timeline.pause(tensor)
         self._guarded(tensor.device, take, work, *args)
         if timeline:
@@ -135,7 +137,7 @@ class Measurer:
                 return
         except torch.OutOfMemoryError:
             message = f"{place} had no memory left to measure a tensor; steps.skipped_tensors counts such tensors."
-            self._recorder.skip("unmeasured", message)
+            self._core.writer.skip("unmeasured", message)
         except Exception as error:
             if not accelerator.has_failed(place):
                 take(None)
@@ -186,12 +188,12 @@ class Measurer:
         except Exception as error:
             self.choice.refuse(place, error)
             return False
-        self._recorder.use_kernel("triton")
+        self._core.writer.use_kernel("triton")
         return True
 
     def _note_torch_path(self, place: torch.device) -> None:
         if not self.choice.allows_triton(place):  # and not only for this tensor's dtype
-            self._recorder.use_kernel("torch")
+            self._core.writer.use_kernel("torch")
 
     def _keep(self, gaps: Mask, place: torch.device) -> Tensor:
         key = id(gaps), place, accelerator.current_stream(place)

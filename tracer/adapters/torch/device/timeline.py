@@ -50,16 +50,16 @@ class Timeline:
         self._handover = None
         self._record(owner, phase)
 
-    def enter(self, call: Call, inputs: Any) -> None:
+    def enter(self, call: Call, inputs: object) -> None:
         self._mark_handover(call.parent, FORWARD, inputs)
         self._entered = call
 
-    def exit(self, call: Call, result: Any) -> None:
+    def exit(self, call: Call, result: object) -> None:
         if call is self._entered:  # a call that returns its input may still have done work
             self._handover = None
         self._mark_handover(call, FORWARD, result if call.parent else None)
 
-    def pause(self, tensor: torch.Tensor | None = None) -> None:
+    def pause(self, tensor: object = None) -> None:
         """The time until `resume` is no node's: the tracer queues its own work on `tensor`, or the host compiles."""
         if not self._is_handed_on(_handover_of(tensor)):
             self.mark(None, _NEXT_OWNERS)
@@ -78,7 +78,7 @@ class Timeline:
     def salvage(self) -> None:
         """A device that has failed does not tell the times of its events."""
 
-    def _mark_handover(self, owner: Call | None, phase: int, passed: Any) -> None:
+    def _mark_handover(self, owner: Call | None, phase: int, passed: object) -> None:
         handover = _handover_of(passed)
         if self._is_handed_on(handover):
             self._marks.append((self._marks[-1][0], owner, phase))
@@ -119,7 +119,7 @@ class Timeline:
         return found
 
 
-def _handover_of(passed: Any) -> _Handover | None:
+def _handover_of(passed: object) -> _Handover | None:
     """Of a tensor, or of the first in a tuple of arguments or results."""
     tensor = passed[0] if type(passed) is tuple and passed else passed
     if type(tensor) is not torch.Tensor or tensor.is_inference():  # an inference tensor has no version

@@ -7,16 +7,20 @@ from typing import Any
 from tracer.adapters.torch import internals
 from tracer.adapters.torch.internals import is_in_compiler, is_jit_tracing
 from tracer.adapters.torch.operators import Operator, describe, known_operator
+from tracer.core.faults import Faults
 
+FEATURE = "op tracing"
 Handler = Callable[[Operator, Any, dict[str, Any]], Any]
 
 
 class OpMode(internals.TorchDispatchMode):
+    """Hands each op to its handler, and takes care that the op then runs as it would have without a mode."""
+
     supports_higher_order_operators = True
 
-    def __init__(self, on_fault: Callable[[Exception], None]) -> None:
+    def __init__(self, faults: Faults) -> None:
         super().__init__()
-        self._on_fault = on_fault
+        self._faults = faults
         self.handler: Handler | None = None
         self.must_stay = False
         """True if steps begin inside compiled calls, where a mode can neither come nor go. It then stays in the steps
@@ -38,11 +42,21 @@ class OpMode(internals.TorchDispatchMode):
             if operator.keys_of_parts:
                 internals.restore_keys_of_parts(operator.keys_of_parts)
         except Exception as error:
-            self._on_fault(error)
+            self.fail(error)
             return func(*args, **kwargs or {})
         if handler is None or operator.is_bookkeeping or is_in_compiler() or is_jit_tracing():
             return operator.run(*args, **kwargs or {})
         return handler(operator, args, kwargs or {})
+
+    def use(self, handler: Handler | None, may_be_needed_later: bool) -> None:
+        self.handler = handler
+        self.must_stay &= may_be_needed_later
+        self.enter_thread()
+        self.after_outermost()
+
+    def fail(self, error: Exception) -> None:
+        self._faults.report(FEATURE, error)
+        self.handler = None
 
     def enter_thread(self) -> None:
         """A mode belongs to a thread."""

@@ -16,12 +16,13 @@ from tracer.adapters.torch.records.changes import Change
 from tracer.adapters.torch.records.passes import Passes, Stage, Wrappers
 from tracer.adapters.torch.records.region import Origin, Region
 from tracer.core import provenance
-from tracer.core.adapter import StepListener
+from tracer.core.assembly import Core
+from tracer.core.calls import Step
 from tracer.core.nodes import suffixed
 from tracer.core.patch import Patch
-from tracer.core.recorder import Recorder
+from tracer.core.steps import StepListener
 
-PROBE = "graph recording"
+FEATURE = "graph recording"
 _ORIGIN = "nodetrace_origin"
 _all: "weakref.WeakSet[Records]" = weakref.WeakSet()
 
@@ -36,9 +37,9 @@ class _Compiling(threading.local):
 
 
 class Records(Passes, StepListener):
-    def __init__(self, recorder: Recorder, models: Models) -> None:
+    def __init__(self, core: Core, models: Models) -> None:
         super().__init__()
-        self._recorder = recorder
+        self._core = core
         self._origins = origins.Origins(models)
         self._now = _Compiling()
         self._patches: dict[str, list[Patch]] = {}
@@ -47,11 +48,11 @@ class Records(Passes, StepListener):
         self._seen: set[str] = set()
         """Dynamo's names for the regions that have a record."""
         self._may_have_missed = False
-        recorder.listeners.append(self)
+        core.steps.subscribe(self)
         _all.add(self)
 
     def apply(self) -> None:
-        if not self._recorder.recording:
+        if not self._core.features.recording:
             while self._patches:
                 for patch in self._patches.popitem()[1]:
                     patch.remove()
@@ -71,11 +72,14 @@ class Records(Passes, StepListener):
                 self._patch(module, [(target, wrap)])
 
     def _patch(self, group: str, wrappers: Wrappers) -> None:
-        if self._recorder.recording and group not in self._patches:
+        if self._core.features.recording and group not in self._patches:
             self._patches[group] = self.guarded(internals.patches, wrappers) or []
 
-    def begin_step(self) -> None:
-        if self._may_have_missed and self._recorder.recording:
+    def begin_step(self, step: Step) -> None:
+        self._write_missed_once()
+
+    def _write_missed_once(self) -> None:
+        if self._may_have_missed and self._core.features.recording:
             self._may_have_missed = False
             self.guarded(self._write_missed)
 
@@ -90,10 +94,10 @@ class Records(Passes, StepListener):
         ]
 
     def guarded(self, handler: Callable[..., Any], *args: Any) -> Any:
-        return self._recorder.guarded(PROBE, handler, *args)
+        return self._core.faults.call(FEATURE, handler, *args)
 
     def is_following(self) -> bool:
-        return self._now.region is not None and self._recorder.recording
+        return self._now.region is not None and self._core.features.recording
 
     def changed(self, stage: Stage, changes: list[Change]) -> None:
         if region := self._now.region:
@@ -124,7 +128,7 @@ class Records(Passes, StepListener):
             return region, frame.compiled_name
 
         def recorded(output_graph: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
-            now, begun = self._now, self._recorder.recording and self.guarded(begin, output_graph, module)
+            now, begun = self._now, self._core.features.recording and self.guarded(begin, output_graph, module)
             if not begun:
                 return call(output_graph, module, *args, **kwargs)
             outer, now.origin, now.reached_inductor = (now.origin, now.reached_inductor), begun[0].origin, False
@@ -150,7 +154,7 @@ class Records(Passes, StepListener):
         def recorded(module: Any, *args: Any, **kwargs: Any) -> Any:
             self._patch("passes", self.wrappers())
             now, outer = self._now, self._now.region
-            region = now.region = self.guarded(begin, module) if self._recorder.recording else None
+            region = now.region = self.guarded(begin, module) if self._core.features.recording else None
             try:
                 compiled = compile(module, *args, **kwargs)
             finally:
@@ -181,7 +185,7 @@ class Records(Passes, StepListener):
             now, outer, number = self._now, self._now.region, kwargs.get("graph_id", -1)
             phase = "backward" if kwargs.get("is_backward") else "forward"
             region = outer or (self._awaiting_backward.get(number) if phase == "backward" else None)
-            if not (region and self._recorder.recording) or region.phase:
+            if not (region and self._core.features.recording) or region.phase:
                 return compile(module, *args, **kwargs)
             now.region, region.phase = region, phase
             try:
@@ -218,20 +222,20 @@ class Records(Passes, StepListener):
 
     def _write(self, region: Region, phase: str) -> None:
         region.name = region.name or self._free_name(region.origin.name)
-        self._recorder.add_record(*region.take_rows(phase))
-        self.begin_step()  # in a program that calls no model, the step that began before this is the last
+        self._core.writer.add_record(*region.take_rows(phase))
+        self._write_missed_once()  # in a program that calls no model, the step that began before this is the last
 
     def _write_foreign(self, region: Region) -> None:
         if ("forward", "after") not in region.listings:
             message = f"of a region compiled by {region.backend}, only the graph that Dynamo hands over is recorded."
-            self._recorder.notes.once(f"backend {region.backend}", message + " Its rewrites are unknown to an audit.")
+            self._core.notes.once(f"backend {region.backend}", message + " Its rewrites are unknown to an audit.")
         self._write(region, "forward")
 
     def _missed(self) -> dict[str, CodeType]:
         missed = {name: code for code, name in internals.cached_regions() if name not in self._seen}
         if missed:
             name = "".join(descriptions.function_name(next(iter(missed.values()))))
-            self._recorder.notes.once(
+            self._core.notes.once(
                 "unknown rewrites",
                 f"{name} was compiled before recording began, so its rewrites are unknown, and so is any audit. "
                 "Call torch.compiler.reset() before you switch recording on, to have it compiled again.",
@@ -246,7 +250,7 @@ class Records(Passes, StepListener):
             row = dict(graph=name, stage="after", position=0, node=f"{name}/unknown", parent=name, op="unknown")
             row |= dict(inputs=[], outputs=[], rewrites=[], file=code.co_filename, line=code.co_firstlineno, events=0)
             row |= dict(linker="torch.compile", versions=provenance.loaded_versions("torch"))
-            self._recorder.add_record([row], [])
+            self._core.writer.add_record([row], [])
 
     def _free_name(self, base: str) -> str:
         self._names.add(name := next(name for name in suffixed(base) if name not in self._names))

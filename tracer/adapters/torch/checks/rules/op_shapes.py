@@ -1,28 +1,26 @@
 """Shape faults of single ops: a reshape that goes wrong, and a column that is broadcast against a vector."""
 
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from tracer.adapters.torch import internals
 from tracer.adapters.torch.checks import evidence
+from tracer.adapters.torch.checks.rule import Found, Rule, RuleContext
 from tracer.adapters.torch.op_calls import OpCall
 from tracer.adapters.torch.operators import Operator
-from tracer.checks import Checks
-from tracer.checks.alarms import Alarm
+from tracer.checks.alarms import Alarm, Violation
 
 _ADVICE = "(N, 1) with (N,) gives (N, N). Squeeze the column; or, if that is meant, make it with [:, None]."
 
 
-class OpShapes:
-    def __init__(self, checks: Checks, is_state: Callable[[torch.Tensor], bool]) -> None:
-        self._rules = checks.shapes
-        self._alarms = checks.alarms
-        self._is_state = is_state
-        self.batch: int | None = None
-        """The leading size of the running model's first input."""
+class OpShapes(Rule):
+    """Looks at the shapes that go into and come out of each op of a forward pass."""
+
+    def __init__(self, context: RuleContext) -> None:
+        super().__init__(context)
+        self._rules = context.common.shapes
         self._meant: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
         """Columns whose axis of size 1 the program put there itself."""
         self._outer_products: set[tuple[Any, ...]] = set()
@@ -30,32 +28,36 @@ class OpShapes:
         self._expanded: dict[int, torch.Tensor] = {}
         """What the last ops expanded to a square, by the result's `id`: F.mse_loss broadcasts before it computes."""
 
-    def begin_step(self) -> None:
+    def begin_step(self) -> Found:
         self._expanded = {}
+        return ()
 
-    def after_op(self, op_call: OpCall | None, operator: Operator, args: Any, kwargs: Any, result: Any) -> None:
+    def after_op(self, op_call: OpCall | None, operator: Operator, args: Any, kwargs: Any, result: Any) -> Found:
         first = result[0] if type(result) in (tuple, list) and result else result
         if type(first) is not torch.Tensor or first.is_nested:
-            return
+            return ()
         shape = first.shape
-        if len(shape) == 2 and shape[1] == 1 and self._is_meant(operator, args, kwargs):
+        is_matrix = len(shape) == 2
+        if is_matrix and shape[1] == 1 and self._is_meant(operator, args, kwargs):
             self._meant.update((id(tensor), tensor) for tensor in evidence.tensors_of(result))
         if op_call is None:
-            return
-        is_square = len(shape) == 2 and shape[0] == shape[1] > 1
+            return ()
         if operator.is_reshape:
-            self._reshape(op_call, operator, args, kwargs, first)
-        elif operator.name == "expand":
+            return self._reshape(op_call, operator, args, kwargs, first)
+        is_square = is_matrix and shape[0] == shape[1] > 1
+        is_binary = operator.is_pointwise and len(args) > 1
+        if operator.name == "expand":
             if is_square and len(self._expanded) < 4:
                 self._expanded[id(first)] = args[0]
-        elif (is_square and operator.is_pointwise and len(args) > 1) or self._expanded:
-            self._broadcast(op_call, operator, args, kwargs, shape)
-        elif len(shape) == 2 and operator.is_pointwise and min(shape) > 1 and len(args) > 1:
+        elif (is_square and is_binary) or self._expanded:
+            return self._broadcast(op_call, operator, args, kwargs, shape)
+        elif is_matrix and is_binary and min(shape) > 1:
             shapes = {arg.shape for arg in args[:2] if type(arg) is torch.Tensor}
             if shapes == {(shape[0], 1), shape[1:]}:
                 self._outer_products.add((op_call.file, op_call.line, op_call.op))
+        return ()
 
-    def _reshape(self, op_call: OpCall, operator: Operator, args: Any, kwargs: Any, result: torch.Tensor) -> None:
+    def _reshape(self, op_call: OpCall, operator: Operator, args: Any, kwargs: Any, result: torch.Tensor) -> Found:
         def accuse(what: str, details: list[tuple[str, str]]) -> Alarm:
             return evidence.attach(
                 Alarm("shape", op_call.place(), what, details, output_shape=result.shape), operator, args, kwargs, None
@@ -67,11 +69,11 @@ class OpShapes:
         if (before := self._rules.earlier_rank((key, source_rank), shape)) is not None:
             self._rules.reshape_changed_rank(before, shape, accuse)
             if operator.name == "squeeze" and result.is_floating_point():
-                self._rules.node_changed_rank(before, shape, accuse)
-        if op_call.parent and self.batch is not None:
-            self._rules.reshape(key, self.batch, source, shape, accuse)
+                yield from self._rules.node_changed_rank(before, shape, accuse)
+        if op_call.parent and self._rules.batch is not None:
+            self._rules.reshape(key, self._rules.batch, source, shape, accuse)
 
-    def _broadcast(self, op_call: OpCall, operator: Operator, args: Any, kwargs: Any, shape: torch.Size) -> None:
+    def _broadcast(self, op_call: OpCall, operator: Operator, args: Any, kwargs: Any, shape: torch.Size) -> Found:
         expanded, self._expanded = self._expanded, {}
         operands = [expanded.get(id(arg), arg) for arg in args if isinstance(arg, torch.Tensor) and not arg.is_nested]
         floats = [operand for operand in operands if operand.is_floating_point()]
@@ -82,13 +84,13 @@ class OpShapes:
         for vector in (operand for operand in floats if operand.dim() == 1 and len(operand) > 1):
             for column in (operand for operand in floats if operand.shape == (len(vector), 1)):
                 # A vector of the model's own runs along features, whose number may happen to be the batch's.
-                if not self._was_put_there(column) and not self._is_state(vector):
+                if not self._was_put_there(column) and not self.context.state.holds(vector):
                     details = [("shapes", f"{list(column.shape)} meets {list(vector.shape)}"), ("why", _ADVICE)]
                     alarm = Alarm("shape", op_call.place(), "column broadcast against a vector in", details)
                     alarm.output_shape = shape
-                    if not self._alarms.is_known("shape", alarm.place):
+                    if not self.context.common.alarms.is_known("shape", alarm.place):
                         evidence.attach(alarm, operator, args, kwargs, None)
-                    self._alarms.report(alarm)
+                    yield Violation(alarm)
 
     def _is_meant(self, operator: Operator, args: Any, kwargs: Any) -> bool:
         if operator.is_reshape or operator.name == "unsqueeze":

@@ -1,0 +1,1 @@
+"""The hooks on modules, on the backward pass and on optimizers."""

@@ -1,0 +1,118 @@
+"""What op tracing and checked mode do where a call, a backward pass or an update begins and ends."""
+
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.amp import GradScaler
+from torch.nn import Module
+from torch.optim import Optimizer
+
+from tracer.adapters.torch.checks.checker import Checker
+from tracer.adapters.torch.checks.rule import Rule
+from tracer.adapters.torch.internals import GraphNode
+from tracer.adapters.torch.models import Member
+from tracer.adapters.torch.ops.follower import FEATURE, OpFollower
+from tracer.checks import place_of, wants_note
+from tracer.core.assembly import Core
+from tracer.core.calls import Call
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+class Boundaries:
+    """The hooks call it. It keeps the dispatch mode on the right threads, and gives the checker its events."""
+
+    def __init__(self, core: Core, follower: OpFollower, checker: Checker) -> None:
+        self._core = core
+        self._features = core.features
+        self._follower = follower
+        self._checker = checker
+
+    def before_outermost(self, member: Member, args: object, frame: FrameType) -> None:
+        """Comes before the call has its step."""
+        self._follower.set_updating(False)  # an update that raised did not report its end
+        if self._features.checking and member.model.has_parameters:
+            training = getattr(member.ref(), "training", False) and torch.is_grad_enabled()
+            begins_step = self._core.steps.would_begin(member.site, training)
+            self._checker.common.guarded(self._checker.common.before_model, self._inputs(args, frame), begins_step)
+
+    def entered_outermost(self, call: Call, args: object, frame: FrameType) -> None:
+        self._follower.mode.enter_thread()
+        if self._features.checking and call.model.has_parameters:
+            self._checker.run(Rule.before_model, call, self._inputs(args, frame))
+
+    def after_call(self, call: Call, module: Module, result: object) -> None:
+        self._checker.after_call(call, result, module.training and torch.is_grad_enabled())
+
+    def after_outermost(self) -> None:
+        self._follower.hook_last_outputs(self._core.threads.current)
+        self._follower.mode.after_outermost()
+
+    def call_failed(self, call: Call, args: object, frame: FrameType) -> None:
+        error = sys.exception()
+        if error and wants_note(error):
+            note, inputs = self._checker.common.note_error_of_call, (args, frame.f_locals.get("kwargs"))
+            self._core.faults.call("error notes", note, error, place_of(call, frame=frame), inputs)
+
+    def before_backward(self, roots: tuple[Tensor, ...], is_final: bool) -> None:
+        self._follower.set_updating(False)
+        self._follower.hook_last_outputs(self._core.threads.current)
+        self._follower.mode.enter_thread()
+        if is_final:
+            self._checker.run(Rule.before_backward, roots)
+
+    def after_backward(self, is_final: bool) -> None:
+        self._follower.mode.after_outermost()
+        if is_final:
+            self._checker.run(Rule.after_backward)
+
+    def backward_failed(self, error: Exception, roots: list[GraphNode]) -> None:
+        if self._features.tracing and wants_note(error):
+            self._checker.errors.note_backward(error, roots)
+
+    def scaled(self, loss: object) -> None:
+        self._checker.run(Rule.after_scaling, loss)
+
+    def scaler_stepped(self, scaler: GradScaler, optimizer: Optimizer) -> None:
+        if scaler.is_enabled():
+            self._checker.run(Rule.after_scaler_step, scaler, optimizer)
+
+    def before_update(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
+        """With a closure, the gradients come only inside the update. Returns arguments that wrap it."""
+        # The closure may begin a step whose ops are wanted, though this one's are not.
+        if not (self._follower.mode.handler or (self._core.sampler.is_skipping and self._core.settings.nodes == "op")):
+            return None
+        if callable(kwargs.get("closure")):
+            return args, kwargs | {"closure": self._wrap_closure(optimizer, kwargs["closure"])}
+        if len(args) > 1 and callable(args[1]):
+            return (args[0], self._wrap_closure(optimizer, args[1]), *args[2:]), kwargs
+        self._begin_update(optimizer)
+        return None
+
+    def after_update(self, optimizer: Optimizer) -> None:
+        self._follower.set_updating(False)
+        self._follower.mode.after_outermost()
+        self._checker.run(Rule.after_update, optimizer)
+
+    def _wrap_closure(self, optimizer: Optimizer, closure: Callable[..., object]) -> Callable[..., object]:
+        def checked_closure(*args: object, **kwargs: object) -> object:
+            self._core.faults.call(FEATURE, self._follower.set_updating, False)
+            loss = closure(*args, **kwargs)
+            self._core.faults.call(FEATURE, self._begin_update, optimizer)
+            self._core.deferred.raise_now()
+            return loss
+
+        return checked_closure
+
+    def _begin_update(self, optimizer: Optimizer) -> None:
+        self._checker.run(Rule.before_update, optimizer)
+        if not self._core.deferred.error:
+            self._follower.set_updating(True)
+            self._follower.mode.enter_thread()
+
+    def _inputs(self, args: object, frame: FrameType) -> list[Tensor]:
+        return self._checker.tensors_in((args, frame.f_locals.get("kwargs")))
