@@ -14,11 +14,19 @@ from tracer.protocol.dtypes import numpy_dtype
 
 
 def with_portable_kernel(array):
-    assert _kernel.choose(False) == "portable"
+    assert _kernel.choose(0) == "portable"
     try:
         return statistics.measure_array(array)
     finally:
-        _kernel.choose(True)
+        _kernel.choose(512)
+
+
+def without_avx512(array):
+    _kernel.choose(256)
+    try:
+        return statistics.measure_array(array)
+    finally:
+        _kernel.choose(512)
 
 
 def with_twin_by_address(array):
@@ -26,7 +34,7 @@ def with_twin_by_address(array):
     return statistics.measure_with_twin(array.ctypes.data, DTYPES.index(array.dtype.name), array.shape, strides, 1.0)
 
 
-methods = pytest.mark.parametrize("method", [statistics.measure_array, with_portable_kernel, with_twin_by_address])
+methods = pytest.mark.parametrize("method", [statistics.measure_array, without_avx512, with_portable_kernel, with_twin_by_address])
 
 
 @st.composite
@@ -116,14 +124,14 @@ def test_arrays_that_the_kernel_cannot_walk():
     assert complex_numbers[:9] == pytest.approx((3, 5, 2.5, math.sqrt(12.5), 0, 5, 1, 1, 0))
 
 
-@pytest.mark.parametrize("vectors", [True, False])
+@pytest.mark.parametrize("vector_bits", [256, 0])
 @given(array=arrays().filter(lambda array: array.dtype.name in DTYPES[:4]))
-def test_the_kernel_finds_the_worst_element(vectors, array):
+def test_the_kernel_finds_the_worst_element(vector_bits, array):
     flat, strides = array.astype(np.float64), tuple(stride // array.itemsize for stride in array.strides)
     expected = twin.NAN if np.isnan(flat).any() else twin.INF if np.isinf(flat).any() else twin.FINITE
-    _kernel.choose(vectors)
+    _kernel.choose(vector_bits)
     try:
         for classify in (_kernel.classify, statistics.classify_with_twin):
             assert classify(array.ctypes.data, DTYPES.index(array.dtype.name), array.shape, strides) == expected
     finally:
-        _kernel.choose(True)
+        _kernel.choose(512)

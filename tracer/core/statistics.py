@@ -71,7 +71,7 @@ measure: Callable[[int, int, Shape, Shape | None, float], bytes]
 try:
     from tracer.core import _kernel
 
-    measure, classify, KERNEL = _kernel.measure, _kernel.classify, _kernel.choose(True)
+    measure, classify, KERNEL = _kernel.measure, _kernel.classify, _kernel.choose(512)
     _address: Callable[[Any], int] = _kernel.address
 except ImportError:
     _address = operator.attrgetter("ctypes.data")

@@ -28,7 +28,7 @@ typedef struct {
 
 /* scan.c */
 void make_signs(void);
-int choose_passes(int allow_vectors);
+int choose_passes(int most_vector_bits);
 int find_threads(void);
 void lay_out(Tensor *x, int axes, const int64_t *shape, const int64_t *steps, int any_order);
 Statistics statistics(const Tensor *x, double divisor);

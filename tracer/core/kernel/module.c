@@ -63,8 +63,9 @@ static PyObject *address(PyObject *self, PyObject *array) {
     return PyLong_FromVoidPtr(data);
 }
 
-static PyObject *choose(PyObject *self, PyObject *allow_vectors) {
-    return PyUnicode_FromString(choose_passes(PyObject_IsTrue(allow_vectors)) ? "avx2" : "portable");
+static PyObject *choose(PyObject *self, PyObject *most_vector_bits) {
+    const int bits = (int)PyLong_AsLong(most_vector_bits);
+    return PyErr_Occurred() ? NULL : PyUnicode_FromString(choose_passes(bits) ? "avx2" : "portable");
 }
 
 static PyMethodDef METHODS[] = {

@@ -6,10 +6,13 @@
  */
 #include "kernel.h"
 #include <math.h>
+#include <stddef.h>
 
 #if defined(__x86_64__) && defined(__GNUC__)
 #define HAVE_AVX2 1
 #define AVX2 __attribute__((target("avx2,fma,f16c")))
+#define AVX512 __attribute__((target("avx2,fma,f16c,avx512f,avx512bw,avx512dq,popcnt")))
+#define INLINE static inline __attribute__((always_inline))
 #include <immintrin.h>
 #endif
 
@@ -27,8 +30,10 @@ typedef struct {
     double of_block;
 } Signs;
 
-static _Alignas(32) float SIGNS[BLOCK + 8 * SIGN_OFFSETS];
-static int use_avx2;
+enum { SIGN_COUNT = BLOCK + 8 * SIGN_OFFSETS };
+static _Alignas(32) float SIGNS[SIGN_COUNT];
+static float EVEN_SIGNS[SIGN_COUNT / 2], ODD_SIGNS[SIGN_COUNT / 2];
+static int use_avx2, use_avx512;
 
 static uint32_t mix(uint32_t x) {
     x = (x ^ (x >> 16)) * 0x85EBCA6Bu;
@@ -154,47 +159,123 @@ AVX2 static Totals sum_lanes(const Lanes *l) {
                     lowest(_mm256_cvtps_pd(low)), highest(_mm256_cvtps_pd(high)), (int64_t)total(l->zeros)};
 }
 
-/* n is a multiple of 16. Adds nothing, and returns 0, if the block needs the careful pass. */
-AVX2 __attribute__((noinline)) static int fast_avx2(const float *x, Signs signs, size_t n, Lanes *lanes) {
-    const __m256 zero = _mm256_setzero_ps(), magnitude = _mm256_castsi256_ps(_mm256_set1_epi32(0x7FFFFFFF));
-    __m256 sum = zero, squares0 = zero, squares1 = zero, print0 = zero, print1 = zero;
-    __m256 low = lanes->min, high = lanes->max;
-    __m256i zeros = _mm256_setzero_si256();
-    __m256 abs_parts[BLOCK / 256]; /* in memory: the loop needs every register */
-    for (size_t start = 0; start < BLOCK; start += 256) {
-        /* At most 16 roundings reach an element, so abs_sum is within 16 * 2^-24 < 1e-6 for any input. */
-        __m256 abs_part = zero;
-        for (size_t i = start, end = start + 256 < n ? start + 256 : n; i < end; i += 16) {
-            read_ahead(x + i);
-            __m256 a = _mm256_loadu_ps(x + i), b = _mm256_loadu_ps(x + i + 8);
-            __m256 abs_a = _mm256_and_ps(a, magnitude), abs_b = _mm256_and_ps(b, magnitude);
-            abs_part = _mm256_add_ps(abs_part, _mm256_add_ps(abs_a, abs_b));
-            sum = _mm256_add_ps(sum, _mm256_add_ps(a, b));
-            squares0 = _mm256_fmadd_ps(a, a, squares0);
-            squares1 = _mm256_fmadd_ps(b, b, squares1);
-            print0 = _mm256_fmadd_ps(a, _mm256_load_ps(signs.of_element + i), print0);
-            print1 = _mm256_fmadd_ps(b, _mm256_load_ps(signs.of_element + i + 8), print1);
-            low = _mm256_min_ps(low, _mm256_min_ps(a, b));
-            high = _mm256_max_ps(high, _mm256_max_ps(a, b));
-            /* Packing saturates, so only a zero packs to zero. */
-            __m256i packed = _mm256_packs_epi32(_mm256_castps_si256(abs_a), _mm256_castps_si256(abs_b));
-            zeros = _mm256_sub_epi16(zeros, _mm256_cmpeq_epi16(packed, _mm256_setzero_si256()));
-        }
-        abs_parts[start / 256] = abs_part;
-    }
-    __m256 squares = _mm256_add_ps(squares0, squares1);
-    __m256d abs_sum = (widen(abs_parts[0]) + widen(abs_parts[1])) + (widen(abs_parts[2]) + widen(abs_parts[3]));
+/* Eight elements of float32, float16 or bfloat16. */
+AVX2 INLINE __m256 load_floats(const char *at, int dtype) {
+    if (dtype == F32) return _mm256_loadu_ps((const float *)at);
+    __m128i bits = _mm_loadu_si128((const __m128i *)at);
+    return dtype == F16 ? _mm256_cvtph_ps(bits) : _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(bits), 16));
+}
+
+/* The sums of some hundred elements, in float32. The counts of zeros have 16 bits each. */
+typedef struct {
+    __m256 abs_sum, sum, squares[2], fingerprint[2], min, max;
+    __m256i zeros;
+} Sums;
+
+/* Adds all but the fingerprint. Call it at most 16 times before `abs_sum` is taken: with 16 roundings, that is within
+ * 16 * 2^-24 < 1e-6 for any input. */
+AVX2 INLINE void add_pair(Sums *s, __m256 a, __m256 b) {
+    const __m256 magnitude = _mm256_castsi256_ps(_mm256_set1_epi32(0x7FFFFFFF));
+    __m256 abs_a = _mm256_and_ps(a, magnitude), abs_b = _mm256_and_ps(b, magnitude);
+    s->abs_sum += abs_a + abs_b;
+    s->sum += a + b;
+    s->squares[0] = _mm256_fmadd_ps(a, a, s->squares[0]);
+    s->squares[1] = _mm256_fmadd_ps(b, b, s->squares[1]);
+    s->min = _mm256_min_ps(s->min, _mm256_min_ps(a, b));
+    s->max = _mm256_max_ps(s->max, _mm256_max_ps(a, b));
+    /* Packing saturates, so only a zero packs to zero. */
+    __m256i packed = _mm256_packs_epi32(_mm256_castps_si256(abs_a), _mm256_castps_si256(abs_b));
+    s->zeros = _mm256_sub_epi16(s->zeros, _mm256_cmpeq_epi16(packed, _mm256_setzero_si256()));
+}
+
+/* Adds nothing, and returns 0, if the sums show that float32 was not enough. */
+AVX2 INLINE int add_sums(Lanes *lanes, const Sums *s, __m256d abs_sum, double sign) {
+    __m256 squares = s->squares[0] + s->squares[1];
     int overflows = _mm256_movemask_ps(_mm256_cmp_ps(squares, _mm256_set1_ps(INFINITY), _CMP_NLT_UQ));
     int vanishes = !_mm256_movemask_ps(_mm256_cmp_ps(squares, _mm256_set1_ps(1e-30f), _CMP_GT_OQ));
     if (overflows || (vanishes && total(abs_sum) != 0)) return 0;
     lanes->abs_sum += abs_sum;
     lanes->squares += widen(squares);
-    lanes->sum += widen(sum);
-    lanes->fingerprint += widen(_mm256_add_ps(print0, print1)) * signs.of_block;
-    lanes->zeros += widen(_mm256_cvtepi32_ps(_mm256_madd_epi16(zeros, _mm256_set1_epi16(1))));
-    lanes->min = low;
-    lanes->max = high;
+    lanes->sum += widen(s->sum);
+    lanes->fingerprint += widen(s->fingerprint[0] + s->fingerprint[1]) * sign;
+    lanes->zeros += widen(_mm256_cvtepi32_ps(_mm256_madd_epi16(s->zeros, _mm256_set1_epi16(1))));
+    lanes->min = s->min;
+    lanes->max = s->max;
     return 1;
+}
+
+/* n is a multiple of 16. Adds nothing, and returns 0, if the block needs the careful pass. */
+AVX2 INLINE int fast_pass(const char *x, int dtype, Signs signs, size_t n, Lanes *lanes) {
+    const size_t item = dtype == F32 ? 4 : 2;
+    Sums s = {.min = lanes->min, .max = lanes->max};
+    __m256 abs_parts[BLOCK / 256]; /* in memory: the loop needs every register */
+    for (size_t start = 0; start < BLOCK; start += 256) {
+        s.abs_sum = _mm256_setzero_ps();
+        for (size_t i = start, end = start + 256 < n ? start + 256 : n; i < end; i += 16) {
+            read_ahead(x + i * item);
+            __m256 a = load_floats(x + i * item, dtype), b = load_floats(x + (i + 8) * item, dtype);
+            add_pair(&s, a, b);
+            s.fingerprint[0] = _mm256_fmadd_ps(a, _mm256_load_ps(signs.of_element + i), s.fingerprint[0]);
+            s.fingerprint[1] = _mm256_fmadd_ps(b, _mm256_load_ps(signs.of_element + i + 8), s.fingerprint[1]);
+        }
+        abs_parts[start / 256] = s.abs_sum;
+    }
+    __m256d abs_sum = (widen(abs_parts[0]) + widen(abs_parts[1])) + (widen(abs_parts[2]) + widen(abs_parts[3]));
+    return add_sums(lanes, &s, abs_sum, signs.of_block);
+}
+
+AVX2 __attribute__((noinline)) static int fast_avx2(const char *x, int dtype, Signs signs, size_t n, Lanes *lanes) {
+    if (dtype == F32) return fast_pass(x, F32, signs, n, lanes);
+    return dtype == F16 ? fast_pass(x, F16, signs, n, lanes) : fast_pass(x, BF16, signs, n, lanes);
+}
+
+#define FOLD(op, v) op(_mm512_castps512_ps256(v), _mm512_extractf32x8_ps(v, 1))
+
+/* `fast_pass` for a whole block of float16 or bfloat16, whose arithmetic takes longer than reading it. */
+AVX512 INLINE int half_pass(const char *x, int dtype, Signs signs, Lanes *lanes) {
+    /* bfloat16 is widened cheapest as its even and its odd elements. */
+    const ptrdiff_t first = signs.of_element - SIGNS, step = dtype == F16 ? 32 : 16;
+    const float *signs_a = dtype == F16 ? signs.of_element : EVEN_SIGNS + first / 2;
+    const float *signs_b = dtype == F16 ? signs.of_element + 16 : ODD_SIGNS + first / 2;
+    const __m512 zero = _mm512_setzero_ps();
+    __m512 sum = zero, squares_a = zero, squares_b = zero, print_a = zero, print_b = zero;
+    __m512 low = _mm512_set1_ps(INFINITY), high = -low;
+    __m256d abs_sum = _mm256_setzero_pd();
+    int nonzero = 0;
+    for (int part = 0; part < 2; part++) {
+        __m512 abs_part = zero;
+        for (int i = 0; i < BLOCK / 64; i++, x += 64, signs_a += step, signs_b += step) {
+            read_ahead(x);
+            __m512i bits = _mm512_loadu_si512(x);
+            __m512 a = dtype == F16 ? _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i *)x))
+                                    : _mm512_castsi512_ps(_mm512_slli_epi32(bits, 16));
+            __m512 b = dtype == F16 ? _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i *)(x + 32)))
+                                    : _mm512_castsi512_ps(bits & _mm512_set1_epi32((int)0xFFFF0000));
+            abs_part += _mm512_abs_ps(a) + _mm512_abs_ps(b);
+            sum += a + b;
+            squares_a = _mm512_fmadd_ps(a, a, squares_a);
+            squares_b = _mm512_fmadd_ps(b, b, squares_b);
+            print_a = _mm512_fmadd_ps(a, _mm512_loadu_ps(signs_a), print_a);
+            print_b = _mm512_fmadd_ps(b, _mm512_loadu_ps(signs_b), print_b);
+            low = _mm512_min_ps(low, _mm512_min_ps(a, b));
+            high = _mm512_max_ps(high, _mm512_max_ps(a, b));
+            nonzero += __builtin_popcount(_mm512_test_epi16_mask(bits, _mm512_set1_epi16(0x7FFF)));
+        }
+        abs_sum += widen(_mm512_castps512_ps256(abs_part)) + widen(_mm512_extractf32x8_ps(abs_part, 1));
+    }
+    Sums s = {
+        .sum = FOLD(_mm256_add_ps, sum),
+        .squares = {FOLD(_mm256_add_ps, squares_a), FOLD(_mm256_add_ps, squares_b)},
+        .fingerprint = {FOLD(_mm256_add_ps, print_a), FOLD(_mm256_add_ps, print_b)},
+        .min = _mm256_min_ps(lanes->min, FOLD(_mm256_min_ps, low)),
+        .max = _mm256_max_ps(lanes->max, FOLD(_mm256_max_ps, high)),
+        .zeros = {BLOCK - nonzero},
+    };
+    return add_sums(lanes, &s, abs_sum, signs.of_block);
+}
+
+AVX512 static int half_avx512(const char *x, int dtype, Signs signs, Lanes *lanes) {
+    return dtype == F16 ? half_pass(x, F16, signs, lanes) : half_pass(x, BF16, signs, lanes);
 }
 
 /* n is a multiple of 8. The squares show whether the block was finite. */
@@ -247,27 +328,18 @@ AVX2 static Totals careful_avx2(const double *x, const float *signs, int n, doub
                     COUNT(zeros), COUNT(nans), n - COUNT(finites) - COUNT(nans)};
 }
 
-/* n is a positive multiple of 8. */
-AVX2 static const float *to_floats_avx2(const char *data, int dtype, int n, float *out) {
-    if (dtype == F32) return (const float *)data;
-    int i = 0;
-    do {
-        __m128i bits = _mm_loadu_si128((const __m128i *)(data + 2 * i));
-        __m256i shifted = _mm256_slli_epi32(_mm256_cvtepu16_epi32(bits), 16);
-        _mm256_storeu_ps(out + i, dtype == F16 ? _mm256_cvtph_ps(bits) : _mm256_castsi256_ps(shifted));
-    } while ((i += 8) < n);
-    return out;
-}
-
 /* Takes the leading multiple of 16 elements, and returns how many that is. */
 AVX2 static int block_avx2(const char *data, int dtype, int n, Signs signs, double unit, Lanes *lanes, Totals *totals) {
-    float floats[BLOCK];
     double doubles[BLOCK];
     if (!(n &= ~15)) return 0;
     if (dtype <= BF16) {
-        const float *x = to_floats_avx2(data, dtype, n, floats);
-        if (fast_avx2(x, signs, n, lanes)) return n;
-        for (int i = 0; i < n; i += 4) _mm256_storeu_pd(doubles + i, _mm256_cvtps_pd(_mm_loadu_ps(x + i)));
+        int is_wide = use_avx512 && dtype != F32 && n == BLOCK;
+        if (is_wide ? half_avx512(data, dtype, signs, lanes) : fast_avx2(data, dtype, signs, n, lanes)) return n;
+        for (int i = 0; i < n; i += 8) {
+            __m256 floats = load_floats(data + i * ITEM_BYTES[dtype], dtype);
+            _mm256_storeu_pd(doubles + i, _mm256_cvtps_pd(_mm256_castps256_ps128(floats)));
+            _mm256_storeu_pd(doubles + i + 4, _mm256_cvtps_pd(_mm256_extractf128_ps(floats, 1)));
+        }
     } else if (dtype != F64) {
         to_doubles(data, dtype, n, doubles);
     }

@@ -5,12 +5,13 @@
 enum { CHUNK = 64 * BLOCK, TILE_ROWS = 16, MAX_TILE_COLUMNS = 1 << 16 };
 
 void make_signs(void) {
-    for (uint32_t i = 0; i < sizeof SIGNS / sizeof *SIGNS; i++) SIGNS[i] = mix(i + 1) >> 31 ? -1 : 1;
+    for (uint32_t i = 0; i < SIGN_COUNT; i++) SIGNS[i] = (i % 2 ? ODD_SIGNS : EVEN_SIGNS)[i / 2] = mix(i + 1) >> 31 ? -1 : 1;
 }
 
-int choose_passes(int allow_vectors) {
+int choose_passes(int most_vector_bits) {
 #ifdef HAVE_AVX2
-    use_avx2 = allow_vectors && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+    use_avx2 = most_vector_bits >= 256 && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+    use_avx512 = use_avx2 && most_vector_bits >= 512 && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq");
 #endif
     return use_avx2;
 }
@@ -55,6 +56,9 @@ static void seek(Cursor *cursor, int64_t start) {
     for (int axis = x->axes - 1; axis >= 0; axis--) cursor->index[axis] = start % x->size[axis], start /= x->size[axis];
 }
 
+/* An odd number of cache lines, or the rows of a tile would push each other out of the first cache. */
+static int64_t tile_width(const Tensor *x) { return ((x->size[x->axes - 1] + 15) / 16 | 1) * 16; }
+
 static void open_cursor(Cursor *cursor, const Tensor *x) {
     const int last = x->axes - 1;
     cursor->x = x;
@@ -62,28 +66,31 @@ static void open_cursor(Cursor *cursor, const Tensor *x) {
     cursor->tile_from = NULL;
     if (use_avx2 && last > 0 && ITEM_BYTES[x->dtype] == 4 && x->stride_bytes[last - 1] == 4 &&
         x->size[last - 1] >= TILE_ROWS && x->size[last] >= 8 && x->size[last] <= MAX_TILE_COLUMNS)
-        cursor->tile = malloc(TILE_ROWS * x->size[last] * sizeof(float));
+        cursor->tile = aligned_alloc(64, TILE_ROWS * tile_width(x) * sizeof(float));
 }
 
 #ifdef HAVE_AVX2
 /* Each column of the tile is one cache line of the tensor. */
-AVX2 static void fill_tile(const char *from, int64_t stride_bytes, int64_t columns, float *tile) {
+AVX2 static void fill_tile(const char *from, int64_t stride_bytes, int64_t columns, int64_t width, float *tile, const char *ahead) {
     for (int64_t next = 0; next < columns; next += 8) {
         const int64_t column = next + 8 > columns ? columns - 8 : next;
+        for (int i = 0; i < 8; i++) {
+            __builtin_prefetch(from + (column + 16 + i) * stride_bytes);
+            if (ahead) __builtin_prefetch(ahead + 64 * (column + i), 0, 2);
+        }
         for (int row = 0; row < TILE_ROWS; row += 4) {
             const char *at = from + column * stride_bytes + 4 * row;
             __m256 v[4];
             for (int i = 0; i < 4; i++) {
-                if (!row) __builtin_prefetch(at + (i + 16) * stride_bytes), __builtin_prefetch(at + (i + 20) * stride_bytes);
                 v[i] = _mm256_loadu2_m128((const float *)(at + (i + 4) * stride_bytes), (const float *)(at + i * stride_bytes));
             }
             __m256 a = _mm256_unpacklo_ps(v[0], v[1]), b = _mm256_unpackhi_ps(v[0], v[1]);
             __m256 c = _mm256_unpacklo_ps(v[2], v[3]), d = _mm256_unpackhi_ps(v[2], v[3]);
-            float *out = tile + row * columns + column;
+            float *out = tile + row * width + column;
             _mm256_storeu_ps(out, _mm256_shuffle_ps(a, c, 0x44));
-            _mm256_storeu_ps(out + columns, _mm256_shuffle_ps(a, c, 0xEE));
-            _mm256_storeu_ps(out + 2 * columns, _mm256_shuffle_ps(b, d, 0x44));
-            _mm256_storeu_ps(out + 3 * columns, _mm256_shuffle_ps(b, d, 0xEE));
+            _mm256_storeu_ps(out + width, _mm256_shuffle_ps(a, c, 0xEE));
+            _mm256_storeu_ps(out + 2 * width, _mm256_shuffle_ps(b, d, 0x44));
+            _mm256_storeu_ps(out + 3 * width, _mm256_shuffle_ps(b, d, 0xEE));
         }
     }
 }
@@ -101,8 +108,11 @@ static const char *rest_of_row(Cursor *cursor, int64_t *stride_bytes) {
         int64_t row = cursor->index[last - 1], first = row - row % TILE_ROWS;
         if (first + TILE_ROWS > x->size[last - 1]) first = x->size[last - 1] - TILE_ROWS;
         from -= 4 * (row - first);
-        if (from != cursor->tile_from) fill_tile(cursor->tile_from = from, *stride_bytes, x->size[last], cursor->tile);
-        from = (const char *)(cursor->tile + (row - first) * x->size[last]);
+        /* In a stack of matrices, each tile fetches its share of the next matrix, in the order of memory. */
+        const char *ahead = last > 1 ? from + x->stride_bytes[last - 2] + 4 * first * (x->size[last] - 1) : NULL;
+        if (from != cursor->tile_from)
+            fill_tile(cursor->tile_from = from, *stride_bytes, x->size[last], tile_width(x), cursor->tile, ahead);
+        from = (const char *)(cursor->tile + (row - first) * tile_width(x));
         *stride_bytes = 4;
     }
 #endif
