@@ -72,6 +72,7 @@ _MEMORY = """
     WITH samples AS (
         SELECT rank, step, {column} AS used, time_ns FROM system WHERE used IS NOT NULL
         QUALIFY step > greatest(max(step) OVER (PARTITION BY rank) / 5, 2)
+            AND step < max(step) OVER (PARTITION BY rank)  -- a program frees its memory as it ends
     ), quarters AS (
         SELECT rank, quarter, min(used) AS used, min(step) AS step
         FROM (SELECT *, ntile(4) OVER (PARTITION BY rank ORDER BY time_ns) AS quarter FROM samples) GROUP BY ALL

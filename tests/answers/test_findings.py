@@ -198,6 +198,7 @@ def test_a_leak(tmp_path):
             outputs[-1].mean().backward()
             time.sleep(0.1)
             optimizer.step()
+        outputs.clear()
         """,
     )
     python_with_torch("-m", "tracer", "--level", 1, script, env={"TRACER_COLLECTOR": ""})

@@ -50,9 +50,17 @@ def test_a_transformer_under_the_interpreter_equals_the_c_kernels_run(shared_dae
     assert_same_values(by_triton, by_c)
 
 
-def test_each_variant_compiles_for_a100_and_h100():
-    variants = json.loads(subprocess.check_output([sys.executable, ROOT / "benchmarks" / "kernel_variants.py"]))
-    assert {variant["target"] for variant in variants} == {"sm_80", "sm_90"} and len(variants) == 2 * (3 * 4 + 9)
+@pytest.mark.parametrize(
+    ("flags", "targets", "count"),
+    [
+        pytest.param("--capabilities 90 --dtypes bfloat16 int64", {"sm_90"}, 4 + 1, id="two dtypes"),
+        pytest.param("", {"sm_80", "sm_90"}, 2 * (3 * 4 + 9), id="all", marks=pytest.mark.slow),
+    ],
+)
+def test_each_variant_compiles_for_a100_and_h100(flags, targets, count):
+    command = [sys.executable, ROOT / "benchmarks" / "kernel_variants.py", *flags.split()]
+    variants = json.loads(subprocess.check_output(command))
+    assert {variant["target"] for variant in variants} == targets and len(variants) == count
     for variant in variants:
         assert variant["compilations"] == 1, variant
         if variant["variant"] in ("contiguous", "table"):

@@ -47,11 +47,12 @@ def planted(*rewriters):
     [
         ("local_log_sqrt", log_sqrt, pt.lvector, np.log([2, 3])),
         ("local_add_of_sparse_write", sparse_sum, pt.dvector, K + 5),
-        (
+        pytest.param(
             "local_log_sqrt",
             lambda k: scanned(lambda k, h: log_sqrt(k + 0 * h.astype("int64")), k, pt.zeros(())),
             pt.lvector,
             np.log([2, 3]),
+            marks=pytest.mark.slow,
         ),
         pytest.param(
             "local_add_of_sparse_write",

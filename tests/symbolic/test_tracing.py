@@ -48,8 +48,8 @@ def random(mode=None):
 
 @pytest.mark.parametrize(
     ("build", "mode"),
-    [(build, mode) for build in (regression, recurrent, nested, random) for mode in (None, "FAST_COMPILE")]
-    + [(regression, "CVM")],
+    [(build, mode) for build in (regression, nested, random) for mode in (None, "FAST_COMPILE")]
+    + [(regression, "CVM"), (recurrent, "FAST_COMPILE"), pytest.param(recurrent, None, marks=pytest.mark.slow)],
 )
 def test_results_are_those_of_the_untraced_function(finished, build, mode):
     plain = build(mode)
@@ -96,9 +96,10 @@ def test_phases_parameters_lines_and_the_loss(finished):
     assert all(run.graph().nodes[name].outputs for name in gradient.node)
 
 
-def test_inner_nodes_appear(finished):
+@pytest.mark.parametrize("mode", ["FAST_COMPILE", pytest.param(None, marks=pytest.mark.slow)])
+def test_inner_nodes_appear(finished, mode):
     tracer.set_trace_level(1_000_000)
-    states, _ = recurrent()(X)
+    states, _ = recurrent(mode)(X)
     nested()(X)
     run = finished()
     third = run.nodes(nodes="rnn/scan/iteration#3/*")
@@ -109,7 +110,7 @@ def test_inner_nodes_appear(finished):
 
 def test_a_long_scan_is_cut(finished, monkeypatch):
     monkeypatch.setattr("tracer.core.steps.MAX_STEP_NODES", 20)
-    function = recurrent()
+    function = recurrent("FAST_COMPILE")
     expected = function(np.ones(50))
     tracer.set_trace_level(1000)
     np.testing.assert_equal(function(np.ones(50)), expected)

@@ -127,7 +127,7 @@ def test_torchrun_on_two_hosts_twice(tmp_path):
     assert ranks_of_runs() == [[0], [0, 1]]
 
 
-@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+@pytest.mark.parametrize("method", [pytest.param("spawn", marks=pytest.mark.slow), "forkserver"])
 def test_mp_spawn_under_the_command_line_twice(tmp_path, method):
     code = f"""
     tracer.configure(run="from code")
