@@ -52,9 +52,8 @@ class SkippedSteps:
             return False
         self._steps.at_model_call(member.site, training=training, graph=graph, can_repeat=not member.has_parameters)
         self._last_called = member
-        if not (training or internals.children_of(module)):
-            return False
-        self._switch.remove_idle_hook_during(frame)
+        if training or internals.children_of(module):
+            self._switch.remove_idle_hook_during(frame)
         return True
 
     def before_backward(self, roots: Any) -> bool:
