@@ -34,7 +34,9 @@ def with_twin_by_address(array):
     return statistics.measure_with_twin(array.ctypes.data, DTYPES.index(array.dtype.name), array.shape, strides, 1.0)
 
 
-methods = pytest.mark.parametrize("method", [statistics.measure_array, without_avx512, with_portable_kernel, with_twin_by_address])
+methods = pytest.mark.parametrize(
+    "method", [statistics.measure_array, without_avx512, with_portable_kernel, with_twin_by_address]
+)
 
 
 @st.composite

@@ -35,12 +35,14 @@ class Gradients:
         self.divisor: Scale = 1.0
         self.provisional = False
         """True inside `autograd.grad`, whose gradients count only if `backward` brings no others in the step."""
+        self._record_guarded = core.faults.guard("values", self.record)
         self._held: dict[tuple[Node, int], tuple[int, Reading]] = {}
         self._leaf_hooks: list[Any] = []
         self._last: tuple[Any, int, list[Target]] = (None, 0, [])
         self._diverted: dict[tuple[Any, int], list[Target]] = {}
         self.direct_pass: list[tuple[bytearray, Step, float, ThreadState]] = []
         """Has one entry while the kernel may take gradients from the engine by itself, with no Python between."""
+        self._take_gradient = partial(direct.record_gradient, self.direct_pass, self._record_guarded)
 
     def begin_pass(self, step: Step, final: bool, scale: Scale | None) -> None:
         self.provisional, self.divisor = not final, 1.0 if scale is None else scale
@@ -62,7 +64,7 @@ class Gradients:
         graph_node = tensor.grad_fn if base is None else tensors.graph_node_of(tensor)
         if graph_node is None:
             if base is None:
-                hook = transient(partial(self._guarded, self.record, [target]))
+                hook = transient(partial(self._record_guarded, [target]))
                 self._leaf_hooks.append(tensor.register_hook(hook))
             return
         slot = tensor.output_nr
@@ -77,7 +79,7 @@ class Gradients:
         if base is not None and _is_plain_view(tensor, base):
             self._watch_view(tensor, base, targets)
         else:
-            internals.on_gradient(tensor, graph_node, self._hook(targets))
+            internals.on_gradient(tensor, graph_node, partial(self._take_gradient, targets))
 
     def divert(self, tensor: torch.Tensor, targets: list[Target]) -> None:
         """A call that returns `tensor` joins `targets`, whose owner knows its whole gradient."""
@@ -85,10 +87,7 @@ class Gradients:
 
     def watch_op(self, call: Call, index: int, tensor: torch.Tensor) -> None:
         if (graph_node := tensors.graph_node_of(tensor)) is not None:
-            internals.on_gradient(tensor, graph_node, self._hook([(call.node, index, call)]))
-
-    def _hook(self, targets: list[Target]) -> Callable[[Any], None]:
-        return partial(direct.record_gradient, self.direct_pass, partial(self._guarded, self.record), targets)
+            internals.on_gradient(tensor, graph_node, partial(self._take_gradient, [(call.node, index, call)]))
 
     def _watch_view(self, view: torch.Tensor, base: torch.Tensor, targets: list[Target]) -> None:
         """An in-place op on a view takes the view's node out of the graph. The gradient then reaches only the base."""

@@ -243,7 +243,7 @@ def must_keep_a_mode() -> bool:
     return any(keys is not None and keys.has(_PYTHON) for keys in saved_keys)
 
 
-def restore_dispatch_keys() -> None:
+def restore_dispatch_keys(is_jit_tracing: bool = False) -> None:
     """Call it first in a dispatch mode. It lasts until the mode returns.
 
     PyTorch runs a mode with all earlier dispatch keys switched off, and they stay off for the ops that a kernel calls
@@ -253,7 +253,7 @@ def restore_dispatch_keys() -> None:
     _exclude_key(_CONJUGATE, False)
     _exclude_key(_NEGATIVE, False)
     _exclude_key(_ZERO_TENSOR, False)
-    if is_jit_tracing():
+    if is_jit_tracing:
         _exclude_key(_JIT_TRACER, False)
 
 

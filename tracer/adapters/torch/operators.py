@@ -38,6 +38,7 @@ USER_NAMES = {
 _PRODUCTS = {"addmm", "mm", "bmm"}
 
 _RESHAPES = {"view", "reshape", "flatten", "unflatten", "squeeze", "view_as", "reshape_as"}
+_PLAIN_VIEWS = {"t", "transpose", "permute", "view", "detach", "expand", "select", "slice", "unsqueeze"}
 _MOVERS = _RESHAPES | {
     *("cat", "stack", "clone", "copy", "to", "type_as", "contiguous", "where", "masked_fill", "masked_scatter"),
     *("masked_select", "fill", "fill_diagonal", "full", "full_like", "new_full", "scalar_tensor", "tensor", "index"),
@@ -93,6 +94,8 @@ class Operator:
         changes_layout = torch.Tag.inplace_view in tags and name != "tensor"
         # A composite such as `reshape` arrives whole under inference_mode, and may copy.
         self.is_view = changes_layout or (getattr(func, "is_view", False) and not internals.is_composite(func))
+        self.is_plain_view = self.is_view and self.aten_name in _PLAIN_VIEWS
+        """Its kernel only makes new sizes and strides, whatever kind of tensor it is given."""
         self.has_working_outputs = bool(_WITH_WORKING_OUTPUTS.fullmatch(self.aten_name)) and len(schema.returns) > 1
         """Only its first output is a result. The others are for its backward pass, and are padded with Inf."""
         self.is_unwritten = name in _UNWRITTEN

@@ -8,7 +8,7 @@ from types import FrameType
 from typing import Any
 
 import torch
-from torch import is_grad_enabled
+from torch import Tensor, is_grad_enabled
 from torch.nn import Module
 
 from tracer.adapters.torch import internals, owners
@@ -21,6 +21,7 @@ from tracer.core.calls import Call, Step
 from tracer.core.nodes import Site
 from tracer.core.notebook import current_cell
 from tracer.core.threads import ThreadState
+from tracer.protocol.tables import FORWARD
 
 
 class ModuleCalls:
@@ -40,6 +41,7 @@ class ModuleCalls:
         self._recorder = parts.core.recorder
         self._passes = parts.passes
         self._gradients = parts.gradients
+        self._record_directly = parts.values.record_directly
         self._boundaries = boundaries
         self._begin_new_run = begin_new_run
         self._switch = switch
@@ -55,21 +57,26 @@ class ModuleCalls:
             self._parts.recomputation.enter(module)
             return
         parent = thread.innermost(frame)
-        if parent is None:
-            call = self._enter_outermost(thread, module, args, frame, is_compiled)
+        model = parent and parent.model
+        member = model.members.get(id(module)) if model else None
+        # Nearly every call is of a known part of the model that is running.
+        is_known = member is not None and member.ref() is module and not member.is_wrapper
+        if parent and member and is_known and member.site is not parent.node.site and parent.step.plan.is_followed:
+            call: Call | None = self._recorder.enter(thread, parent.step, member.site, args, id(module), frame)
+        elif parent:
+            call = self._enter_other(thread, parent, module, args, frame)
         else:
-            call = self._enter_inner(thread, parent, module, args, frame)
+            call = self._enter_outermost(thread, module, args, frame, is_compiled)
         if call is None:
             thread.resume(paused_ns)
             return
-        step = call.step
-        if step.plan.is_observed:
-            own = owners.unwrapped(module).named_parameters(recurse=False)
-            self._core.observers.keep_inputs(call, (args, frame.f_locals.get("kwargs")), own)
+        plan = call.step.plan
+        if call.facts or plan.is_observed:
+            self._note_inputs(call, module, args, frame)
         call.sequence = next_sequence()
         if not is_grad_enabled():
             self._parts.recomputation.note_gradless(call)
-        if step.plan.timing and not is_compiled:
+        if plan.timing and not is_compiled:
             thread.makers.mark(call.sequence, call)
             self._recorder.start(thread, call, paused_ns, args)
         else:
@@ -89,7 +96,12 @@ class ModuleCalls:
             call = thread.innermost(sys._getframe(2))
             if call is None or call.owner != id(module):
                 return
-        self._recorder.exit(thread, call, result, paused_ns)
+        self._recorder.end(thread, call, result, paused_ns)
+        step = call.step
+        if step.plan.statistics_only and type(result) is Tensor and step.producers is None and call.node.selected:
+            self._record_tensor(call, result)
+        elif step.plan.reads or step.producers is not None:
+            self._recorder.record_outputs(call, result)
         call.end_sequence = next_sequence()
         if result is None and sys._getframe(2).f_code is internals.FAILED_CALL_CODE:
             self._boundaries.call_failed(call, args, sys._getframe(2))
@@ -100,6 +112,16 @@ class ModuleCalls:
         if call.began_ns:
             thread.makers.mark(call.end_sequence, call.parent)
         thread.tracer_ns = perf_counter_ns() - paused_ns
+
+    def _record_tensor(self, call: Call, tensor: Tensor) -> None:
+        """`Recorder.record_outputs` for the commonest case, without the search for tensors and their adapters."""
+        try:
+            if not self._record_directly(call.step, call.node, call.position, FORWARD, 0, tensor, 1.0):
+                self._parts.values.record_output(call, call.position, 0, tensor)
+            if tensor.requires_grad and is_grad_enabled():
+                self._gradients.watch(call, 0, tensor)
+        except Exception as error:
+            self._core.faults.report("values", error)
 
     def after_outermost(self, call: Call) -> None:
         self._gradients.after_forward()
@@ -112,7 +134,7 @@ class ModuleCalls:
         if member and self._begins_new_run(member, module):
             self._begin_new_run()
 
-    def _enter_inner(
+    def _enter_other(
         self, thread: ThreadState, parent: Call, module: Module, args: Any, frame: FrameType
     ) -> Call | None:
         step, running = parent.step, parent.model
@@ -159,9 +181,14 @@ class ModuleCalls:
     ) -> Call:
         call = self._recorder.enter(thread, step, site, args, id(module), frame)
         call.model = model
+        return call
+
+    def _note_inputs(self, call: Call, module: Module, args: Any, frame: FrameType) -> None:
         if call.facts:
             call.facts["inputs"] = list(dict.fromkeys(call.facts["inputs"] + self._other_inputs(call, module, frame)))
-        return call
+        if call.step.plan.is_observed:
+            own = owners.unwrapped(module).named_parameters(recurse=False)
+            self._core.observers.keep_inputs(call, (args, frame.f_locals.get("kwargs")), own)
 
     def _find(self, module: Module, running: Model | None, frame: FrameType, caller_id: int = 0) -> Member | None:
         if isinstance(module, torch.jit.ScriptModule):

@@ -37,14 +37,18 @@ class OpMode(internals.TorchDispatchMode):
     @internals.never_compiled
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         try:
-            internals.restore_dispatch_keys()
             operator, handler = known_operator(id(func)) or describe(func), self.handler
+            if is_jit_tracing():
+                handler = None
+                internals.restore_dispatch_keys(is_jit_tracing=True)
+            elif not operator.is_plain_view:
+                internals.restore_dispatch_keys()
             if operator.keys_of_parts:
                 internals.restore_keys_of_parts(operator.keys_of_parts)
         except Exception as error:
             self.fail(error)
             return func(*args, **kwargs or {})
-        if handler is None or operator.is_bookkeeping or is_in_compiler() or is_jit_tracing():
+        if handler is None or operator.is_bookkeeping or is_in_compiler():
             return operator.run(*args, **kwargs or {})
         return handler(operator, args, kwargs or {})
 
