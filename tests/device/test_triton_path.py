@@ -210,3 +210,15 @@ def test_the_cpu_has_its_own_kernel_again_after_an_interpreted_run(finished, tri
         nn.PReLU()(torch.ones(2))
         kernels.append(finished().info.kernel)
     assert [kernel == "triton" for kernel in kernels] == [triton_place == "cpu", False]
+
+
+def test_checked_mode_looks_at_many_gradients_in_one_launch(finished, switch_on_device):
+    place = switch_on_device("triton")
+    model = nn.ParameterList(torch.ones(3) for _ in range(9)).to(place.name)
+    for number, parameter in enumerate(model):
+        parameter.grad = torch.full_like(parameter, torch.nan if number == 5 else 1.0)
+    tracer.set_checked_mode(True)
+    tracer.step()
+    torch.optim.SGD(model.parameters(), 0.1).step()
+    assert "measure_table" in place.launches
+    assert finished().alarms().reached[0] == "the gradient of a parameter of shape [3]"

@@ -173,11 +173,23 @@ def _is_ours(hook: Any) -> bool:
     return str(getattr(hook, "__module__", "")).startswith(__name__.rpartition(".")[0])
 
 
-@contextlib.contextmanager
-def unseen() -> Iterator[None]:
-    """Our own ops pass by autograd, `torch.func`, and any mode of the program's."""
-    with torch.no_grad(), _c._DisableFuncTorch(), _c.DisableTorchFunction(), _c._DisableTorchDispatch():
-        yield
+class unseen:
+    """A context in which our own ops pass by autograd, `torch.func`, and any mode of the program's.
+
+    It is entered for each tensor on a GPU, where `contextmanager` and `torch.no_grad` would cost more than the launch.
+    """
+
+    def __enter__(self) -> None:
+        self._had_gradients = torch.is_grad_enabled()
+        self._guards = _c._DisableFuncTorch(), _c.DisableTorchFunction(), _c._DisableTorchDispatch()
+        for guard in self._guards:
+            guard.__enter__()
+        _c._set_grad_enabled(False)
+
+    def __exit__(self, *error: object) -> None:
+        _c._set_grad_enabled(self._had_gradients)
+        for guard in reversed(self._guards):
+            guard.__exit__(*error)
 
 
 def on_gradient(tensor: torch.Tensor, graph_node: GraphNode, hook: Callable[[Any], None]) -> None:

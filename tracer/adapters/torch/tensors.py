@@ -1,5 +1,6 @@
 """Reads any kind of tensor, without the program noticing."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -151,11 +152,18 @@ def graph_node_of(tensor: torch.Tensor) -> internals.GraphNode:
 
 def form_of(tensor: torch.Tensor) -> Form:
     """A ragged axis of a nested tensor has size -1."""
-    if tensor.is_nested:
+    if type(tensor) in PLAIN and not tensor.is_nested:
+        shape = tuple(tensor.shape)
+    elif tensor.is_nested:
         shape = tuple(_regular_size(tensor, axis) for axis in range(tensor.dim()))
     else:
         shape = tuple(size if isinstance(size, int) else -1 for size in tensor.shape)
-    return shape, str(tensor.dtype).removeprefix("torch."), str(tensor.device)
+    return shape, _name_of(tensor.dtype), _name_of(tensor.device)
+
+
+@functools.cache
+def _name_of(dtype_or_device: torch.dtype | torch.device) -> str:
+    return str(dtype_or_device).removeprefix("torch.")
 
 
 def _regular_size(nested: torch.Tensor, axis: int) -> int:

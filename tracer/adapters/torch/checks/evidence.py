@@ -1,5 +1,6 @@
 """Makes an alarm out of an op's call: its inputs in words, copies of them, and a recipe to run it again."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,6 +11,8 @@ from tracer.checks import describing
 from tracer.checks.alarms import Alarm
 
 _MAX_DESCRIBED = 6
+_CONTAINERS = tuple, list
+_SCALARS = {int, float, bool, type(None)}
 Saved = dict[int, Any]
 """By `id`, the inputs that the op overwrites: a copy of the earlier elements, or None."""
 
@@ -18,21 +21,31 @@ class NotReplayable(Exception):
     pass
 
 
-def tensors_of(value: Any) -> list[torch.Tensor]:
+def tensors_of(value: object) -> list[torch.Tensor]:
+    """The tensors among an op's arguments or results."""
+    if isinstance(value, torch.Tensor):
+        return [value]
     found: list[torch.Tensor] = []
-    for item in value.values() if isinstance(value, dict) else value if isinstance(value, tuple | list) else [value]:
-        if isinstance(item, torch.Tensor):
+    for item in value.values() if isinstance(value, dict) else value if isinstance(value, _CONTAINERS) else ():
+        if type(item) is torch.Tensor:
             found.append(item)
-        elif isinstance(item, tuple | list | dict):
+        elif type(item) not in _SCALARS:
             found += tensors_of(item)
     return found
 
 
-def one_of_list(args: Any, output: torch.Tensor, at: int) -> Any:
-    """A list op's arguments, cut down to those that belong to one output."""
-    lists = [arg for arg in args if isinstance(arg, list | tuple) and arg]
-    at = next((number for items in lists for number, item in enumerate(items) if item is output), at)
-    return [[arg[at]] if any(arg is items for items in lists) and at < len(arg) else arg for arg in args]
+def arguments_by_output(operator: Operator, args: Any) -> Callable[[torch.Tensor, int], Any]:
+    """Given an output and its index, the result gives the arguments behind it: of a list op, one from each list."""
+    if not operator.is_list_op:
+        return lambda output, index: args
+    lists = [arg for arg in args if isinstance(arg, _CONTAINERS)]
+    places = {id(item): at for items in reversed(lists) for at, item in enumerate(items)}
+
+    def arguments_of(output: torch.Tensor, index: int) -> list[Any]:
+        at = places.get(id(output), index)
+        return [[arg[at]] if isinstance(arg, _CONTAINERS) and at < len(arg) else arg for arg in args]
+
+    return arguments_of
 
 
 def attach(alarm: Alarm, operator: Operator, args: Any, kwargs: Any, saved: Saved | None, words: Any = None) -> Alarm:

@@ -70,11 +70,14 @@ class Flags:
                 take([tensors.worst_in(t) if worst < 0 else worst for t, worst in zip(found, worsts, strict=True)])
                 return
         worsts = [FINITE] * len(found)
+        on_device: list[tuple[Tensor, Callable[[int], object]]] = []
         for at, tensor in enumerate(found):
-            if (local := tensors.on_device(tensor)) is not None and local.is_floating_point():
-                self._measurer.worst(local).then(partial(worsts.__setitem__, at))
+            local = tensors.on_device(tensor)
+            if local is not None and local.is_floating_point():
+                on_device.append((local, partial(worsts.__setitem__, at)))
             else:
                 worsts[at] = tensors.worst_in(tensor)
+        self._measurer.worst_of_each(on_device)
         self._waiting.append((worsts, take))
         if len(self._waiting) >= MAX_WAITING:
             self.read()
@@ -129,8 +132,9 @@ class Flags:
     def after_op(self, op_call: OpCall, operator: Operator, args: Any, kwargs: Any, outputs: list[Tensor]) -> None:
         kept = [value for name, value in kwargs.items() if name != "out"]
         entries = []
+        arguments_of = evidence.arguments_by_output(operator, args)
         for at, output in enumerate(outputs):
-            own_args = evidence.one_of_list(args, output, at) if operator.is_list_op else args
+            own_args = arguments_of(output, at)
             sources = tensors_of((own_args[1:] if operator.overwrites else own_args, kept))
             inputs = [self.memory_of(tensor) for tensor in sources if tensor.is_floating_point()]
             forms = [(tensor.dtype, tensor.shape) for tensor in (output, *sources[:6]) if not tensor.is_nested]

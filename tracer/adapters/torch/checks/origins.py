@@ -72,8 +72,9 @@ class Origins:
         written = {id(tensor) for tensor in written_by(operator, args, kwargs)}
         accused: dict[str | None, Tag] = {}
         tags = []
+        arguments_of = evidence.arguments_by_output(operator, args)
         for at, output, worst in bad:
-            own_args = evidence.one_of_list(args, output, at) if operator.is_list_op else args
+            own_args = arguments_of(output, at)
 
             def accuse(phase: str | None, output: Any = output, worst: int = worst, own_args: Any = own_args) -> Tag:
                 if self.ruined_loss and op_call.phase != "forward":
@@ -142,7 +143,7 @@ def written_by(operator: Operator, args: Any, kwargs: Any) -> list[torch.Tensor]
 
 def traits_of(op_call: OpCall, operator: Operator, args: Any, kwargs: Any, output: torch.Tensor) -> OpTraits:
     numbers = [value for value in (*args, *kwargs.values()) if isinstance(value, float)]
-    sources = tensors_of(args)
+    sources = tensors_of(args) if operator.name in ("to", "copy", "type_as", "mul", "div") else []
     narrows = operator.name in ("to", "copy", "type_as") and any(source.dtype != output.dtype for source in sources)
     scales = operator.name in ("mul", "div") and sum(source.dim() > 0 for source in sources) == 1
     # torch.tensor(-inf), and the right side of x[i] = nan, arrive as a fresh tensor of one element.

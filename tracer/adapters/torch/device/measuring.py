@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from numpy.typing import NDArray
@@ -18,15 +18,13 @@ from tracer.core.assembly import Core
 from tracer.core.gaps import Mask
 from tracer.core.later import Later
 
-if TYPE_CHECKING:
-    from tracer.adapters.torch.device.launches import Launcher
-
 Number = Later[float | None]
 """A number on a device. It becomes None if the device never delivers it."""
 Scale = float | Number
 """A GradScaler's scale."""
 Batch = list[tuple[Tensor, Take]]
 """Tensors that are to be measured together."""
+_LEAST_FOR_A_TABLE = 8
 
 
 def when_known(number: Scale | None, take: Callable[[float | None], object]) -> None:
@@ -66,7 +64,7 @@ class Measurer:
 
     def statistics(self, tensor: Tensor, gaps: Mask | None, scale: Scale, batch: Batch | None = None) -> Later[bytes]:
         """With a `batch`, the work is queued only by `measure_batch`."""
-        statistics = Later[bytes]()
+        statistics: Later[bytes] = Later()
         take = partial(set_statistics, statistics, scale)
         if batch is None:
             self._queue(tensor, take, self._measure, tensor, gaps, take)
@@ -85,11 +83,16 @@ class Measurer:
         for table in tables.values():
             self._queue(table[0][0], partial(_share_out, [take for _, take in table]), self._measure_table, table)
 
-    def worst(self, tensor: Tensor) -> Later[int]:
-        """FINITE, INF or NAN. A tensor that could not be looked at counts as finite."""
-        worst = Later[int]()
-        self._guarded(tensor.device, lambda _: worst.set(twin.FINITE), self._classify, tensor, worst)
-        return worst
+    def worst_of_each(self, found: list[tuple[Tensor, Callable[[int], object]]]) -> None:
+        """Each tensor's taker gets FINITE, INF or NAN. A tensor that could not be looked at counts as finite."""
+        batch: Batch = []
+        for tensor, take in found:
+            if len(found) >= _LEAST_FOR_A_TABLE and self._fits_table(tensor):
+                batch.append((tensor, partial(_take_worst, take)))
+            else:
+                self._guarded(tensor.device, partial(_take_worst, take), self._classify, tensor, take)
+        if batch:
+            self.measure_batch(batch)
 
     def wait(self) -> None:
         """Until all that has been queued has arrived."""
@@ -168,18 +171,16 @@ class Measurer:
             for tensor, take in table:
                 self._guarded(place, take, self._measure, tensor, None, take)
 
-    def _classify(self, tensor: Tensor, worst: Later[int]) -> None:
-        def take_totals(rows: Rows | None) -> None:
-            nans, infs = (rows[0][totals.NAN], rows[0][totals.INF]) if rows else (0, 0)
-            worst.set(twin.NAN if nans else twin.INF if infs else twin.FINITE)
-
+    def _classify(self, tensor: Tensor, take: Callable[[int], object]) -> None:
         def take_flag(rows: Rows | None) -> None:
-            worst.set(tensors.worst_of_number(rows[0][0] if rows else 0.0))
+            take(tensors.worst_of_number(rows[0][0] if rows else 0.0))
 
-        launcher: Launcher | None = self.choice.launcher_for(tensor)
-        if not (launcher and self._launch(tensor.device, 1, partial(launcher.measure, tensor, None), take_totals)):
-            self._note_torch_path(tensor.device)
-            self._inbox.expect(tensor.device, 1, partial(write_number, tensors.flag_of(tensor)), take_flag)
+        launcher, place = self.choice.launcher_for(tensor), tensor.device
+        if not (
+            launcher and self._launch(place, 1, partial(launcher.measure, tensor, None), partial(_take_worst, take))
+        ):
+            self._note_torch_path(place)
+            self._inbox.expect(place, 1, partial(write_number, tensors.flag_of(tensor)), take_flag)
 
     def _launch(self, place: torch.device, count: int, write: Write, take: Take) -> bool:
         """Returns whether Triton could. It compiles a kernel for each new number of axes, and so may fail late."""
@@ -208,6 +209,11 @@ def write_number(tensor: Tensor, page: Tensor, row: int) -> None:
 
 def write_rows(rows: Tensor, page: Tensor, first_row: int) -> None:
     accelerator.start_copy(page[first_row : first_row + len(rows)], rows)
+
+
+def _take_worst(take: Callable[[int], object], rows: Rows | None) -> None:
+    nans, infs = (any(row[column] for row in rows or ()) for column in (totals.NAN, totals.INF))
+    take(twin.NAN if nans else twin.INF if infs else twin.FINITE)
 
 
 def _share_out(takers: list[Take], rows: Rows | None) -> None:
