@@ -117,7 +117,17 @@ def check(args: argparse.Namespace, directory: Path) -> dict[str, dict[str, Any]
 
     kernel = [python, "benchmarks/gpu_kernel.py", *["--dry-run"] * args.dry_run]
     gpt = [python, "benchmarks/gpu_step.py", *TINY_GPT.split() * args.dry_run]
-    pytest = [python, "-P", "-m", "pytest", "tests/device", "-m", "gpu", "--tb=short", "--show-capture=no"]
+    pytest = [
+        python,
+        "-P",
+        "-m",
+        "pytest",
+        "tests/tracer/adapters/torch/device",
+        "-m",
+        "gpu",
+        "--tb=short",
+        "--show-capture=no",
+    ]
     workers = ["--numprocesses", 0 if args.dry_run else 6, "--max-worker-restart", 20]
     checks = dict(
         machine=start(python, "-c", DESCRIBE_MACHINE),

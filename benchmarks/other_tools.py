@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from tracer.adapters.torch import internals
+from tracer.adapters.torch import direct, internals
 from tracer.adapters.torch.ops.mode import OpMode
 
 Step = Callable[..., None]
@@ -107,17 +107,27 @@ def torchlens(model: nn.Module, step: Step) -> Iterator[Step]:
 
 
 @contextlib.contextmanager
-def empty_hooks(model: nn.Module, step: Step, of_parameters: bool) -> Iterator[Step]:
-    """What PyTorch itself takes to call the hooks that timing or level 1000 needs."""
+def empty_hooks(model: nn.Module, step: Step, reads: bool) -> Iterator[Step]:
+    """What PyTorch itself takes to call the hooks that timing needs, or with `reads` those of level 1000.
 
-    def nothing(*_: object) -> None:
-        pass
+    The read is the cheapest that we have, the kernel's search for NaN, which is bound by memory.
+    """
+
+    def on_tensor(tensor: torch.Tensor) -> None:
+        if reads:
+            direct.classify(tensor)
+
+    def before(module: nn.Module, args: object) -> None:
+        if module is model:
+            for parameter in parameters:
+                direct.classify(parameter)
 
     def after(module: nn.Module, args: object, output: torch.Tensor) -> None:
-        internals.on_gradient(output, output.grad_fn, nothing)
+        on_tensor(output)
+        internals.on_gradient(output, output.grad_fn, on_tensor)
 
-    parameters = list(model.parameters()) * of_parameters
-    handles = [internals.GlobalHooks(nothing, after), *(parameter.register_hook(nothing) for parameter in parameters)]
+    parameters = list(model.parameters()) if reads else []
+    handles = [internals.GlobalHooks(before, after), *(parameter.register_hook(on_tensor) for parameter in parameters)]
     yield step
     for handle in handles:
         handle.remove()
@@ -141,8 +151,8 @@ def empty_mode(model: nn.Module, step: Step) -> Iterator[Step]:
 
 
 FLOORS = {
-    "empty hooks of modules": partial(empty_hooks, of_parameters=False),
-    "and of parameters": partial(empty_hooks, of_parameters=True),
+    "empty hooks": partial(empty_hooks, reads=False),
+    "hooks and one read": partial(empty_hooks, reads=True),
     "empty dispatch mode": empty_mode,
 }
 CLOSE = {"hook by hand": by_hand, "torch.profiler, capture": profiler_capturing}

@@ -39,7 +39,7 @@ OURS: dict[str, dict[str, Any]] = {
     "level 1000 on ops": dict(level=1000, nodes="op"),
     "checked mode": dict(checked=True),
 }
-LABELS = ["plain", *OURS, *other_tools.CLOSE, *other_tools.SLOW]
+LABELS = ["plain", *OURS, *other_tools.FLOORS, *other_tools.CLOSE, *other_tools.SLOW]
 SHORT_BLOCK_S = 0.05
 """A block is this long, after two steps that are not timed; or, where one step is longer, it is `--steps` steps."""
 SLOW_PAIRS = 5
@@ -215,7 +215,7 @@ def main() -> None:
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--modes", nargs="+", choices=LABELS, default=LABELS)
     parser.add_argument("--compiled", action="store_true", help="under torch.compile, without the other tools")
-    parser.add_argument("--floors", action="store_true", help="instead, what hooks that do nothing cost")
+    parser.add_argument("--floors", action="store_true", help="only what hooks that do nothing cost")
     args = parser.parse_args()
     if args.floors:
         args.modes = ["plain", "level 0", *other_tools.FLOORS]

@@ -33,6 +33,7 @@ MODES = {
     "checked": lambda: tracer.set_checked_mode(True),
     "ops": lambda: (tracer.configure(nodes="op"), tracer.set_trace_level(1000), tracer.set_node_timing(True)),
 }
+BACKENDS = ["none", "eager", "aot_eager", "inductor"]
 UNTRACED = "untraced"
 RANKS = 2
 MAX_GROWTH_BYTES = 256 << 10
@@ -189,7 +190,7 @@ def main(folder):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--stacks", nargs="+", choices=STACKS, default=STACKS)
     parser.add_argument("--modes", nargs="+", choices=MODES, default=list(MODES))
-    parser.add_argument("--backends", nargs="+", choices=["none", "eager", "aot_eager"], default=["none", "aot_eager"])
+    parser.add_argument("--backends", nargs="+", choices=BACKENDS, default=["none", "aot_eager"])
     parser.add_argument("--steps", type=int, default=200)
     options = parser.parse_args()
     if options.steps < 40 or options.steps % 2:

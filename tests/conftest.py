@@ -6,6 +6,7 @@ import tempfile
 import hypothesis
 import matplotlib
 import pytest
+from peers import Job, Peer
 from support import Daemon
 
 import analysis
@@ -85,6 +86,33 @@ def start_daemon(isolated, tmp_path):
     for daemon in daemons:
         if daemon.process.returncode is None:
             daemon.kill()
+
+
+@pytest.fixture
+def start_job(isolated):
+    jobs = []
+
+    def start(*args, **variables):
+        jobs.append(Job(*args, **variables))
+        return jobs[-1]
+
+    yield start
+    for job in jobs:
+        job.process.kill()
+        job.process.wait()
+
+
+@pytest.fixture
+def connect(isolated):
+    peers = []
+
+    def start(*args, **address):
+        peers.append(Peer(*args, **address))
+        return peers[-1]
+
+    yield start
+    for peer in peers:
+        peer.socket.close()
 
 
 def pytest_runtest_setup(item):

@@ -71,13 +71,10 @@ static void open_cursor(Cursor *cursor, const Tensor *x) {
 
 #ifdef HAVE_AVX2
 /* Each column of the tile is one cache line of the tensor. */
-AVX2 static void fill_tile(const char *from, int64_t stride_bytes, int64_t columns, int64_t width, float *tile, const char *ahead) {
+AVX2 static void fill_tile(const char *from, int64_t stride_bytes, int64_t columns, int64_t width, float *tile) {
     for (int64_t next = 0; next < columns; next += 8) {
         const int64_t column = next + 8 > columns ? columns - 8 : next;
-        for (int i = 0; i < 8; i++) {
-            __builtin_prefetch(from + (column + 16 + i) * stride_bytes);
-            if (ahead) __builtin_prefetch(ahead + 64 * (column + i), 0, 2);
-        }
+        for (int i = 0; i < 8; i++) __builtin_prefetch(from + (column + 16 + i) * stride_bytes);
         for (int row = 0; row < TILE_ROWS; row += 4) {
             const char *at = from + column * stride_bytes + 4 * row;
             __m256 v[4];
@@ -108,10 +105,8 @@ static const char *rest_of_row(Cursor *cursor, int64_t *stride_bytes) {
         int64_t row = cursor->index[last - 1], first = row - row % TILE_ROWS;
         if (first + TILE_ROWS > x->size[last - 1]) first = x->size[last - 1] - TILE_ROWS;
         from -= 4 * (row - first);
-        /* In a stack of matrices, each tile fetches its share of the next matrix, in the order of memory. */
-        const char *ahead = last > 1 ? from + x->stride_bytes[last - 2] + 4 * first * (x->size[last] - 1) : NULL;
         if (from != cursor->tile_from)
-            fill_tile(cursor->tile_from = from, *stride_bytes, x->size[last], tile_width(x), cursor->tile, ahead);
+            fill_tile(cursor->tile_from = from, *stride_bytes, x->size[last], tile_width(x), cursor->tile);
         from = (const char *)(cursor->tile + (row - first) * tile_width(x));
         *stride_bytes = 4;
     }

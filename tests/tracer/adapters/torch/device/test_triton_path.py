@@ -4,13 +4,12 @@ import json
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
 from compiled_support import assert_same_values
 from device_support import run_on_cpu, training
-from support import COLLECTOR
+from support import COLLECTOR, ROOT
 from torch import nn
 from torch.profiler import profile
 from torch_support import Apply, Net, batch, train
@@ -20,7 +19,6 @@ import tracer
 from tracer.adapters.torch.device import choice, totals
 
 launches = pytest.importorskip("tracer.adapters.torch.device.launches")
-ROOT = Path(__file__).parents[2]
 
 
 @pytest.fixture

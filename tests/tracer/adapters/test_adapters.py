@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from support import ROOT
 
 import tracer
 
@@ -125,7 +126,7 @@ def test_names_order_and_values(build, finished):
     nodes = run.nodes(nodes=names).set_index("node")
     assert list(nodes.parent[names[:2]]) == [program.root] * 2
     assert list(nodes.inputs[names[1]]) == [program.inner]
-    assert {Path(file).parent for file in nodes.file} == {Path(__file__).parent}
+    assert {Path(file).parent for file in nodes.file} <= {Path(__file__).parent, ROOT / "tests/helpers"}
 
 
 @pytest.mark.parametrize(("level", "tables"), [(1, 1), (999, 1), (1000, 2), (999_999, 2), (1_000_000, 3)])

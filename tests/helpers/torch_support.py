@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 
-CASES = Path(__file__).parent / "cases"
+CASES = Path(__file__).parents[1] / "cases"
 
 
 class Net(nn.Module):

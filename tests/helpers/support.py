@@ -12,7 +12,7 @@ from pathlib import Path
 import fork_server
 import pandas as pd
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 COLLECTOR = shutil.which("collector", path=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
 
 # A program that needs no torch, and so starts quickly.
