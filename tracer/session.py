@@ -281,7 +281,7 @@ def _left_s(timeout_s: float | None, began_at: float) -> float | None:
 
 @guard()
 def _on_import(framework: Any) -> None:
-    if current and framework.__name__ not in current.core.adapters:
+    if current and framework.__name__ not in current.core.adapters.by_name:
         current.add_adapter(current.core, framework.__name__)
 
 

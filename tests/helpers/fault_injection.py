@@ -13,7 +13,7 @@ _PUBLIC = str(Path(tracer.api.__file__))
 
 GUARD = {
     *("Faults.call", "Features.works", "TrainingHooks._guarded", "Checker.run", "Records.guarded"),
-    *("BackwardPasses.enter", "BackwardPasses.leave", "BackwardPasses.undo_on_failure", "BackwardPasses.undo_latest"),
+    *("BackwardPasses.enter", "BackwardPasses.leave", "BackwardPasses.undo_on_failure", "BackwardPasses.undo"),
     *("BackwardPasses.undo_all", "DeferredError.raise_now"),
 }
 """The guard's own functions, those that count the passes around it, and the one that raises the user's alarms."""

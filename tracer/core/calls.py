@@ -18,7 +18,7 @@ Reading = tuple[Form, bytes | Later[bytes] | None, NDArray[Any] | Later[NDArray[
 
 @dataclass(frozen=True, slots=True)
 class Plan:
-    """What to do with the nodes of a step. The sampler makes it, and hooks read nothing else to decide."""
+    """What to do with the nodes of a step. The sampler makes it, and hooks read it."""
 
     level: int = 0
     timing: bool = False
@@ -97,6 +97,9 @@ class Step:
         repeat = self.repeats[site] = self.repeats.get(site, -1) + 1
         return repeat
 
+    def restore_repeats(self, repeats: dict[Site, int]) -> None:
+        self.repeats = repeats
+
     def take_positions(self, count: int) -> int:
         """Returns the first of so many positions in a row."""
         first = next(self.positions)
@@ -123,6 +126,9 @@ class Step:
 
     def count_skipped_tensor(self) -> None:
         self.skipped_tensors += 1
+
+    def set_loss(self, loss: float | None) -> None:
+        self.loss = loss
 
     def add_loss(self, loss: float | None, scale: float | None = None) -> None:
         """`loss` is already divided by `scale`."""

@@ -9,7 +9,6 @@ from typing import Any
 from tracer.core import settings as options
 from tracer.core.assembly import Core
 from tracer.core.calls import Step
-from tracer.core.steps import StepListener
 from tracer.protocol import globs
 from tracer.protocol.messages import Order
 
@@ -22,8 +21,8 @@ class _Passing:
     steps_left: int
 
 
-class Orders(StepListener):
-    """The sender hands it the orders that arrive, and the step counter tells it when they can be taken."""
+class Orders:
+    """The sender hands it the orders that arrive, and the session tells it when they can be taken."""
 
     def __init__(self, core: Core, apply: Callable[[], None]) -> None:
         """`apply` makes the core use the program's own settings with these `over` them."""

@@ -13,11 +13,13 @@ from tracer.core.makers import Makers
 
 
 class ThreadState:
-    """One thread's state. Hooks get it from `Threads.current`.
+    """One thread's state. `Threads` keeps one for each thread.
 
     Its program clock stands still while the tracer works. A hook begins with `paused_ns = thread.program_ns()` and ends
     with `thread.resume(paused_ns)`. One such pair inside another counts once.
     """
+
+    __slots__ = ("__weakref__", "_counted_ns", "ignores_hooks", "makers", "ops", "running_call", "tracer_ns")
 
     def __init__(self) -> None:
         self.running_call: Call | None = None

@@ -30,7 +30,7 @@ from tracer.transport.outbox import Outbox
 from tracer.transport.spool import Spool
 
 _DRAIN_EVERY_S = 0.25
-_DRAIN_AT_REST_EVERY_S = 0.5
+_DRAIN_WHILE_SKIPPING_EVERY_S = 0.5
 """In steps that are passed over, where waking up is most of this thread's work."""
 _SAMPLE_EVERY_S = 1.0
 _LAST_CHANCE_S = 1.0
@@ -218,7 +218,7 @@ class Sender(Output):
     def _run(self) -> None:
         try:
             while not self._stopping:
-                self._turn(_DRAIN_AT_REST_EVERY_S)
+                self._turn(_DRAIN_WHILE_SKIPPING_EVERY_S)
                 self._core.tick(time.thread_time_ns())
         except Exception as error:
             self._core.faults.report("tracing", error)
@@ -256,7 +256,7 @@ class Sender(Output):
             self._sample_at = now + _SAMPLE_EVERY_S
             self._sample()
         if now >= self._drain_at:
-            self._drain_at = now + (_DRAIN_AT_REST_EVERY_S if self._core.sampler.is_skipping else _DRAIN_EVERY_S)
+            self._drain_at = now + (_DRAIN_WHILE_SKIPPING_EVERY_S if self._core.sampler.is_skipping else _DRAIN_EVERY_S)
             if not self._is_away() or now - self._drained_at > _DRAIN_WHILE_AWAY_EVERY_S or self._has_piled_up():
                 self._drained_at = now
                 self._batcher.drain(wait=False)

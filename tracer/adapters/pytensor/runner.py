@@ -52,7 +52,7 @@ class Runner:
         if plan and plan.has_backward and call.parent is None:
             step.note_backward()
             scalars = (value for value in outputs if isinstance(value, np.ndarray) and value.shape == ())
-            step.add_loss(next((float(value) for value in scalars if value.dtype.kind == "f"), None))
+            step.set_loss(next((float(value) for value in scalars if value.dtype.kind == "f"), None))
         if self._origins and known:
             names = {out: maker.inputs[at].name or "a shared variable" for out, at in graph.update_mapping.items()}
             core.faults.call("checked mode", self._origins.report, site.name, outputs, known, names)

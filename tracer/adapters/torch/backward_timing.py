@@ -37,15 +37,16 @@ class Stopwatch:
         self._last_ns = perf_counter_ns()
         self._last_tracer_ns = self._caller.tracer_ns
         self._log: list[tuple[Call | None, int, int]] = []
-        self._at_end: Callable[..., None] = core.faults.guard("timing", self.credit)
-        # Python that runs between two ops finds the caches cold, and takes several times as long as in a loop after.
-        if direct.note_time and not (self._device_clock or builds_graph or step.plan.reads):
-            self._at_end = partial(direct.note_time, self._log, perf_counter_ns, self._caller)
+        self._faults = core.faults
         if builds_graph:
             self.note_maker(None)
 
     def hook(self, roots: Iterable[GraphNode], every_node: bool) -> None:
         """`every_node` is for a pass that runs only a part of the graph."""
+        at_end: Callable[..., None] = self._faults.guard("timing", self.credit)
+        # Python that runs between two ops finds the caches cold, and takes several times as long as in a loop after.
+        if direct.note_time and not (self._device_clock or self._builds_graph or self._step.plan.reads):
+            at_end = partial(direct.note_time, self._log, perf_counter_ns, self._caller)
         nodes, leaves = walk_graph(roots)
         threads = [self._caller] * len(nodes)
         if self._node_threads.has_marked:
@@ -56,7 +57,7 @@ class Stopwatch:
             if every_node or next_call is not call:
                 # A leaf accumulates its gradient right after its last consumer has run.
                 last = leaves.get(sequence, [])
-                credit = partial(self._at_end, call)
+                credit = partial(at_end, call)
                 self._handles += [
                     end.register_hook(credit) for end in ([node, *last] if every_node else last or [node])
                 ]

@@ -58,9 +58,10 @@ class BackwardPasses:
         """For the work of a node's pre-hook, since its post-hook does not run if the pass raises."""
         self._on_failure.append(undo)
 
-    def undo_latest(self) -> None:
-        self._on_failure.pop()()
+    def undo(self, undo: Callable[[], None]) -> None:
+        self._on_failure.remove(undo)
+        undo()
 
     def undo_all(self) -> None:
         while self._on_failure:
-            self.undo_latest()
+            self._on_failure.pop()()

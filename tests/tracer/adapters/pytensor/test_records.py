@@ -148,7 +148,10 @@ def test_what_was_not_recorded_is_unknown_and_a_pickle_or_a_copy_keeps_its_histo
     kept = compiled(log_sqrt, pt.dvector)
     data = pickle.dumps(kept)
     pickle.loads(data)(K), kept.copy()(K)
-    assert b"tracer" not in data.replace(b"nodetrace", b"") and finished().rewrites().graph.nunique() == 2
+    assert (
+        b"tracer" not in data.replace(b"nodetrace", b"").replace(b"tests/tracer", b"")
+        and finished().rewrites().graph.nunique() == 2
+    )
     early = compiled(log_sqrt, pt.dvector)
     tracer.set_graph_recording(True)
     early(K)

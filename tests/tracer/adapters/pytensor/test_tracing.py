@@ -132,7 +132,7 @@ def test_off_means_the_function_s_own_code(finished):
     tracer.set_trace_level(1)
     function(X)
     loaded = pickle.loads(data := pickle.dumps(function))
-    assert b"tracer" not in data.replace(b"nodetrace", b"") and loaded(X) == function(X)
+    assert b"tracer" not in data.replace(b"nodetrace", b"").replace(b"tests/tracer", b"") and loaded(X) == function(X)
     tracer.set_trace_level(0)
     assert function.vm is vm and pytensor.graph.FunctionGraph.change_node_input is change
     assert {name.split("/")[0].split(".")[0] for name in finished().nodes().node} == {"train"}

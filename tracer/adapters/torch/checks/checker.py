@@ -1,7 +1,7 @@
 """Gives the rules of checked mode their events, and hands what they find to the alarms."""
 
 from collections.abc import Callable
-from typing import Concatenate, ParamSpec
+from typing import Any, Concatenate, ParamSpec
 
 from torch import Tensor
 
@@ -37,7 +37,7 @@ class Checker:
         rules = [rule(RuleContext(core, common, state, self.tracker)) for rule in RULES]
         self.padding = next(rule for rule in rules if isinstance(rule, Padding))
         events = {name: event for name, event in vars(Rule).items() if not name.startswith("_")}
-        self._handlers: dict[object, list[Callable[..., Found]]] = {
+        self._handlers: dict[object, list[Callable[..., Any]]] = {
             event: [getattr(rule, name) for rule in rules if getattr(type(rule), name) is not event]
             for name, event in events.items()
         }
@@ -55,11 +55,12 @@ class Checker:
 
     def begin_step(self) -> None:
         self.tracker.begin_step()
-        self.padding.begin_step()  # also after checked mode was switched off, since its flows hold tensors
-        self.run(Rule.begin_step)
+        for handler in self._handlers[Rule.begin_step]:  # also outside checked mode, since a rule may hold tensors
+            handler()
 
     def after_call(self, call: Call, result: object, is_training: bool) -> None:
-        outputs = [result] if type(result) is Tensor and not result.is_nested else self.tensors_in(result)
+        is_plain = type(result) is Tensor and not result.is_nested
+        outputs: Any = [result] if is_plain else self.common.guarded(self.tensors_in, result)
         self.run(Rule.after_call, call, result, outputs, is_training)
 
     def tensors_in(self, value: object) -> list[Tensor]:

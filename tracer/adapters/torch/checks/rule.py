@@ -40,8 +40,8 @@ class Rule:
     def __init__(self, context: RuleContext) -> None:
         self.context = context
 
-    def begin_step(self) -> Found:
-        return ()
+    def begin_step(self) -> None:
+        """Forgets the last step. It is called even while checked mode is off."""
 
     def before_model(self, call: Call, inputs: list[Tensor]) -> Found:
         """At the outermost call of a module that has parameters."""

@@ -141,8 +141,8 @@ class Execution:
 
     def _before_backward(self, gradients: Any) -> None:
         thread = self._core.threads.local.state
-        undo = partial(setattr, thread, "ignores_hooks", thread.ignores_hooks)
-        self._context.parts.passes.undo_on_failure(undo)
+        self._undo = partial(setattr, thread, "ignores_hooks", thread.ignores_hooks)
+        self._context.parts.passes.undo_on_failure(self._undo)
         thread.ignores_hooks, taps.running.take = True, self._take
         self._core.faults.call(FEATURE, self._find_unreached_slots, gradients)
 
@@ -157,7 +157,7 @@ class Execution:
     def _after_backward(self, gradients: Any, tangents: Any) -> Any:
         core = self._core
         taps.running.take = None
-        self._context.parts.passes.undo_latest()
+        self._context.parts.passes.undo(self._undo)
         core.faults.call(FEATURE, self._record_gradients, None if self._sink_at is None else gradients[self._sink_at])
         if self._replay:
             core.faults.call("checked mode", self._replay.after_backward, gradients, tangents)

@@ -256,9 +256,9 @@ class Replay:
                 if is_on or torch.is_autocast_enabled(kind):
                     stack.enter_context(torch.autocast(kind, dtype, is_on, cache_enabled=False))
             stack.enter_context(self._follower.replaying(self._is_updating))
-            stack.callback(setattr, thread, "top", thread.running_call)
+            stack.callback(setattr, thread, "running_call", thread.running_call)
             if step:
-                stack.callback(setattr, step, "repeats", dict(step.repeats))
+                stack.callback(step.restore_repeats, dict(step.repeats))
             yield
 
 

@@ -105,3 +105,11 @@ def test_a_nan_in_the_input_of_a_model_inside_a_compiled_function(finished):
     train(compile_function(model, **AOT), 1, sgd(model), lambda: torch.from_numpy(batch().numpy() * torch.nan))
     (alarm,) = finished().alarms().itertuples()
     assert (alarm.node, alarm.phase) == ("Net", "input")
+
+
+def test_steps_go_on_after_an_alarm_in_the_backward_pass_of_a_compiled_block(finished):
+    model = nn.Sequential(nn.Linear(4, 4), torch.compile(Rooted(), **AOT))
+    tracer.set_checked_mode(True)
+    train(model, 3, torch.optim.SGD(model[0].parameters(), 0.0), loss=torch.sum)
+    run = finished()
+    assert run.alarms().phase[0] == "backward" and list(run.steps().train_step) == [0, 1, 2]

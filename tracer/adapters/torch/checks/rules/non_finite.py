@@ -99,9 +99,10 @@ class NonFinite(Rule):
             return ()
         names = self.context.state.names()
         kept = {id(tensor): (tensor, f"the {kind} {name}") for kind, name, tensor in self.context.state}
+        state_of = optimizer.state if optimizer else {}
         for parameter in _parameters(optimizer) if optimizer else ():
             kept.setdefault(id(parameter), (parameter, _name(parameter, names)))
-            for key, value in optimizer.state.get(parameter, {}).items() if optimizer else ():
+            for key, value in state_of.get(parameter, {}).items():
                 if isinstance(value, Tensor):
                     kept[id(value)] = value, f"the optimizer's {key} for {_name(parameter, names)}"
         tagged = ((self._origins.tag_of(tensor), tensor, words) for tensor, words in kept.values())

@@ -28,9 +28,8 @@ class OpShapes(Rule):
         self._expanded: dict[int, torch.Tensor] = {}
         """What the last ops expanded to a square, by the result's `id`: F.mse_loss broadcasts before it computes."""
 
-    def begin_step(self) -> Found:
+    def begin_step(self) -> None:
         self._expanded = {}
-        return ()
 
     def after_op(self, op_call: OpCall | None, operator: Operator, args: Any, kwargs: Any, result: Any) -> Found:
         first = result[0] if type(result) in (tuple, list) and result else result

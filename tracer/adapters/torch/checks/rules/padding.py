@@ -43,9 +43,8 @@ class Padding(Rule):
         finally:
             self.flows = flows
 
-    def begin_step(self) -> Found:
+    def begin_step(self) -> None:
         self._drop([flow for flow in self.flows if flow.mark not in self.context.core.gaps.marks])
-        return ()
 
     def after_op(self, op_call: OpCall | None, operator: Operator, args: Any, kwargs: Any, result: Any) -> Found:
         for flow in self.flows:
