@@ -23,7 +23,6 @@ from tracer.adapters.torch.parts import Parts
 from tracer.adapters.torch.patch import Removable
 from tracer.adapters.torch.records import Records
 from tracer.checks import Checks
-from tracer.core import source
 from tracer.core.adapter import Adapter
 from tracer.core.assembly import Core
 from tracer.core.calls import Call, Step
@@ -33,8 +32,6 @@ from tracer.core.nodes import Form, Node
 Install = Callable[[], list[Removable]]
 _MAX_SEARCHED_OPS = 200
 _LONG_SKIP_STEPS = 8
-
-source.add_library(torch.__file__)
 
 
 class TorchAdapter(Adapter):
