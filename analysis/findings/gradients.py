@@ -69,6 +69,8 @@ def _vanished(survey: Survey, layers: pd.DataFrame) -> pd.DataFrame:
     share, peak_share = (layers.gradient / large.gradient).fillna(0), layers.peak / large.peak
     has_fallen = (layers.peak > _FALL * layers.gradient) & (peak_share > _FALL * share)
     found = layers.assign(large=list(map(str, larges[::-1])), peak_share=peak_share, has_fallen=has_fallen)
+    if _is_solved(survey):
+        return found[:0]
     if not layers.gradient.any():
         is_at_fault = has_fallen & _has_loss_left(survey)
     else:  # layers at the end without any gradient are a head that is not trained
@@ -79,6 +81,12 @@ def _vanished(survey: Survey, layers: pd.DataFrame) -> pd.DataFrame:
         return found[is_at_fault & is_before_small]
     found = found[is_at_fault & has_fallen]
     return found[:0] if len(found) and any(activations.dead(survey)) else found
+
+
+def _is_solved(survey: Survey) -> bool:
+    """True if the loss has fallen a millionfold, so that the model has no use for a gradient any more."""
+    losses = survey.sound_steps.loss.abs()
+    return bool(losses[survey.sound_steps.step >= survey.late_step].median() < losses.head(1).max() / 1e6)
 
 
 def _has_loss_left(survey: Survey) -> bool:

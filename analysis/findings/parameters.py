@@ -51,7 +51,7 @@ def without_gradient(survey: Survey) -> Iterator[Finding]:
         yield Finding(
             "no_gradient",
             f"{subject(names, 'parameter')} {'get' if names[1:] else 'gets'} no gradient.",
-            f"In {missing['count'].max():,} training steps, backward() never reached {listed(names)}.",
+            f"In {missing['count'].max():,} recorded training steps, backward() never reached {listed(names)}.",
             "Look for a detach(), a no_grad or a layer that is never used. If it is meant to be frozen, call "
             "requires_grad_(False) on it.",
             names[0],
@@ -62,7 +62,7 @@ def without_gradient(survey: Survey) -> Iterator[Finding]:
         yield Finding(
             "no_gradient",
             f"The gradient of {subject(names, 'parameter')} is always 0.",
-            f"In {zero['count'].max():,} training steps, it was exactly 0 for {listed(names)}.",
+            f"In {zero['count'].max():,} recorded training steps, it was exactly 0 for {listed(names)}.",
             "Look for a round(), a sign() or a factor of 0 after it, for layers that all start at 0, or for a "
             "branch that gets no samples, such as an expert that is never chosen.",
             names[0],
@@ -71,6 +71,7 @@ def without_gradient(survey: Survey) -> Iterator[Finding]:
 
 def unchanged(survey: Survey) -> Iterator[Finding]:
     found = survey.parameters[(survey.parameters.gradient_rms > 0) & (survey.parameters.gradient_count >= MIN_STEPS)]
+    found = found[found["count"] >= MIN_STEPS]  # a gradient can be recorded in a step in which the value is not
     still, updates = _visibly_still(found, found.movement, found.gradient_rms), _updates(survey)
     # Without an update, a live run may still be accumulating gradients.
     has_had_time = updates >= MIN_STEPS - 1 or (
@@ -80,7 +81,8 @@ def unchanged(survey: Survey) -> Iterator[Finding]:
         yield Finding(
             "unchanged_parameter",
             f"{subject(names, 'parameter')} never {'change' if names[1:] else 'changes'}, despite a gradient.",
-            f"{listed(names)} stayed the same over {still['count'].max():,} training steps and {updates:,} updates.",
+            f"{listed(names)} stayed the same over {still['count'].max():,} recorded training steps "
+            f"and {updates:,} updates.",
             _NEXT_STEP,
             names[0],
         )
@@ -109,8 +111,8 @@ def stopped(survey: Survey) -> Iterator[Finding]:
             "unchanged_parameter",
             f"{subject(names, 'parameter')} {'stop' if names[1:] else 'stops'} changing in step {first.since}, "
             "despite a gradient.",
-            f"It stayed the same over the last {first.length:,} training steps and {updates[names[0]]:,} updates."
-            + f" Also: {listed(names[1:])}." * (len(names) > 1),
+            f"It stayed the same over the last {first.length:,} recorded training steps "
+            f"and {updates[names[0]]:,} updates." + f" Also: {listed(names[1:])}." * (len(names) > 1),
             "Look at what changed in that step, such as the schedule of the learning rate. " + _NEXT_STEP,
             names[0],
             int(first.since),

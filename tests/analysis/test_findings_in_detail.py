@@ -248,3 +248,24 @@ def test_a_mask_in_the_first_step_is_not_where_a_nan_began(finished):
     exp, root = tracer.node(np.exp, name="exp"), tracer.node(np.sqrt, name="root")
     tracer.node(lambda x: np.exp(mask()) * exp(hide(x)) * root(x), name="net")(np.array([1.0, -1.0]))
     assert only(finished(), "not_finite").node == "root"
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_model_that_jit_has_traced_has_its_parameters_and_no_finding(finished):
+    model = mlp()
+    fit(traced := torch.jit.trace(model, torch.ones(2, 8)))
+    run = finished()
+    weights = run.values(nodes=f"{type(traced).__name__}.0.weight", phase="forward")
+    assert len(weights) >= STEPS and weights.abs_sum.nunique() > STEPS / 2
+    assert list(run.notes().topic) == ["scripted"] and run.findings().empty
+
+
+def test_a_model_that_has_solved_its_task_has_no_vanishing_gradient(finished):
+    model = mlp()
+
+    def solve():
+        for parameter in model[-1].parameters():
+            parameter.mul_(1e-7)
+
+    fit(model, solve, loss=lambda output, target: output.square().mean())
+    assert "vanishing_gradient" not in set(finished().findings().kind)

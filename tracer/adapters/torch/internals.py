@@ -111,7 +111,8 @@ def may_break_graph(context: Any) -> bool:
 
 def children_so_far(module: torch.nn.Module) -> Any:
     """Like `children_of`, for a module on the heap, which may be only half built."""
-    return vars(module).get("_modules", {})
+    owner = vars(module).get("_actual_script_module", module)  # what `torch.jit.trace` returns keeps them there
+    return vars(owner).get("_modules", {})
 
 
 def shard_of(tensor: torch.Tensor) -> torch.Tensor:
