@@ -132,6 +132,8 @@ def train_each(trials):
 
 def train_as_rank(trials, rendezvous, rank):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    # PyTorch's flight recorder would grow through the first 2,000 collectives, in whichever trials make them.
+    os.environ["TORCH_FR_BUFFER_SIZE"] = "0"
     torch.distributed.init_process_group("gloo", f"file://{rendezvous}", rank=rank, world_size=RANKS)
     outcomes = train_each(trials)
     torch.distributed.destroy_process_group()
