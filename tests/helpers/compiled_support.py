@@ -1,6 +1,7 @@
 """The three ways to compile a model, and a comparison of a compiled run with an eager one."""
 
 import pandas as pd
+import pytest
 import torch
 from torch_support import CASES
 
@@ -36,6 +37,8 @@ def graphs_compiled():
 
 def run_compiled_case(name, finished, truth, how, **options):
     """Runs a program from cases/ with each call of its model compiled, and checks its alarm."""
+    if name == "adam_half_precision" and torch.__version__ < "2.12":
+        pytest.skip("this release does not recompile for a parameter that is unfrozen, so no NaN is born")
     path, compiled = CASES / f"{name}.py", {}
 
     def compiled_once(model):
