@@ -273,6 +273,8 @@ def test_a_part_of_a_model_and_a_compiled_one():
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.*")
 def test_a_torchscript_model_keeps_its_parameters():
+    if not hasattr(torch.jit, "trace"):
+        pytest.skip("this release of torch has no TorchScript")
     model = Net()
     found = analysis.load_graph(saved(torch.jit.trace(model, batch()))).parameters
     assert {name.partition(".")[2]: array.tolist() for name, array in found.items()} == {

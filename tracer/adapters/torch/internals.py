@@ -33,7 +33,9 @@ try:
     AccumulateGrad: Any = _c._functions.AccumulateGrad
     CustomBackward: type = torch.autograd.function.BackwardCFunction
     FUNCTION_BASE: Any = torch.autograd.function._SingleLevelFunction
-    """Each custom function's `apply` ends by looking up this class's."""
+    """Each custom function's `apply` ends by looking up this class's, also one that was bound long before."""
+    if not isinstance(vars(torch.autograd.Function)["apply"], classmethod):  # in 2.16 it goes straight into C++
+        FUNCTION_BASE = torch.autograd.Function
     ENGINE = torch.autograd, "_engine_run_backward"
     """Both `backward` and `grad` call this as (roots, gradients, retain, create, inputs, _, accumulate_grad=)."""
     FAILED_CALL_CODE = torch.nn.Module._call_impl.__code__
@@ -252,6 +254,8 @@ def must_keep_a_mode() -> bool:
     """Whether a compiled call is running that began under a mode. At its end it puts back the dispatch keys that it
     found, and the next op would then fail for want of a mode."""
     frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "compile_wrapper")
+    if hasattr(_c, "_dynamo_save_local_dispatch_key_set"):  # 2.16 keeps the keys in C++, so any such call may
+        return any(frames)
     saved_keys = (frame.f_locals.get("saved_include_set") for frame in frames)
     return any(keys is not None and keys.has(_PYTHON) for keys in saved_keys)
 

@@ -28,12 +28,13 @@ Apply = Callable[..., Any]
 
 @contextlib.contextmanager
 def intercepted(handler: Apply = lambda cls, apply, *args, **kwargs: apply(*args, **kwargs)) -> Iterator[None]:
-    """Sends each custom function's call to `handler`, also through an `apply` that was bound long before."""
+    """Sends each custom function's call to `handler`."""
 
     def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
         if cls is CheckpointFunction:  # its backward pass refuses `autograd.grad`, and it only saves memory
             return args[0](*args[2:])
-        return handler(cls, super(base, cls).apply, *args, **kwargs)
+        original = before.__get__(None, cls) if before else super(base, cls).apply
+        return handler(cls, original, *args, **kwargs)
 
     base = internals.FUNCTION_BASE
     before = vars(base).get("apply")
@@ -104,7 +105,9 @@ class Capture:
                 register_module_forward_hook(self._after, always_call=True),
                 intercepted(self._apply),
             ):
-                result = call.function(*args, **kwargs)
+                is_apply = isinstance(owner, type) and issubclass(owner, torch.autograd.Function)
+                function = getattr(owner, call.function.__name__) if is_apply else call.function  # now intercepted
+                result = function(*args, **kwargs)
         finally:
             self._copies = {}
         if not any(map(is_floating, tensors_in(result))):

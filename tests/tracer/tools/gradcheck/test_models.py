@@ -38,7 +38,14 @@ class Mix(torch.autograd.Function):
         return ctx.fault(g, u, w) if ctx.fault else g, u.T @ x, None
 
 
-mix = Mix.apply  # bound before gradcheck can step in
+def as_alias(apply):
+    """The method itself, bound before gradcheck can step in. For torch 2.16, see Platforms in docs/limits.md."""
+    if isinstance(vars(torch.autograd.Function)["apply"], classmethod):
+        return apply
+    return type("BoundAtEachCall", (), dict(__call__=property(lambda self: apply.__self__.apply)))()
+
+
+mix = as_alias(Mix.apply)
 
 
 class Layer(nn.Module):
@@ -385,15 +392,16 @@ def test_blames_a_function_that_needs_a_gradient_of_its_own(backward, around, ha
         return nn.Sequential(Apply(innocent), Apply(lambda x: around(double, x)))
 
     reference = model(lambda x: 2 * x) if has_reference else None
-    report = tracer.gradcheck(model(with_backward(lambda x: 2 * x, backward)), torch.randn(4, 3), reference=reference)
+    double = as_alias(with_backward(lambda x: 2 * x, backward))
+    report = tracer.gradcheck(model(double), torch.randn(4, 3), reference=reference)
     assert report.node == "Sequential.1/Custom" and "a contiguous copy of the gradient" in str(report), report
     assert "Sequential.0" not in str(report)
 
 
 def test_a_straight_through_estimator_is_the_last_suspect():
     def model(factor):
-        sine = with_backward(torch.sin, lambda x, u: factor * u * x.cos())
-        return nn.Sequential(Apply(with_backward(torch.round, lambda x, u: u)), Apply(sine))
+        sine = as_alias(with_backward(torch.sin, lambda x, u: factor * u * x.cos()))
+        return nn.Sequential(Apply(as_alias(with_backward(torch.round, lambda x, u: u))), Apply(sine))
 
     assert tracer.gradcheck(model(2), torch.randn(5), reference=model(1)).node == "Sequential.1/Custom"
 
