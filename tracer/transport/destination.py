@@ -15,6 +15,8 @@ from tracer.transport.private import PrivateCollector
 AWAY_AFTER_S = 3.0
 _PRIVATE_AWAY_AFTER_S = 10.0
 _PRIVATE_START_S = 30.0  # on a busy machine
+_STALL_S = 1.5
+"""A longer gap between two checks means that this process was suspended, or that the program held the GIL."""
 
 
 class Destination:
@@ -30,6 +32,8 @@ class Destination:
         self._private: PrivateCollector | None = None
         self.endpoint = self._choose(settings)
         self._away_after_s = _PRIVATE_START_S if self._private else AWAY_AFTER_S
+        self._checked_at = time.monotonic()
+        self._stalled_until = -AWAY_AFTER_S
 
     def label(self) -> dict[str, Any]:
         """For a spool, so that `collector deliver` finds the way."""
@@ -58,13 +62,18 @@ class Destination:
     def check(self, link: Link, is_ending: bool) -> None:
         if self._private:
             self._private.revive()
+        now = time.monotonic()
+        if now - self._checked_at > _STALL_S:
+            self._stalled_until = now
+        self._checked_at = now
+        has_had_time_to_answer = now - self._stalled_until > AWAY_AFTER_S  # it answers only when we ask
         if link.connection.is_turned_away:
             self._notes.once(
                 "turned away",
                 f"the collector at {self.endpoint} turns this job away: {keys.TOKEN_VARIABLE} is missing or wrong. "
                 "Paste the line that `collector serve --listen` printed. The rows are kept.",
             )
-        elif self.is_away(link) and not is_ending and not self.trouble:
+        elif self.is_away(link) and has_had_time_to_answer and not is_ending and not self.trouble:
             where = "the private collector" if self._private else f"the collector at {self.endpoint}"
             self._notes.once("away", f"{where} takes no rows just now; run {self._stream.run} keeps them for it.")
 

@@ -1,14 +1,17 @@
 """A run stays with its store, or else everyone is told."""
 
+import ctypes
 import shlex
 import shutil
 import signal
+import time
 from pathlib import Path
 
 import pytest
 from support import collector, plain
 
 import analysis
+import tracer
 
 
 def spool_in(errors):
@@ -111,3 +114,12 @@ def test_a_suspended_daemon_is_not_called_absent(start_daemon):
     assert "its store is left out" in collector("runs").stderr
     daemon.kill()
     assert not collector("runs").stderr
+
+
+def test_a_program_that_holds_the_gil_for_long_does_not_blame_its_collector(finished):
+    tracer.set_trace_level(1)
+    tracer.step()
+    assert tracer.flush()
+    ctypes.PyDLL(None).sleep(4)  # as a compiler or a large garbage collection may
+    time.sleep(0.5)
+    assert finished().notes().empty
