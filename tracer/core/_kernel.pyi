@@ -21,6 +21,12 @@ def record_gradient(direct_pass: object, otherwise: object, targets: object, gra
 def note_time(log: object, clock: object, thread: object, call: object, /, *ignored: object) -> None:
     """Appends `(call, clock(), thread.tracer_ns)` to `log`."""
 
+def log_entry(log: tuple[object, ...], callee: object, frame: object, /) -> bool:
+    """Appends the event to an `EventLog`, given as its `state`, if it is the expected one. Returns whether it was."""
+
+def log_exit(log: tuple[object, ...], callee: object, result: object, /) -> object:
+    """Like `log_entry`, but returns the call in place of True if its outputs are wanted."""
+
 def classify_tensor(tensor: object, /) -> int:
     """As `classify`; -1 if the tensor is not plain."""
 

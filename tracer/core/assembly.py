@@ -63,6 +63,7 @@ class Core(StepListener):
 
     def apply(self, settings: Settings) -> None:
         """Takes new settings at once, and has each adapter install or remove its hooks."""
+        self.threads.current.close_log()
         if (settings.include, settings.exclude) != (self.settings.include, self.settings.exclude):
             self.names.select(settings.selects)
         self._are_hooks_stale = False
@@ -100,6 +101,7 @@ class Core(StepListener):
         """Brings all that is known into the row buffer. Returns whether the devices delivered theirs in time."""
         if self.features.is_capturing:
             return False  # a question to the device would spoil the capture
+        self.threads.current.close_log()
         with self.deadline.within(timeout_s):
             self.steps.settle(final)
             return all([self.fetch(adapter.fetch) for adapter in self.adapters])  # noqa: C419

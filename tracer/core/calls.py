@@ -97,6 +97,12 @@ class Step:
         repeat = self.repeats[site] = self.repeats.get(site, -1) + 1
         return repeat
 
+    def take_back_repeat(self, site: Site) -> None:
+        """For a run of the site that was counted in advance, and did not come."""
+        self.repeats[site] -= 1
+        if self.repeats[site] < 0:
+            del self.repeats[site]
+
     def restore_repeats(self, repeats: dict[Site, int]) -> None:
         self.repeats = repeats
 
@@ -143,7 +149,7 @@ class Step:
 
 
 class Call:
-    """One execution of a node: the event that a hook appends to `step.calls`.
+    """One execution of a node.
 
     What only some calls have is a default of the class, since a hook makes one of these for each module.
     """

@@ -25,6 +25,10 @@ class Makers(Generic[_Maker]):
             self.starts.append(sequence)
             self._makers.append(maker)
 
+    def mark_all(self, sequences: list[int], makers: list[_Maker]) -> None:
+        self.starts += sequences
+        self._makers += makers
+
     def maker_of(self, sequence: int) -> _Maker | None:
         return self._makers[bisect_right(self.starts, sequence) - 1]
 

@@ -6,10 +6,18 @@ import weakref
 from collections.abc import Iterator
 from time import perf_counter_ns
 from types import FrameType
-from typing import Any
+from typing import Any, Protocol
 
 from tracer.core.calls import Call
 from tracer.core.makers import Makers
+
+
+class Log(Protocol):
+    """An `EventLog`."""
+
+    state: tuple[object, ...]
+
+    def close(self) -> None: ...
 
 
 class ThreadState:
@@ -19,10 +27,12 @@ class ThreadState:
     with `thread.resume(paused_ns)`. One such pair inside another counts once.
     """
 
-    __slots__ = ("__weakref__", "_counted_ns", "ignores_hooks", "makers", "ops", "running_call", "tracer_ns")
+    __slots__ = ("__weakref__", "_counted_ns", "ignores_hooks", "log", "makers", "ops", "running_call", "tracer_ns")
 
     def __init__(self) -> None:
         self.running_call: Call | None = None
+        self.log: Log | None = None
+        """While it is open, the step does not yet know of the calls in it."""
         self.ignores_hooks = False
         """True while code runs whose calls are no nodes: an observer's, or the inside of a compiled function."""
         self.tracer_ns = 0
@@ -49,8 +59,16 @@ class ThreadState:
         before_ns, self._counted_ns = self._counted_ns, self.tracer_ns
         return self._counted_ns - before_ns
 
+    def close_log(self) -> None:
+        log, self.log = self.log, None
+        if log:
+            log.close()
+
     def innermost(self, frame: FrameType | None) -> Call | None:
-        """The call that `frame` runs in. Forgets calls that a KeyboardInterrupt ended, since no hook reports it."""
+        """The call that `frame` runs in, for code that is about to add one of its own. Forgets calls that a
+        KeyboardInterrupt ended, since no hook reports it."""
+        if self.log:
+            self.close_log()
         call = self.running_call
         while call and call.frame:
             wanted, seen = call.frame, frame

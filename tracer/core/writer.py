@@ -3,6 +3,7 @@
 from functools import partial
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from tracer.core import statistics
@@ -12,10 +13,11 @@ from tracer.core.nodes import Node
 from tracer.core.notes import Notes
 from tracer.core.rows import Output, Row, RowBuffer
 from tracer.core.steps import Steps
-from tracer.protocol.tables import PHASES, TIMING, VALUE_KEY
+from tracer.protocol.tables import PHASES, TABLES, TIMING, VALUE_KEY
 
 _pack_value_key = VALUE_KEY.pack
 _pack_timing = TIMING.pack
+_TIMING_RECORD = np.dtype(TABLES["timings"].record_dtype())
 
 
 class RowWriter:
@@ -72,6 +74,14 @@ class RowWriter:
     ) -> None:
         start_ns += step.clock_offset_ns
         self._rows.add_timing(_pack_timing(step.number, position, node.index, phase, start_ns, total_ns, self_ns))
+
+    def forward_times(self, step: Step, *columns: NDArray[np.int64]) -> None:
+        """Many rows at once, from the columns `node` (as indices), `position`, `start_ns`, `total_ns` and `self_ns`."""
+        rows = np.zeros(len(columns[0]), _TIMING_RECORD)
+        rows["node"], rows["position"], rows["start_ns"], rows["total_ns"], rows["self_ns"] = columns
+        rows["step"] = step.number
+        rows["start_ns"] += step.clock_offset_ns
+        self._rows.add_timing(rows.tobytes())
 
     def skip(self, kind: str, message: str | None = None) -> None:
         """Counts a tensor that has no values to read."""

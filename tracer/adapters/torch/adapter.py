@@ -161,6 +161,7 @@ class TorchAdapter(Adapter):
 
     def begin_step(self, step: Step) -> None:
         parts = self._parts
+        self.modules.calls.repeated.forget_call()
         self.modules.follow_plan()
         if self._core.sampler.is_skipping != self._was_skipping:
             self._follow_skipping()

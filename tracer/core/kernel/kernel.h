@@ -4,6 +4,7 @@
 #include <Python.h>
 #include <stdint.h>
 #include <string.h>
+#include <time.h>
 
 enum { MAX_AXES = 64 };
 enum { FINITE, HAS_INF, HAS_NAN };
@@ -38,4 +39,21 @@ int worst(const Tensor *x);
 Statistics statistics_without_gil(const Tensor *x, double divisor);
 int worst_without_gil(const Tensor *x);
 
-extern PyMethodDef TORCH_METHODS[], XLA_METHODS[];
+/* events.c */
+void name_event_attributes(void);
+
+extern PyMethodDef EVENT_METHODS[], TORCH_METHODS[], XLA_METHODS[];
+
+/* Takes over the reference. -1 after an error. */
+static inline int64_t integer(PyObject *value) {
+    int64_t found = value ? PyLong_AsLongLong(value) : -1;
+    Py_XDECREF(value);
+    return found;
+}
+
+/* The clock of `time.perf_counter_ns` on Linux. */
+static inline int64_t now_ns(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * 1000000000ll + now.tv_nsec;
+}

@@ -79,8 +79,10 @@ static PyModuleDef MODULE = {PyModuleDef_HEAD_INIT, "_kernel", NULL, -1, METHODS
 
 PyMODINIT_FUNC PyInit__kernel(void) {
     make_signs();
+    name_event_attributes();
     PyObject *module = PyModule_Create(&MODULE);
-    if (module && (PyModule_AddFunctions(module, TORCH_METHODS) || PyModule_AddFunctions(module, XLA_METHODS)))
+    if (module && (PyModule_AddFunctions(module, EVENT_METHODS) || PyModule_AddFunctions(module, TORCH_METHODS) ||
+                   PyModule_AddFunctions(module, XLA_METHODS)))
         Py_CLEAR(module);
     return module;
 }

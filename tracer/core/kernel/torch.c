@@ -1,6 +1,5 @@
 /* Reads PyTorch's tensors, and writes their rows, with no Python between. */
 #include "kernel.h"
-#include <time.h>
 
 /* From dlpack.h, whose layout is fixed for major version 1. */
 typedef struct {
@@ -35,24 +34,11 @@ static int dtype_of(const DLTensor *t) {
     return size < 0 || t->kind > 6 || t->lanes != 1 ? -1 : KINDS[t->kind][size];
 }
 
-/* Takes over the reference. -1 after an error. */
-static int64_t integer(PyObject *value) {
-    int64_t found = value ? PyLong_AsLongLong(value) : -1;
-    Py_XDECREF(value);
-    return found;
-}
-
 static int64_t of_plan(PyObject *step, PyObject *name) {
     PyObject *plan = PyObject_GetAttr(step, PLAN);
     int64_t found = plan ? integer(PyObject_GetAttr(plan, name)) : -1;
     Py_XDECREF(plan);
     return found;
-}
-
-static int64_t now_ns(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return now.tv_sec * 1000000000ll + now.tv_nsec;
 }
 
 /* Counts the time since `began_ns` as the tracer's, as ThreadState.resume does. */

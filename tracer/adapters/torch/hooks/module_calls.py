@@ -13,6 +13,7 @@ from torch.nn import Module
 
 from tracer.adapters.torch import internals, owners
 from tracer.adapters.torch.hooks.boundaries import Boundaries
+from tracer.adapters.torch.hooks.repeated_calls import RepeatedCalls
 from tracer.adapters.torch.hooks.switch import HookSwitch
 from tracer.adapters.torch.internals import next_sequence
 from tracer.adapters.torch.models import Member, Model
@@ -25,7 +26,8 @@ from tracer.protocol.tables import FORWARD
 
 
 class ModuleCalls:
-    """The module hooks call `enter` and `exit`, and a compiled region calls `enter` for each module inside it.
+    """Names calls one by one. The module hooks call `enter` and `exit` for those that are in no event log, and a
+    compiled region calls `enter` for each module inside it.
 
     What happens once in a step belongs to the outermost call, so that the code for the others stays short.
     """
@@ -42,6 +44,7 @@ class ModuleCalls:
         self._passes = parts.passes
         self._gradients = parts.gradients
         self._record_directly = parts.values.record_directly
+        self.repeated = RepeatedCalls(parts)
         self._boundaries = boundaries
         self._begin_new_run = begin_new_run
         self._switch = switch
@@ -73,6 +76,8 @@ class ModuleCalls:
         plan = call.step.plan
         if call.facts or plan.is_observed:
             self._note_inputs(call, module, args, frame)
+        if call.parent is None and not is_compiled:
+            self.repeated.begin(thread, call, module)
         call.sequence = next_sequence()
         if not is_grad_enabled():
             self._parts.recomputation.note_gradless(call)
@@ -91,35 +96,46 @@ class ModuleCalls:
         if self._passes.running and internals.running_graph_node() is not None:
             self._parts.recomputation.exit(module, result)
             return
+        thread.close_log()
         call = thread.running_call
         if call is None or call.owner != id(module):
             call = thread.innermost(sys._getframe(2))
             if call is None or call.owner != id(module):
                 return
         self._recorder.end(thread, call, result, paused_ns)
-        step = call.step
-        if step.plan.statistics_only and type(result) is Tensor and step.producers is None and call.node.selected:
-            self._record_tensor(call, result)
-        elif step.plan.reads or step.producers is not None:
-            self._recorder.record_outputs(call, result)
+        self._record_outputs(call, result)
         call.end_sequence = next_sequence()
         if result is None and sys._getframe(2).f_code is internals.FAILED_CALL_CODE:
             self._boundaries.call_failed(call, args, sys._getframe(2))
         elif self._features.checking:
             self._boundaries.after_call(call, module, result)
         if call.parent is None:
+            self.repeated.end(call)
             self.after_outermost(call)
         if call.began_ns:
             thread.makers.mark(call.end_sequence, call.parent)
         thread.tracer_ns = perf_counter_ns() - paused_ns
 
-    def _record_tensor(self, call: Call, tensor: Tensor) -> None:
-        """`Recorder.record_outputs` for the commonest case, without the search for tensors and their adapters."""
+    def after_logged(self, call: Call, module: Module, result: object) -> None:
+        """A tensor cannot wait for the log to be read, because a later in-place op may overwrite it."""
+        thread = self._threads.local.state
+        paused_ns = perf_counter_ns() - thread.tracer_ns
+        self._record_outputs(call, result)
+        if self._features.checking:
+            self._boundaries.after_call(call, module, result)
+        thread.tracer_ns = perf_counter_ns() - paused_ns
+
+    def _record_outputs(self, call: Call, result: Any) -> None:
+        """One plain tensor is the commonest case, and needs no search for tensors and their adapters."""
+        step = call.step
+        if not (step.plan.statistics_only and type(result) is Tensor and step.producers is None and call.node.selected):
+            self._recorder.record_outputs(call, result)
+            return
         try:
-            if not self._record_directly(call.step, call.node, call.position, FORWARD, 0, tensor, 1.0):
-                self._parts.values.record_output(call, call.position, 0, tensor)
-            if tensor.requires_grad and is_grad_enabled():
-                self._gradients.watch(call, 0, tensor)
+            if not self._record_directly(step, call.node, call.position, FORWARD, 0, result, 1.0):
+                self._parts.values.record_output(call, call.position, 0, result)
+            if result.requires_grad and is_grad_enabled():
+                self._gradients.watch(call, 0, result)
         except Exception as error:
             self._core.faults.report("values", error)
 

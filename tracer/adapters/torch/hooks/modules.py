@@ -8,6 +8,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
 
 from tracer.adapters.torch import internals, markers
+from tracer.adapters.torch.direct import log_entry, log_exit
 from tracer.adapters.torch.hooks.module_calls import ModuleCalls
 from tracer.adapters.torch.hooks.skipped_steps import SkippedSteps
 from tracer.adapters.torch.hooks.switch import HookSwitch
@@ -17,13 +18,15 @@ from tracer.core.assembly import Core
 
 
 class ModuleHooks:
-    """Hands each module call to `ModuleCalls`, or in a step that is passed over to `SkippedSteps`.
+    """Appends each module call to the thread's event log. A call that the log does not expect goes to `ModuleCalls`,
+    and one in a step that is passed over to `SkippedSteps`.
 
     Dynamo traces these hooks, and they look at their caller's frame, so they cannot be wrapped by `Faults.guard`.
     """
 
     def __init__(self, core: Core, passes: BackwardPasses, make_calls: Callable[[HookSwitch], ModuleCalls]) -> None:
         self._core = core
+        self._threads = core.threads
         self._deferred = core.deferred
         self._passes = passes
         self.switch = HookSwitch(core, self._before, self._after, self._before_while_idle)
@@ -40,7 +43,9 @@ class ModuleHooks:
             markers.entry(module)
             return
         try:
-            self.calls.enter(module, args, sys._getframe(1))
+            log = self._threads.local.state.log
+            if not (log and log_entry(log.state, module, sys._getframe(1))):
+                self.calls.enter(module, args, sys._getframe(1))
         except Exception as error:
             self._core.faults.report("tracing", error)
         if self._deferred.error:
@@ -52,7 +57,12 @@ class ModuleHooks:
             markers.exit(module, result)
             return
         try:
-            self.calls.exit(module, args, result)
+            log = self._threads.local.state.log
+            logged = log and log_exit(log.state, module, result)
+            if not logged:
+                self.calls.exit(module, args, result)
+            elif logged is not True:
+                self.calls.after_logged(logged, module, result)
         except Exception as error:
             self._core.faults.report("tracing", error)
         if self._deferred.error and sys._getframe(1).f_code is not internals.FAILED_CALL_CODE:

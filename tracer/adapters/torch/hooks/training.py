@@ -114,6 +114,7 @@ class TrainingHooks:
 
     def _before_backward(self, this: _Pass) -> None:
         steps, thread = self._core.steps, self._core.threads.current
+        thread.close_log()  # a model may take gradients in its own forward pass
         step = steps.at_backward() if this.is_final and not this.is_nested else steps.current
         if step is None:
             return
