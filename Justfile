@@ -33,6 +33,11 @@ transparency *args:
 stacks *args:
     ./dev run python benchmarks/stacks.py "$@"
 
+# Real architectures in checked mode: no alarm in the healthy ones, and the right one in two that are broken
+architectures *args:
+    ./dev run pip install --quiet torch==2.13.0 torchvision
+    ./dev run python benchmarks/architectures.py "$@"
+
 # The tests that are too slow for CI, such as every sample program under Inductor
 test-slow *args:
     ./dev test -m slow "$@"
@@ -71,6 +76,10 @@ bench *args:
 bench-compiled:
     ./dev run python benchmarks/overhead.py --compiled --workloads transformer --seconds 100
     ./dev run python benchmarks/compile_time.py
+
+# What the checks for silent bugs add to checked mode over 200 steps
+bench-silent *args:
+    ./dev run python benchmarks/silent_cost.py "$@"
 
 # The statistics kernel against x.sum()
 bench-kernel:

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from collector import replicas
 from collector.decoding import decode_batch
 from collector.store.table import TableWriter
 from collector.store.writers import Writer
@@ -32,11 +33,14 @@ class OpenRun:
         self.streams: dict[str, Stream] = {}
         self.orders: list[Order] = control.read_orders(writer.root, run_id, 0)
         self.trouble: str | None = None
+        self.drift_alarm: str | None = None
+        """The text of the run's `replica_drift` alarm, for its senders to print."""
         self.is_gap_logged = False
         self.tended_at = 0.0
         self._troubles = troubles
         self._failed_at = 0.0
         self._has_missed_a_file = False
+        self._compared_marks: dict[str, int] = {}
         self._read_orders_at = self._list_ranks_at = 0.0
         self._listed: list[control.RankStatus] = []
 
@@ -58,6 +62,8 @@ class OpenRun:
     def write(self, now: float, is_full: bool) -> bool:
         """Commits and seals what is due. Returns whether anything was written."""
         wanted, has_written = self._wanted_seals(), False
+        if "replicas" in wanted or self.tables["replicas"].is_commit_due(now):
+            has_written = self._attempt(self._compare_replicas)
         is_full = is_full or any(stream.is_blocked for stream in self.streams.values())
         for name, table in self.tables.items():
             if (name in wanted and table.has_unsealed) or table.is_seal_due(now):
@@ -72,10 +78,25 @@ class OpenRun:
 
     def close(self) -> bool:
         """Returns whether every table is sealed."""
+        self._attempt(self._compare_replicas)
         closed = [self._attempt(table.close) for table in self.tables.values()]
         with contextlib.suppress(OSError):
             self._unlist_ranks()
         return all(closed)
+
+    def _compare_replicas(self) -> None:
+        """Each collector writes before it reads. So of two that share a run, at least one sees the other's rows."""
+        table, root = self.tables["replicas"], self.writer.root
+        table.commit()
+        if self.drift_alarm or table.committed == self._compared_marks:
+            return
+        self._compared_marks = dict(table.committed)
+        alarm = replicas.find_drift(root, self.id)
+        if alarm:
+            if all(row["kind"] != alarm["kind"] for row in replicas.read_rows(root, self.id, "alarms")):
+                self.add_own_row("alarms", **alarm)
+                self.tables["alarms"].seal()
+            self.drift_alarm = alarm["message"]
 
     def _attempt(self, write: Callable[[], None]) -> bool:
         try:

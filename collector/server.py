@@ -175,6 +175,7 @@ class Server:
         committed, sealed = stream.told = stream.marks("committed"), stream.marks("sealed")
         marks = dict(received=stream.marks("received"), committed=committed, sealed=sealed)
         terms = dict(window_bytes=_ALL_WINDOWS_BYTES // self._stream_count, orders=stream.open_orders())
+        fields |= dict(alarm=stream.run.drift_alarm) if stream.run.drift_alarm else {}
         self._send(stream.peer, "status", **marks, **terms, trouble=stream.run.trouble, **fields)
 
     def _send(self, peer: Peer, kind: str, **fields: Any) -> None:

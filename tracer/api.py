@@ -46,10 +46,16 @@ def set_node_timing(enable: bool) -> None:
 
 
 def set_checked_mode(
-    enable: bool, on_alarm: Literal["warn", "raise", "debug"] = "warn", ignore: str | Iterable[str] = ()
+    enable: bool,
+    on_alarm: Literal["warn", "raise", "debug"] = "warn",
+    ignore: str | Iterable[str] = (),
+    on_silent_bug: Literal["warn", "raise"] = "warn",
 ) -> None:
-    """Raises alarms for NaN, Inf, shapes and padding, at any level. `ignore` takes kinds and globs on nodes."""
-    given = dict(checked=enable, on_alarm=on_alarm, ignore=ignore)
+    """Raises alarms for NaN, Inf, shapes and padding, and for silent bugs such as a missing `zero_grad`, at any level.
+
+    `on_alarm` is for the first four, and `on_silent_bug` for the others. `ignore` takes kinds and globs on nodes.
+    """
+    given = dict(checked=enable, on_alarm=on_alarm, ignore=ignore, on_silent_bug=on_silent_bug)
     choose({name: options.checked(name, value) for name, value in given.items()}, arm=True)
 
 

@@ -7,6 +7,7 @@ import typer
 
 from collector.commands import (
     audit,
+    check,
     deliver,
     diff,
     export,
@@ -34,6 +35,7 @@ for command in (
     *(audit.audit, set.set, status.status, prune.prune, deliver.deliver),
 ):
     app.command()(command)
+app.command(context_settings=dict(allow_interspersed_args=False, ignore_unknown_options=True))(check.check)
 
 
 def _print_version(is_wanted: bool) -> None:

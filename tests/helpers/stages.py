@@ -61,7 +61,7 @@ class Stage:
 
 
 def setup(function):
-    SETUPS[function.__name__.removesuffix("_page")] = function
+    SETUPS[function.__name__.removesuffix("_page").replace("_", "-")] = function
     return function
 
 
@@ -89,6 +89,12 @@ def tracing_page(stage):
 @setup
 def checked_page(stage):
     stage.names |= dict(x=torch.randn(2, 5, 256), lengths=torch.tensor([5, 3]))
+
+
+@setup
+def silent_bugs_page(stage):
+    imports = "import torch\nmodel = torch.nn.Linear(4, 2)\n"
+    write_script(".", imports + "model(torch.ones(3, 4)).sum().backward()\n")
 
 
 @setup

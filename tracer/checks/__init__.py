@@ -18,6 +18,7 @@ from tracer.core.calls import Call, Step
 from tracer.core.gaps import Mark, make_mark
 from tracer.core.steps import StepListener
 from tracer.errors import AlarmError
+from tracer.protocol.alarms import CHECKED
 
 _MAX_DESCRIBED_INPUTS = 8
 FEATURE = "checked mode"
@@ -44,12 +45,17 @@ class Checks(StepListener):
         self.shapes = ShapeRules()
         self._expectations = Expectations(self.alarms)
         self.guarded: Callable[..., object] = partial(core.faults.call, FEATURE)
+        self._has_stopped = False
         core.steps.subscribe(self)
 
     def begin_step(self, step: Step) -> None:
         self.alarms.batch.clear()
         self.shapes.begin_step()
         self._expectations.begin_step()
+        limit = self._core.settings.stop_after
+        if limit and self._core.steps.train_steps >= limit and not self._has_stopped:
+            self._has_stopped = True
+            self._core.deferred.defer(SystemExit(0))
 
     def end_step(self, step: Step) -> None:
         self._expectations.before_model([], begins_step=False)
@@ -85,6 +91,11 @@ class Checks(StepListener):
     def note_unchecked_gaps(self) -> None:
         message = "padding leaks were not checked where no gradient reached the marked tensor, as in inference."
         self._core.notes.once("leaks not checked", message)
+
+    def note_checked(self, kind: str) -> None:
+        """Only a run that is cut short, as by `collector check`, lists the checks that had something to look at."""
+        if self._core.settings.stop_after:
+            self._core.notes.once(CHECKED + kind, f"{kind} was checked.", is_said=False)
 
     def before_model(self, inputs: list[Any], begins_step: bool) -> None:
         self._expectations.before_model(inputs, begins_step)

@@ -2,7 +2,6 @@
 
 import json
 import linecache
-import os
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -16,6 +15,7 @@ from tracer.core.notes import say
 from tracer.core.twin import NAN
 from tracer.errors import AlarmError
 from tracer.protocol import globs
+from tracer.protocol.alarms import SILENT_BUGS, alarm_text, short_line
 
 MAX_CAUSES = 200
 MAX_EVIDENCE_BYTES = 16 << 20
@@ -56,6 +56,8 @@ class Alarm:
     """The bad output, for the debugger."""
     replay: dict[str, Any] | None = None
     """The op and its arguments, with each tensor named as in `evidence`."""
+    headline: str | None = None
+    """In place of `what` and the place."""
 
     def attach(self, name: str, array: NDArray[Any]) -> None:
         """Keeps a copy of an input as evidence, if there is still room for it."""
@@ -68,9 +70,7 @@ class Alarm:
 
     def text(self, step: int, more: list[tuple[str, str]]) -> str:
         details = [*source_line(self.place.file, self.place.line), *self.details, *more]
-        width = max([13, *(len(label) + 1 for label, _ in details)])
-        lines = [f"  {label:{width}}  {text}".rstrip() for label, text in details]
-        return "\n".join([f"{self.what} {self.place}, step {step}", *lines])
+        return alarm_text(self.headline or f"{self.what} {self.place}", step, details)
 
 
 class Violation(NamedTuple):
@@ -91,7 +91,11 @@ def cause_of(kind: str, place: Place) -> tuple[object, ...]:
 
 
 def source_line(file: str | None, line: int | None) -> list[tuple[str, str]]:
-    return [(f"{os.path.basename(file)}:{line}", linecache.getline(file, line).strip()[:200])] if file and line else []
+    return [(short_line(file, line), code_at(file, line))] if file and line else []
+
+
+def code_at(file: str | None, line: int | None) -> str:
+    return linecache.getline(file, line).strip()[:200] if file and line else ""
 
 
 @dataclass
@@ -133,10 +137,13 @@ class Alarms:
     def is_known(self, kind: str, place: Place) -> bool:
         return cause_of(kind, place) in self._causes
 
+    def ignores_kind(self, kind: str) -> bool:
+        return kind in map(str.lower, self._core.settings.ignore)
+
     def is_ignored(self, alarm: Alarm) -> bool:
         patterns, node = self._core.settings.ignore, alarm.place.node
         names = {node, node.rpartition("/")[0], alarm.place.module or node}
-        return alarm.kind in map(str.lower, patterns) or any(
+        return self.ignores_kind(alarm.kind) or any(
             globs.matches(name, patterns) for name in names | {n.split("#")[0] for n in names}
         )
 
@@ -146,11 +153,12 @@ class Alarms:
         if self.is_ignored(alarm):
             return
         core = self._core
+        reaction = core.settings.on_silent_bug if alarm.kind in SILENT_BUGS else core.settings.on_alarm
         is_first = core.steps.current is None
         step = (core.steps.current or core.steps.at_node()).number + (in_next_step and not is_first)
         if not (cause := self._causes.get(alarm.cause)):
             cause = self._first(alarm, step, reached)
-            wants_debugger = core.features.checking and core.settings.on_alarm == "debug"
+            wants_debugger = core.features.checking and reaction == "debug"
             if self._debug and wants_debugger and alarm.cause in self._causes:
                 core.observers.run(self._debug, alarm, step, self.batch)
         elif cause.step != step:
@@ -162,7 +170,7 @@ class Alarms:
                 row = dict(alarm.place._asdict(), step=step, count=cause.count, message=alarm.text(step, []))
                 core.rows.add("alarms", cause.row | row | dict(time_ns=time.time_ns()))
             cause.places.add(alarm.place)
-        if core.settings.on_alarm == "raise" and alarm.kind != "error" and may_raise:
+        if reaction == "raise" and alarm.kind != "error" and may_raise:
             again = f"\n  and again in step {step}" * (cause.count > 1)
             core.deferred.defer(AlarmError(cause.row["message"] + again, alarm.kind, alarm.place.node))
 

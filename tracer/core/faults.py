@@ -53,9 +53,9 @@ class DeferredError:
     """
 
     def __init__(self) -> None:
-        self.error: Exception | None = None
+        self.error: BaseException | None = None
 
-    def defer(self, error: Exception) -> None:
+    def defer(self, error: BaseException) -> None:
         self.error = self.error or error
 
     def raise_now(self) -> None:

@@ -30,6 +30,9 @@ class Features:
         """True unless the run is closed or paused, or a fault has switched off this feature or all tracing."""
         return not (self.is_closed or self.is_paused) and self._broken.isdisjoint((feature, "tracing"))
 
+    def is_broken(self, feature: str) -> bool:
+        return feature in self._broken
+
     def apply(self, settings: Settings, has_observers: bool) -> None:
         self.settings, self._has_observers = settings, has_observers
         self._refresh()

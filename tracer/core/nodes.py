@@ -63,6 +63,9 @@ class Names:
                 site.nodes.append(Node(site, name, len(self._names) - 1, self._selects(name)))
         return site.nodes[repeat]
 
+    def count_sites(self) -> int:
+        return len(self._sites)
+
     def all(self) -> set[str]:
         return {*self._sites, *self._names}
 

@@ -24,10 +24,11 @@ class Notes:
         self._current_step = current_step
         self._topics: set[str] = set()
 
-    def once(self, topic: str, message: str) -> None:
+    def once(self, topic: str, message: str, is_said: bool = True) -> None:
         if topic not in self._topics:
             self._topics.add(topic)
-            say(message)
+            if is_said:
+                say(message)
             self._rows.add(
                 "notes", dict(step=self._current_step(), time_ns=time.time_ns(), topic=topic, message=message)
             )

@@ -123,9 +123,11 @@ def _option(default: Any, check: Callable[[Any], Any], help: str, read: Callable
 class Settings:
     level: int = _option(0, whole_number, "0 steps, 1 shapes, 1000 statistics, 1000000 tensors", _read_integer)
     timing: bool = _option(False, _switch, "time each node", _read_switch)
-    checked: bool = _option(False, _switch, "raise alarms for NaN, Inf, shapes and padding", _read_switch)
+    checked: bool = _option(False, _switch, "raise alarms for NaN, Inf, shapes, padding and silent bugs", _read_switch)
     record: bool = _option(False, _switch, "record graphs before and after rewriting", _read_switch)
     on_alarm: str = _option("warn", _one_of("warn", "raise", "debug"), "after an alarm: warn, raise or debug")
+    on_silent_bug: str = _option("warn", _one_of("warn", "raise"), "after the alarm for a silent bug: warn or raise")
+    stop_after: int = _option(0, whole_number, "end the program after so many training steps", _read_integer)
     ignore: tuple[str, ...] = _option((), _patterns, "kinds of alarm, and globs on nodes, to pass over", _read_list)
     dir: Path | None = _option(None, _directory, "where a private collector writes (default ./traces)")
     collector: str | None = _option(None, _endpoint, "the endpoint of a `collector serve`")

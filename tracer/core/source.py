@@ -2,9 +2,11 @@
 
 import contextlib
 import os
+import re
 import sys
 from types import CodeType, FrameType
 
+_INSTALLED = re.compile(r"/(site|dist)-packages/|/lib/python3\.\d+/|^<")
 _libraries: tuple[str, ...] = (os.path.dirname(os.path.dirname(__file__)) + os.sep, "<frozen ", contextlib.__file__)
 
 
@@ -23,6 +25,14 @@ def user_frame(frame: FrameType | None, boundary: CodeType | None = None) -> Fra
     while frame and frame.f_code.co_filename.startswith(_libraries):
         frame = None if frame.f_code is boundary else frame.f_back
     return frame
+
+
+def own_line() -> tuple[str | None, int | None]:
+    """Like `user_line`, but it passes over installed packages, such as a trainer, if other code called them."""
+    first = frame = user_frame(sys._getframe(1))
+    while frame and _INSTALLED.search(frame.f_code.co_filename):
+        frame = user_frame(frame.f_back)
+    return user_line(frame or first)
 
 
 def user_line(frame: FrameType | None = None) -> tuple[str | None, int | None]:

@@ -107,6 +107,14 @@ TABLES = {
             | dict(message="string", reached="string", index="list<int64>", time_ns="int64", replay="string"),
             Priority.FACTS,
         ),
+        Table(
+            "replicas",
+            _STEP
+            | dict(update="int64", node="string", module="string", ddp_group="int32", is_constant="bool")
+            | dict(fingerprint="float64", norm="float64", gradient_fingerprint="float64")
+            | dict(file="string", line="int32", code="string"),
+            Priority.FACTS,
+        ),
         Table("evidence", _STEP | dict(alarm_id="int64", name="string") | _CHUNK, Priority.MEASUREMENTS),
         Table(
             "rewrites",

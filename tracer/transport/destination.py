@@ -26,7 +26,7 @@ class Destination:
         self._is_chosen = bool(settings.dir or settings.collector)
         self.trouble: str | None = None
         """Why the collector could not write, as of its last answer."""
-        self.is_announced = False
+        self.is_announced = self._has_said_alarm = False
         self.dir: Path | None = None
         """The store, which only a daemon's answer can tell."""
         self._private: PrivateCollector | None = None
@@ -91,6 +91,9 @@ class Destination:
         if self.trouble:
             self._notes.once("collector in trouble", f"the collector {self.trouble}")
             self._away_after_s = AWAY_AFTER_S
+        if status.get("alarm") and not self._has_said_alarm:  # one that the collector has found, and stored
+            self._has_said_alarm = True
+            say(status["alarm"])
         if refusal := status.get("refusal"):
             self._notes.once("refused", f"the collector refused a message: {refusal}")
 

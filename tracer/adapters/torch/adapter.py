@@ -15,6 +15,7 @@ from tracer.adapters.torch.compiled.loader import Loader
 from tracer.adapters.torch.cuda_graphs import CudaGraphs
 from tracer.adapters.torch.device import choice
 from tracer.adapters.torch.hooks.boundaries import Boundaries
+from tracer.adapters.torch.hooks.loaders import install_loader_hook
 from tracer.adapters.torch.hooks.module_calls import ModuleCalls
 from tracer.adapters.torch.hooks.modules import ModuleHooks
 from tracer.adapters.torch.hooks.training import TrainingHooks
@@ -72,6 +73,7 @@ class TorchAdapter(Adapter):
             self.modules.switch.install,
             Loader(Context(core, parts, self.modules.calls, self._checker, self._ops)).install,
         ]
+        self._for_checks: list[Install] = [partial(install_loader_hook, self._checker)]
         self._installed: dict[Install, list[Removable]] = {}
         self._was_skipping = False
 
@@ -81,6 +83,8 @@ class TorchAdapter(Adapter):
         self.modules.switch.restore_pair()
         self._install(self._for_counting_steps, features.tracing or (features.is_armed and not features.is_closed))
         self._install(self._for_nodes, features.tracing)
+        self._install(self._for_checks, features.checking)
+        self._checker.choose_rules()
         self.modules.follow_plan()
         self._follow_skipping()
         self._graph_records.apply()

@@ -40,6 +40,8 @@ try:
     """Both `backward` and `grad` call this as (roots, gradients, retain, create, inputs, _, accumulate_grad=)."""
     FAILED_CALL_CODE = torch.nn.Module._call_impl.__code__
     """This calls a forward hook itself only after the module has raised."""
+    LOADER_FETCH = torch.utils.data.dataloader._BaseDataLoaderIter, "__next__"
+    without_autocast: Callable[[], contextlib.AbstractContextManager[None]] = _c._DisableAutocast
     HAS_GLOBAL_HOOK = torch.nn.modules.module, "_has_any_global_hook"
     GLOBAL_HOOKS: tuple[dict[int, Any], ...] = (
         torch.nn.modules.module._global_forward_pre_hooks,
@@ -77,6 +79,10 @@ gradient_metadata_of: Callable[[GraphNode], list[Any]] = attrgetter("_input_meta
 children_of: Callable[[torch.nn.Module], dict[str, Any]] = attrgetter("_modules")
 parameters_of: Callable[[torch.nn.Module], dict[str, Any]] = attrgetter("_parameters")
 buffers_of: Callable[[torch.nn.Module], dict[str, Any]] = attrgetter("_buffers")
+batches_taken_from: Callable[[Any], int] = attrgetter("_num_yielded")
+workers_of: Callable[[Any], int] = attrgetter("_num_workers")
+sampler_of: Callable[[Any], object] = attrgetter("_index_sampler")
+"""These three take a DataLoader's iterator."""
 
 WRAPPERS = {
     "DistributedDataParallel": "module",
@@ -120,6 +126,40 @@ def children_so_far(module: torch.nn.Module) -> Any:
 def shard_of(tensor: torch.Tensor) -> torch.Tensor:
     """A DTensor's local part, with no collective call; any other tensor itself."""
     return getattr(tensor, "_local_tensor", tensor)
+
+
+def write_count_of(tensor: torch.Tensor) -> tuple[int, int, int]:
+    """It changes when the tensor is replaced, or when it or its shard is written to, unless through `.data`."""
+    return tensor._cdata, tensor._version, shard_of(tensor)._version
+
+
+def constant_factors(node: GraphNode) -> Iterator[float]:
+    """The numbers that a value was last multiplied by, latest first. Divisions between them are passed over."""
+    while node is not None and node.name().startswith(("MulBackward", "DivBackward")):
+        (inner, _), *others = node.next_functions
+        if inner is None or any(other is not None for other, _ in others):
+            return
+        is_readable = node.name() == "MulBackward1" or "_saved_other" in saved_tensor_names(node)
+        try:
+            factor = node._saved_other if node.name().startswith("Mul") and is_readable else None
+        except RuntimeError:  # it was freed or overwritten, which the backward pass will tell the program
+            return
+        if isinstance(factor, torch.Tensor):
+            with unseen():
+                factor = factor.item() if type(factor) is torch.Tensor and factor.numel() == 1 else None
+        if isinstance(factor, int | float):
+            yield factor
+        node = inner
+
+
+def persistent_buffers_of(module: torch.nn.Module) -> list[tuple[str, torch.Tensor]]:
+    transient = getattr(module, "_non_persistent_buffers_set", ())
+    return [(name, buffer) for name, buffer in module.named_buffers(recurse=False) if name not in transient]
+
+
+def averages_only_now_and_then(wrapper: Any) -> bool:
+    """True for a DistributedDataParallel under local SGD, whose replicas are meant to differ in between."""
+    return any("localSGD" in getattr(hook, "__name__", "") for hook, _ in wrapper._comm_hooks)
 
 
 def drop_empty_hook_table(tensor: torch.Tensor) -> None:

@@ -118,6 +118,29 @@ class Operator:
         )
         self.argument_names = [arg.name for arg in arguments]
         self.depends_on_context = self.aten_name in _PRODUCTS or self.aten_name == "convolution"
+        self.is_product = self.depends_on_context or name in ("matmul", "baddbmm")
+        rates = ("p",) if "dropout" in name else ("dropout_p", "dropout")
+        self.dropout_argument = next((at for at, arg in enumerate(arguments) if arg.name in rates), None)
+
+    @staticmethod
+    def only_moves(name: str) -> bool:
+        return name in _MOVERS or name in _PLAIN_VIEWS
+
+    def dropout_rate(self, args: Any, kwargs: Any) -> float:
+        """0 unless this call drops elements at random."""
+        if self.dropout_argument is None:
+            return 0.0
+        given = dict(zip(self.argument_names, args, strict=False)) | kwargs
+        return 0.0 if given.get("train") is False else given.get(self.argument_names[self.dropout_argument], 0.0)
+
+    def without_dropout(self, args: list[Any], kwargs: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+        """Arguments with which it draws nothing."""
+        at = self.dropout_argument
+        if at is None:
+            return args, kwargs
+        name = "train" if self.name == "dropout" else self.argument_names[at]  # that one draws even at a rate of 0
+        at, off = self.argument_names.index(name), False if name == "train" else 0.0
+        return ([*args[:at], off, *args[at + 1 :]], kwargs) if at < len(args) else (args, kwargs | {name: off})
 
     def name_in_context(self, args: Any, module_class: str | None, follows_transpose: bool) -> str:
         if self.aten_name == "convolution":

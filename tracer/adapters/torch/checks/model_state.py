@@ -1,11 +1,12 @@
 """Finds a tensor among the parameters and buffers of the known models."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from torch import Tensor
 
 from tracer.adapters.torch import internals, tensors
 from tracer.adapters.torch.models import Models
+from tracer.core.nodes import Site
 
 
 class ModelState:
@@ -28,6 +29,23 @@ class ModelState:
     def names(self) -> dict[int, str]:
         """By `id`. A tensor that modules share has the first of its names."""
         return {id(tensor): name for _, name, tensor in reversed(list(self))}
+
+    def name_of(self, parameter: Tensor) -> str:
+        return self.names().get(id(parameter)) or f"a parameter of shape {list(parameter.shape)}"
+
+    def owner_of(self, parameters: Iterable[Tensor]) -> Site | None:
+        """The innermost module that has all of them."""
+        wanted = set(map(id, parameters))
+        members = (member for model in self._models.alive() for member in model.members.values()) if wanted else ()
+        sites = [member.site for member in members if wanted.issubset(member.site.parameter_ids)]
+        return min(sites, key=lambda site: (len(site.parameter_ids), -len(site.name)), default=None)
+
+    def training_parameters(self) -> list[Tensor]:
+        """Those that take gradients, of the modules that are in train mode."""
+        modules = (member.ref() for model in self._models.alive() for member in model.members.values())
+        tables = (internals.parameters_of(module) for module in modules if module is not None and module.training)
+        found = (tensor for table in tables for _, tensor in table.items())
+        return list({id(tensor): tensor for tensor in found if tensor is not None and tensor.requires_grad}.values())
 
     def holds(self, tensor: Tensor) -> bool:
         return any(found is tensor for _, _, found in self)

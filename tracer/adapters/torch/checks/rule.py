@@ -1,6 +1,6 @@
 """The protocol that each rule of checked mode follows."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,7 @@ from tracer.adapters.torch.checks.model_state import ModelState
 from tracer.adapters.torch.checks.tracking import Tracker
 from tracer.adapters.torch.op_calls import OpCall
 from tracer.adapters.torch.operators import Operator
+from tracer.adapters.torch.passes import BackwardPasses
 from tracer.checks import Checks
 from tracer.checks.alarms import Violation
 from tracer.core.assembly import Core
@@ -28,6 +29,8 @@ class RuleContext:
     common: Checks
     state: ModelState
     tracker: Tracker
+    passes: BackwardPasses
+    """While one is `running`, ops and calls are those of a compiled region that is run again to be checked."""
 
 
 class Rule:
@@ -37,11 +40,19 @@ class Rule:
     prints, stores nor raises, and need not care whether it has said the same before.
     """
 
+    wants_all_ops = True
+    wanted_ops: Container[str] = ()
+    """While `wants_all_ops` is false, the names of the only ops that `after_op` is called for."""
+
     def __init__(self, context: RuleContext) -> None:
         self.context = context
 
     def begin_step(self) -> None:
         """Forgets the last step. It is called even while checked mode is off."""
+
+    def after_fetch(self, iterator: object, batch: object) -> Found:
+        """After a DataLoader's iterator has given a batch."""
+        return ()
 
     def before_model(self, call: Call, inputs: list[Tensor]) -> Found:
         """At the outermost call of a module that has parameters."""

@@ -57,6 +57,7 @@ class Replay:
         self._gradient_inputs: list[int | None] = []
         if self._checker.padding.flows:
             self._core.notes.once("compiled leaks", "padding leaks are not checked inside a compiled region.")
+        self._checker.note_compiled_region()
         self._line = source.user_line()
         self._is_updating = self._follower.ops_of(self._core.threads.local.state).is_updating
         self._has_grad = torch.is_grad_enabled()

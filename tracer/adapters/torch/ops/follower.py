@@ -11,7 +11,6 @@ from typing import Any
 import torch
 
 from tracer.adapters.torch.checks.checker import Checker
-from tracer.adapters.torch.checks.rule import Rule
 from tracer.adapters.torch.internals import GraphNode, next_sequence, running_graph_node
 from tracer.adapters.torch.op_calls import OpCall, ThreadOps
 from tracer.adapters.torch.operators import Operator
@@ -134,7 +133,7 @@ class OpFollower:
                     culprit = partial(self._culprit, op_call, ops, operator, graph_node)
                     self._tracker.after_op(culprit, operator, args, kwargs, result, saved)
                 if is_forward:
-                    self._checker.run(Rule.after_op, op_call, operator, args, kwargs, result)
+                    self._checker.after_op(op_call, operator, args, kwargs, result)
         except Exception as error:
             self.mode.fail(error)
         thread.tracer_ns = perf_counter_ns() - paused_ns

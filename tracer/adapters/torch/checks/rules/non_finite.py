@@ -1,7 +1,7 @@
 """Where a NaN or an Inf does harm: a loss, a gradient about to be applied, a parameter, a buffer, a prediction."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 import numpy as np
 import torch
@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from tracer.adapters.torch import internals, tensors
 from tracer.adapters.torch.checks.rule import Found, Rule, RuleContext
+from tracer.adapters.torch.checks.samples import parameters_in
 from tracer.checks import describing, origins, place_of
 from tracer.checks.alarms import Alarm, Place, Violation
 from tracer.checks.origins import Status, Tag
@@ -61,7 +62,7 @@ class NonFinite(Rule):
                 yield from _violations([(tag, "the loss")])
 
     def before_update(self, optimizer: Optimizer, remark: str = "") -> Found:
-        parameters = [parameter for parameter in _parameters(optimizer) if parameter.grad is not None]
+        parameters = [parameter for parameter in parameters_in(optimizer) if parameter.grad is not None]
         gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
         *worsts, is_skipped = self._flags.worst_of([*gradients, _skip_flag(optimizer)])
         self._was_skipped[id(optimizer)] = bool(is_skipped)
@@ -100,7 +101,7 @@ class NonFinite(Rule):
         names = self.context.state.names()
         kept = {id(tensor): (tensor, f"the {kind} {name}") for kind, name, tensor in self.context.state}
         state_of = optimizer.state if optimizer else {}
-        for parameter in _parameters(optimizer) if optimizer else ():
+        for parameter in parameters_in(optimizer) if optimizer else ():
             kept.setdefault(id(parameter), (parameter, _name(parameter, names)))
             for key, value in state_of.get(parameter, {}).items():
                 if isinstance(value, Tensor):
@@ -159,10 +160,6 @@ def _skip_flag(optimizer: Optimizer) -> Tensor:
     with internals.unseen():
         found_inf = getattr(optimizer, "found_inf", None)
         return torch.where(found_inf > 0, math.inf, 0.0) if isinstance(found_inf, Tensor) else _NO_SKIP
-
-
-def _parameters(optimizer: Optimizer) -> Iterator[Tensor]:
-    return (parameter for group in optimizer.param_groups for parameter in group["params"])
 
 
 def _name(parameter: Tensor, names: dict[int, str]) -> str:

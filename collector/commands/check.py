@@ -1,0 +1,94 @@
+import os
+import subprocess
+import sys
+import tempfile
+import uuid
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from collector.commands.terminal import JsonOption, complain, print_json, print_table, records, say
+from tracer.protocol.alarms import CHECKED, SILENT_BUGS
+
+if TYPE_CHECKING:
+    from analysis import Run
+
+FOUND, FAILED = 1, 2
+_IN_EVERY_STEP = {"nan": "a NaN does harm", "inf": "an Inf does harm", "shape": "a shape goes wrong"}
+_NOTHING_TO_CHECK = {
+    "stale_gradient": "no optimizer made two updates",
+    "scaled_gradient": "no loss was scaled",
+    "stalled": "no optimizer made two updates",
+    "mode": "no model was called",
+    "loss_input": "no loss takes logits or log-probabilities",
+    "sample_leak": "no batch of several samples could be followed to an output",
+    "future_leak": "no targets were seen to be the inputs shifted in time",
+    "repeated_data": "no workers, shuffling or random draws were seen",
+    "replica_drift": "there is one rank, or the parameters are sharded",
+}
+
+
+def check(
+    program: Annotated[list[str], typer.Argument(metavar="(SCRIPT | -m MODULE) [ARGS]...", help="As after `python`.")],
+    steps: Annotated[int, typer.Option(min=1, help="Stop the program after so many training steps.")] = 60,
+    ignore: Annotated[list[str] | None, typer.Option(help="A kind of alarm, or a glob on nodes, to pass over.")] = None,
+    dir: Annotated[Path | None, typer.Option("--dir", help="Keep the run in this store. [default: discard it]")] = None,
+    json: JsonOption = False,
+) -> None:
+    """Run a program's first steps with all checks on. Exits with 1 on an alarm, and with 2 if the program fails."""
+    import analysis
+
+    with tempfile.TemporaryDirectory(prefix="nodetrace-check-") as temporary:
+        store, name = (dir or Path(temporary)).absolute(), f"check-{uuid.uuid4().hex[:8]}"
+        options = ["--checked", "--dir", str(store), "--run", name, "--stop-after", str(steps)]
+        options += [word for pattern in ignore or () for word in ("--ignore", pattern)]
+        variables = {key: value for key, value in os.environ.items() if key != "TRACER_COLLECTOR"}
+        # The program's output goes to stderr, so that stdout has only the result.
+        command = [sys.executable, "-m", "tracer", *options, *program]
+        status = subprocess.run(command, env=variables, stdout=sys.stderr.fileno(), check=False).returncode
+        listed = analysis.list_runs(store)
+        runs = [analysis.open_run(store, run_id) for run_id in listed[listed.name == name].id]
+        result = _result(runs, [pattern.lower() for pattern in ignore or ()]) | dict(exit_status=status)
+    if json:
+        print_json(result)
+    elif runs:
+        _print(result)
+    if result["alarms"]:
+        raise typer.Exit(FOUND)
+    if status or not result["steps"]:
+        complain(f"the program exited with status {status}" if status else "the program ran no training step")
+        raise typer.Exit(FAILED)
+
+
+def _result(runs: list["Run"], ignored: list[str]) -> dict[str, Any]:
+    alarms = [row for run in runs for row in records(run.alarms().drop_duplicates(["kind", "node", "file", "line"]))]
+    notes = {row["topic"]: row["message"] for run in runs for row in records(run.notes())}
+    steps = sum(int(run.steps().train_step.nunique()) for run in runs)
+    checks = []
+    for kind, meaning in (_IN_EVERY_STEP | SILENT_BUGS).items():
+        if any(alarm["kind"] == kind for alarm in alarms):
+            state, detail = "found", meaning
+        elif kind in ignored:
+            state, detail = "ignored", ""
+        elif CHECKED + kind in notes or (kind in _IN_EVERY_STEP and runs):
+            state, detail = "passed", ""
+        else:
+            state, detail = "not checked", _NOTHING_TO_CHECK.get(kind, "")
+        checks.append(dict(kind=kind, state=state, detail=detail))
+    others = [message for topic, message in notes.items() if not topic.startswith(CHECKED)]
+    return dict(steps=steps, checks=checks, alarms=alarms, notes=others)
+
+
+def _print(result: dict[str, Any]) -> None:
+    say()
+    for alarm in result["alarms"]:
+        say(f"alarm ({alarm['kind']})")
+        for line in [*alarm["message"].split("\n"), ""]:
+            say(line)
+    columns = ["check", "result", ""]
+    print_table(columns, (list(row.values()) for row in result["checks"]), left=columns)
+    for note in result["notes"]:
+        say(f"note: {note}")
+    count = len(result["alarms"])
+    say(f"{count or 'no'} alarm{'s' * (count > 1)} in {result['steps']:,} training steps")

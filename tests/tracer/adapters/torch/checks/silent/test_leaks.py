@@ -1,0 +1,213 @@
+"""`sample_leak` and `future_leak`."""
+
+import pytest
+import torch
+from silent_support import assert_found, assert_healthy, fit
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+from torch_support import Apply
+
+BATCH, TIME, WIDTH = 5, 12, 8
+
+
+class First(nn.Module):
+    """For a layer that returns a tuple."""
+
+    def __init__(self, inner, copies=1):
+        super().__init__()
+        self.inner, self.copies = inner, copies
+
+    def forward(self, x):
+        return self.inner(*[x] * self.copies)[0]
+
+
+class Experts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.router, self.experts = nn.Linear(WIDTH, 3), nn.ModuleList(nn.Linear(WIDTH, WIDTH) for _ in range(3))
+
+    def forward(self, x):
+        tokens = x.flatten(0, 1)
+        weights, choices = self.router(tokens).softmax(1).max(1)
+        output = torch.zeros_like(tokens)
+        for number, expert in enumerate(self.experts):
+            rows = (choices == number).nonzero()[:, 0][:15]
+            output.index_add_(0, rows, expert(tokens[rows]) * weights[rows, None])
+        return output.view_as(x)
+
+
+def attention(x, diagonal=1):
+    hidden = torch.ones(TIME, TIME, dtype=torch.bool).triu(diagonal)
+    return x + (x @ x.mT / 8).masked_fill(hidden, -torch.inf).softmax(-1) @ x
+
+
+def along_time(layer):
+    return nn.Sequential(Apply(lambda x: x.mT), layer, Apply(lambda x: x.mT[:, :TIME]))
+
+
+def classify(middle, pool=lambda x: x.mean(1)):
+    model = nn.Sequential(middle, Apply(pool), nn.Linear(WIDTH, 3))
+    fit(model, lambda model: F.cross_entropy(model(torch.randn(BATCH, TIME, WIDTH)), torch.randint(3, (BATCH,))), 1)
+
+
+def predict_tokens(middle, targets=lambda text: text[:, 1:]):
+    def loss(model):
+        text = torch.randint(20, (BATCH, TIME + 1))
+        return F.cross_entropy(model(text[:, :-1]).flatten(0, 1), targets(text).flatten())
+
+    fit(nn.Sequential(nn.Embedding(20, WIDTH), middle, nn.Linear(WIDTH, 20)), loss, 1)
+
+
+def predict_floats(middle, distance=1):
+    def loss(model):
+        series = torch.randn(BATCH, TIME + distance, WIDTH)
+        return (model(series[:, :-distance]) - series[:, distance:]).square().mean()
+
+    fit(nn.Sequential(nn.Identity(), middle, nn.Linear(WIDTH, WIDTH)), loss, 1)
+
+
+SAMPLE_LEAKS = {
+    "attention without batch_first": (lambda: First(nn.MultiheadAttention(WIDTH, 2), 3), "0.inner"),
+    "an LSTM without batch_first": (lambda: First(nn.LSTM(WIDTH, WIDTH)), "0.inner"),
+    "a reshape for a transpose": (lambda: Apply(lambda x: x.reshape(TIME, BATCH, WIDTH).transpose(0, 1)), "0"),
+    "a softmax by hand": (lambda: Apply(lambda x: x.exp() / x.exp().sum(0)), "0"),
+    "a gate from the mean of the batch": (lambda: Apply(lambda x: x * x.mean((0, 1)).sigmoid()), "0"),
+}
+MIX_ON_PURPOSE = {
+    "batch norm": lambda: along_time(nn.BatchNorm1d(WIDTH)),
+    "batch norm by hand": lambda: Apply(lambda x: (x - x.mean(0)) / ((x - x.mean(0)).square().mean(0) + 1e-5).sqrt()),
+    "the deviation of the minibatch": lambda: Apply(lambda x: x + x.std(0).mean()),
+    "mixup": lambda: Apply(lambda x: 0.7 * x + 0.3 * x[torch.arange(BATCH).roll(1)]),
+    "experts with a capacity": Experts,
+    "a global maximum for stability": lambda: Apply(lambda x: (x - x.max()).softmax(-1)),
+}
+
+
+@pytest.mark.parametrize("name", SAMPLE_LEAKS)
+def test_sample_leak(finished, name):
+    make, module = SAMPLE_LEAKS[name]
+    classify(make())
+    assert_found(finished, "sample_leak", "changing sample 1 of 5", module=module)
+
+
+def test_a_sample_leak_behind_batch_norm_and_inside_a_checkpoint(finished):
+    leak = Apply(lambda x: checkpoint(lambda x: x.softmax(0), x, use_reentrant=False))
+    classify(nn.Sequential(along_time(nn.BatchNorm1d(WIDTH)), nn.Dropout(), leak))
+    assert_found(finished, "sample_leak", "softmax of [5, 12, 8]", "softmax(0)", module="0.2")
+
+
+def test_shifted_targets_tell_which_axis_is_the_batch_s(finished):
+    predict_tokens(First(nn.GRU(WIDTH, WIDTH)))
+    assert_found(finished, "sample_leak", "changing sample", module="1.inner")
+
+
+@pytest.mark.parametrize("name", MIX_ON_PURPOSE)
+def test_samples_that_mix_on_purpose(finished, name):
+    classify(MIX_ON_PURPOSE[name]())
+    assert assert_healthy(finished).notes().empty
+
+
+def test_time_first(finished):
+    model = nn.Sequential(First(nn.LSTM(WIDTH, WIDTH)), nn.Linear(WIDTH, 3))
+    fit(model, lambda model: model(torch.randn(TIME, BATCH, WIDTH)).square().mean(), 1)
+    assert_healthy(finished)
+
+
+@pytest.mark.parametrize(
+    "pairs", [lambda z: z @ z.T, lambda z: (z @ z.T).log_softmax(1).diagonal(), lambda z: torch.cdist(z, z)]
+)
+def test_a_contrastive_loss_inside_the_model(finished, pairs):
+    model = nn.Sequential(nn.Linear(6, 4), Apply(pairs))
+    fit(model, lambda model: model(torch.randn(BATCH, 6)).square().mean(), 1)
+    assert_healthy(finished)
+
+
+@pytest.mark.parametrize("edges", [torch.randint(BATCH, (2, 20)), torch.rand(BATCH, BATCH)], ids=["listed", "dense"])
+def test_the_nodes_of_a_graph(finished, edges):
+    passing = Apply(lambda h: edges @ h if edges.is_floating_point() else h.index_add(0, edges[0], h[edges[1]]))
+    model = nn.Sequential(nn.Linear(6, 4), passing, nn.Linear(4, 3))
+    fit(model, lambda model: model(torch.randn(BATCH, 6)).square().mean(), 1)
+    assert_healthy(finished)
+
+
+FUTURE_LEAKS = {
+    "a mask that is off by one": (lambda: Apply(lambda x: attention(x, diagonal=2)), "1"),
+    "a centred convolution": (lambda: along_time(nn.Conv1d(WIDTH, WIDTH, 3, padding=1)), "1.1"),
+    "a two-way RNN": (lambda: First(nn.GRU(WIDTH, WIDTH // 2, batch_first=True, bidirectional=True)), "1.inner"),
+    "a norm over time": (lambda: along_time(nn.GroupNorm(2, WIDTH)), "1.1"),
+    "the second layer": (lambda: nn.Sequential(Apply(attention), Apply(lambda x: x + x.mean(1, keepdim=True))), "1.1"),
+}
+CAUSAL = {
+    "attention": lambda: Apply(attention),
+    "a convolution that is cut at the end": lambda: along_time(nn.Conv1d(WIDTH, WIDTH, 3, padding=2)),
+    "an LSTM with dropout": lambda: First(nn.LSTM(WIDTH, WIDTH, 2, batch_first=True, dropout=0.5)),
+    "a convolution by FFT": lambda: Apply(lambda x: torch.fft.irfft(torch.fft.rfft(x, 32, 1) ** 2, 32, 1)[:, :TIME]),
+    "batch norm": lambda: along_time(nn.BatchNorm1d(WIDTH)),
+    "experts": Experts,
+}
+
+
+@pytest.mark.parametrize("predict", [predict_tokens, predict_floats])
+@pytest.mark.parametrize("name", FUTURE_LEAKS)
+def test_future_leak(finished, name, predict):
+    make, module = FUTURE_LEAKS[name]
+    predict(make())
+    assert_found(finished, "future_leak", "shifted by 1", module=module)
+
+
+@pytest.mark.parametrize("predict", [predict_tokens, predict_floats])
+@pytest.mark.parametrize("name", CAUSAL)
+def test_causal(finished, name, predict):
+    predict(CAUSAL[name]())
+    assert assert_healthy(finished).notes().empty
+
+
+@pytest.mark.parametrize("reach, is_leak", [(2, False), (3, True)])
+def test_only_the_position_of_the_target_counts(finished, reach, is_leak):
+    predict_floats(Apply(lambda x: attention(x, diagonal=reach + 1)), distance=3)
+    assert_found(finished, "future_leak", "shifted by 3") if is_leak else assert_healthy(finished)
+
+
+@pytest.mark.parametrize(
+    "targets", [lambda text: text[:, :-1], lambda text: text[:, :-1] % 2], ids=["the same", "tags"]
+)
+def test_a_two_way_encoder(finished, targets):
+    predict_tokens(Apply(lambda x: attention(x, diagonal=TIME)), targets)
+    assert_healthy(finished)
+
+
+def test_a_leak_that_comes_with_a_new_graph(finished):
+    middle = Apply(torch.tanh)
+    model = nn.Sequential(nn.Linear(6, 4), middle)
+    optimizer = fit(model, lambda model: model(torch.randn(BATCH, 6)).square().mean(), 10)
+    middle.function = lambda x: x.softmax(0)
+    fit(model, lambda model: model(torch.randn(BATCH, 6)).square().mean(), 2, optimizer)
+    assert_found(finished, "sample_leak", "step 11")
+
+
+def test_a_probe_leaves_no_trace(finished):
+    def outcome():
+        torch.manual_seed(0)
+        calls = []
+        middle = nn.Sequential(nn.Embedding(20, WIDTH, max_norm=1.0), along_time(nn.BatchNorm1d(WIDTH)), nn.Dropout())
+        model = nn.Sequential(middle, nn.ReLU(inplace=True), First(nn.MultiheadAttention(WIDTH, 2, 0.5), 3))
+        middle.register_forward_hook(lambda *_: calls.append("forward"))
+        middle[0].weight.register_hook(lambda _: calls.append("gradient"))
+        fit(model, lambda model: model(torch.randint(20, (BATCH, TIME))).mean(1).square().mean(), 4)
+        state = [
+            *model.state_dict().values(),
+            *(parameter.grad for parameter in model.parameters()),
+            torch.get_rng_state(),
+        ]
+        return calls, [tensor.tolist() for tensor in state]
+
+    checked = outcome()
+    assert finished().notes().empty
+    assert outcome() == checked
+
+
+def test_what_cannot_be_probed_is_noted(finished):
+    edges = torch.eye(BATCH).to_sparse()
+    fit(nn.Sequential(nn.Linear(6, 4), Apply(lambda h: edges @ h)), lambda model: model(torch.randn(BATCH, 6)).sum(), 1)
+    assert "sample_leak and future_leak were not checked" in assert_healthy(finished).notes().message.item()

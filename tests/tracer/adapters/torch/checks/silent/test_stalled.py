@@ -1,0 +1,114 @@
+import pytest
+import torch
+from silent_support import assert_found, assert_healthy, class_loss, fit, labelled, mlp
+from torch import nn
+from torch.nn import functional as F
+from torch.optim import lr_scheduler
+
+
+def scheduled(make_scheduler, steps):
+    model = mlp()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
+    scheduler = make_scheduler(optimizer)
+    for _ in range(steps):
+        fit(model, steps=1, optimizer=optimizer)
+        scheduler.step()
+
+
+def in_bfloat16(model):
+    x, y = labelled()
+    return F.cross_entropy(model(x.bfloat16()), y)
+
+
+def test_a_head_is_replaced_after_the_optimizer_was_made(finished):
+    model = mlp()
+    optimizer = torch.optim.Adam(model.parameters())
+    model[2] = nn.Linear(16, 3)
+    fit(model, steps=12, optimizer=optimizer)
+    assert_found(finished, "stalled", "in no optimizer", module="2")
+
+
+def test_updates_are_lost_in_rounding(finished):
+    model = mlp().bfloat16()
+    fit(model, in_bfloat16, steps=12, optimizer=torch.optim.SGD(model.parameters(), lr=1e-4))
+    assert_found(finished, "stalled", "rounding of bfloat16")
+
+
+@pytest.mark.parametrize("set_to_none", [True, False])
+def test_gradients_are_cleared_before_the_update(finished, set_to_none):
+    model = mlp()
+    optimizer = torch.optim.Adam(model.parameters())
+    for _ in range(6):
+        class_loss(model).backward()
+        optimizer.zero_grad(set_to_none)
+        optimizer.step()
+    assert_found(finished, "stalled", "cleared between the backward pass and the update")
+
+
+def test_a_clip_to_zero(finished):
+    model = mlp()
+    optimizer = torch.optim.Adam(model.parameters())
+    for _ in range(6):
+        optimizer.zero_grad()
+        class_loss(model).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 0)
+        optimizer.step()
+    assert_found(finished, "stalled", "the clip", "clip_grad_norm_")
+
+
+def test_a_schedule_is_too_short(finished):
+    scheduled(lambda optimizer: lr_scheduler.PolynomialLR(optimizer, total_iters=10), steps=30)
+    assert_found(finished, "stalled", "has collapsed")
+
+
+def test_a_warm_up_is_never_stepped(finished):
+    model = mlp()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
+    lr_scheduler.LambdaLR(optimizer, lambda step: min(step / 10, 1))
+    fit(model, steps=16, optimizer=optimizer)
+    assert_found(finished, "stalled", "never left 0")
+
+
+@pytest.mark.parametrize(
+    "make_scheduler",
+    [
+        lambda optimizer: lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=61),
+        lambda optimizer: lr_scheduler.MultiStepLR(optimizer, [10, 20, 30]),
+        lambda optimizer: lr_scheduler.PolynomialLR(optimizer, total_iters=50),
+        lambda optimizer: lr_scheduler.LambdaLR(optimizer, lambda step: step * 1e-9),
+    ],
+    ids=["one cycle", "three decays", "0 near the end", "a long warm-up"],
+)
+def test_usual_schedules(finished, make_scheduler):
+    scheduled(make_scheduler, steps=60)
+    assert_healthy(finished)
+
+
+def test_frozen_parts_and_a_fixed_network_in_the_loss(finished):
+    model, judge = mlp(), nn.Linear(3, 3).eval()
+    model[0].requires_grad_(False)
+    fit(model, lambda model: class_loss(lambda x: judge(model(x))), steps=22)
+    assert_healthy(finished)
+
+
+def test_master_weights_are_in_the_optimizer_for_the_model_s(finished):
+    model = mlp().bfloat16()
+    masters = [parameter.detach().float().requires_grad_() for parameter in model.parameters()]
+    optimizer = torch.optim.SGD(masters, lr=0.05)
+    for _ in range(22):
+        model.zero_grad()
+        in_bfloat16(model).backward()
+        for master, parameter in zip(masters, model.parameters(), strict=True):
+            master.grad = parameter.grad.float()
+        optimizer.step()
+        for master, parameter in zip(masters, model.parameters(), strict=True):
+            parameter.data.copy_(master)
+    assert_healthy(finished)
+
+
+def test_an_optimizer_that_waits_for_its_turn(finished):
+    model = mlp()
+    later = torch.optim.SGD(model[0].parameters(), lr=0.05)
+    fit(model, steps=12, optimizer=torch.optim.SGD(model[2].parameters(), lr=0.05))
+    fit(model, steps=2, optimizer=later)
+    assert_healthy(finished)

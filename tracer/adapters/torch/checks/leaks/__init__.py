@@ -1,0 +1,1 @@
+"""Finds out what a model's outputs depend on, by running its ops again on changed inputs."""
