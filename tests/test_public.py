@@ -73,6 +73,7 @@ COMMANDS = dict(
     status="--collector --json",
     prune="--older-than --max-size --tensors --graphs --dry-run --dir --json",
     deliver="--collector --dir --force",
+    check="--steps --ignore --dir --json",
 )
 NOT_FOR_USERS = {Output: {"count", "index"}, OpHook: {"observe", "wants_inputs"}}
 

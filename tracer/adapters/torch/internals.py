@@ -82,7 +82,8 @@ buffers_of: Callable[[torch.nn.Module], dict[str, Any]] = attrgetter("_buffers")
 batches_taken_from: Callable[[Any], int] = attrgetter("_num_yielded")
 workers_of: Callable[[Any], int] = attrgetter("_num_workers")
 sampler_of: Callable[[Any], object] = attrgetter("_index_sampler")
-"""These three take a DataLoader's iterator."""
+dataset_of: Callable[[Any], object] = attrgetter("_dataset")
+"""These four take a DataLoader's iterator."""
 
 WRAPPERS = {
     "DistributedDataParallel": "module",

@@ -170,4 +170,4 @@ def test_an_alarm_from_a_compiled_region_is_not_taken_for_a_fault(finished, monk
     tracer.set_checked_mode(True, on_alarm="raise")
     with pytest.raises(tracer.AlarmError, match="column broadcast"):
         torch.compile(call, backend="aot_eager")(model, batch())
-    assert finished().notes().empty
+    assert list(finished().notes().topic) == ["compiled silent bugs"]

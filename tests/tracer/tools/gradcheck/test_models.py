@@ -474,6 +474,7 @@ def test_adds_nothing_to_the_program_s_run(finished, nodes):
         for _ in range(2):
             loss = model(x).square().mean()
             tools(model, x)
+            optimizer.zero_grad()
             loss.backward()
             optimizer.step()
         run = finished()

@@ -19,6 +19,7 @@ from tracer.adapters.torch.checks.rules.padding import Padding
 from tracer.adapters.torch.checks.rules.repeated_data import RepeatedData
 from tracer.adapters.torch.checks.rules.replica_drift import ReplicaDrift
 from tracer.adapters.torch.checks.rules.scaled_gradient import ScaledGradient
+from tracer.adapters.torch.checks.rules.stale_by_hand import StaleByHand
 from tracer.adapters.torch.checks.rules.stale_gradient import StaleGradient
 from tracer.adapters.torch.checks.rules.stalled import CollapsedRate, UnmovedParameters, ZeroedGradients
 from tracer.adapters.torch.checks.silent import SilentRule
@@ -37,6 +38,7 @@ RULES: list[type[Rule]] = [
     NonFinite,
     Padding,
     StaleGradient,
+    StaleByHand,
     ScaledGradient,
     ZeroedGradients,
     CollapsedRate,

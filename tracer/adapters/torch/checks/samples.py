@@ -9,12 +9,19 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from tracer.adapters.torch import internals, tensors
+from tracer.adapters.torch.backward_timing import walk_graph
 from tracer.adapters.torch.checks.origins import written_by
+from tracer.adapters.torch.node_threads import graph_nodes
 from tracer.adapters.torch.operators import Operator
 
 
 def parameters_in(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def leaves_of(roots: Iterable[object]) -> list[Tensor]:
+    """The tensors whose `.grad` a backward pass from `roots` adds to."""
+    return [leaf.variable for group in walk_graph(graph_nodes(roots))[1].values() for leaf in group]
 
 
 def readable(tensor: Tensor | None) -> Tensor | None:

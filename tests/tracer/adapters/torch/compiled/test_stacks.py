@@ -23,6 +23,7 @@ wrapped = nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1)
 wrapped = torch.compile(wrapped, backend="aot_eager")
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
 for _ in range(3):
+    wrapped.zero_grad()
     wrapped(torch.ones(4, 512)).square().mean().backward()
     optimizer.step()
 """

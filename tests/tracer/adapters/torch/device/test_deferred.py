@@ -13,6 +13,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch_support import CASES, Apply, Net, batch, run_case, train
 
 import tracer
+from tracer.protocol.alarms import SILENT_BUGS
 
 TRUTH = json.loads((CASES / "cases.json").read_text())
 
@@ -152,9 +153,19 @@ def test_an_origin_on_the_device(finished, switch_on_device, fault, phase, how):
 
 def test_checked_mode_reads_three_times_a_step(stand_in):
     place = stand_in()
-    tracer.set_checked_mode(True)
+    tracer.set_checked_mode(True, ignore=SILENT_BUGS)
     training("cpu")(5)
     assert place.waits == 3 * 5
+
+
+def test_the_checks_for_silent_bugs_read_only_now_and_then(stand_in):
+    place, model = stand_in(), Net()
+    tracer.set_checked_mode(True)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    train(model, 22, optimizer)
+    before = place.waits
+    train(model, 9, optimizer)
+    assert place.waits - before == 3 * 9
 
 
 @pytest.mark.gpu

@@ -10,6 +10,7 @@ from torch_support import Apply, Net, batch, train
 
 import tracer
 from tracer.adapters.torch import tensors
+from tracer.protocol.alarms import SILENT_BUGS
 
 
 class Tagged(torch.Tensor):
@@ -146,7 +147,7 @@ def test_a_grad_scaler_adds_no_reads(finished, stand_in, is_fused, is_checked):
         return (place.waits - before) / steps
 
     tracer.set_trace_level(1000)
-    tracer.set_checked_mode(is_checked)
+    tracer.set_checked_mode(is_checked, ignore=SILENT_BUGS)
     waits_in(8)  # the first of which overflow
     traced, run = waits_in(3), finished()
     assert traced - waits_in(3) == 3 * is_checked

@@ -120,14 +120,14 @@ def _leaks(mask: Tensor, change: Change) -> bool:
 def _is_on_purpose(origin: Op, spread: Spread, samples: int) -> bool:
     operator, changed = origin.operator, spread.changed_inputs
     is_in_model = origin.call and origin.call.parent and origin.call.parent.model.has_parameters
-    if not is_in_model or operator.name in _BY_INDEX:
+    if not is_in_model or operator.name in _BY_INDEX or operator.name == "pdist":
         return True
-    if any(value.shape[-2:] == (samples, samples) for value in changed) and not spread.was_multiplied:
+    if any(value.shape[-2:] == (samples, samples) for value in changed) and not spread.has_weighted:
         return True  # a softmax over the similarities of two towers, of which only one was changed
     if operator.name in ("sum", "mean", "logsumexp", "norm"):
         return not spread.was_rejoined  # a summary of the batch, such as the load of each expert
     if operator.name in ("matmul", "addmm", "baddbmm", "cdist") or operator.is_pointwise:
         if len(changed) > 1:
-            return not spread.was_multiplied  # the similarities of a contrastive loss; attention goes on to a product
+            return not spread.has_weighted  # similarities, as in a contrastive loss or minibatch discrimination
         return operator.is_product and not all(value.requires_grad for value in origin.inputs if value not in changed)
     return False

@@ -38,8 +38,8 @@ class Spread(NamedTuple):
     """The index of the op at which it left."""
     changed_inputs: list[Value]
     """Of that op."""
-    was_multiplied: bool = False
-    """Whether a matrix product has taken it since."""
+    has_weighted: bool = False
+    """Whether a matrix product has since applied it to a change that was still confined, as attention does."""
     was_rejoined: bool = False
     """Whether it has since met a change that was still confined."""
 
@@ -113,12 +113,13 @@ class Probe:
 
     def _normalizes(self, op: Op) -> bool:
         """A mean does if it, or a running average of it, is subtracted or has its root taken."""
-        if op.operator.name != "mean":
+        if op.operator.name not in ("mean", "sum"):
             return op.operator.name in _SPREADS
         values = [value for value in op.outputs if value]
         size = values[0].shape.numel()
         for _ in range(6):
             consumers = [self.tape.ops[index] for value in values for index in self._consumers.get(value, ())]
+            consumers = [later for later in consumers if later.operator.name != "log"]  # a log-softmax by hand
             if any(later.operator.name in _NORMALIZERS or _is_root(later) for later in consumers):
                 return True
             values = [value for later in consumers for value in later.outputs if value and value.shape.numel() <= size]
@@ -157,7 +158,8 @@ class _SpreadTracker:
         spread = Spread(index, confined)
         if earlier:
             spread = min(earlier, key=lambda found: found.origin)._replace(
-                was_multiplied=op.operator.is_product or any(found.was_multiplied for found in earlier),
+                has_weighted=(op.operator.is_product and bool(confined))
+                or any(found.has_weighted for found in earlier),
                 was_rejoined=bool(confined) or any(found.was_rejoined for found in earlier),
             )
         self.spreads[value] = spread

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from tracer.adapters.torch import tensors
+from tracer.adapters.torch import internals, tensors
 from tracer.adapters.torch.checks.evidence import tensors_of
 from tracer.adapters.torch.op_calls import OpCall
 from tracer.adapters.torch.operators import Operator
@@ -145,12 +145,25 @@ class Tape:
         elif operator.name == "to" and not _is_float(args[0]) and args[0].dtype != torch.bool:
             self.sources.append(Source(output, args[0], is_converted=True))
 
+    def _one_hot_loss(self, args: Any) -> tuple[Tensor, Tensor] | None:
+        """The log-probabilities and the labels, if this multiplies a log-softmax by targets of its own shape."""
+        for prediction, targets in (args[:2], args[1::-1]):
+            is_alike = type(prediction) is type(targets) is Tensor and prediction.shape == targets.shape
+            maker = self._value_of(prediction).made_by if is_alike and not targets.requires_grad else -1
+            if maker >= 0 and self.ops[maker].operator.name == "log_softmax":
+                with internals.unseen():
+                    return prediction, targets.float().argmax(self.ops[maker].args[1])
+        return None
+
     def _note_comparison(self, op_call: OpCall | None, operator: Operator, args: Any) -> None:
         class_axis = None
+        pair: Any
         if operator.name == "nll_loss":
             pair, class_axis = args[:2], min(args[0].dim() - 1, 1)
         elif operator.is_loss or operator.name == "sub":
             pair = args[:2]
+        elif operator.name == "mul" and (pair := self._one_hot_loss(args)):
+            class_axis = self.ops[self._value_of(pair[0]).made_by].args[1]
         elif operator.name == "gather":
             pair, class_axis = (args[0], args[2]), args[1]
         elif operator.name == "index" and len(args[1]) == args[0].dim() > 1:

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import Module
 from torch.optim import Optimizer
 
-from tracer.adapters.torch import owners, tensors
+from tracer.adapters.torch import internals, owners, tensors
 from tracer.adapters.torch.checks.effects import Effects
 from tracer.adapters.torch.checks.evidence import tensors_of
 from tracer.adapters.torch.checks.rule import Found, RuleContext
@@ -41,10 +41,13 @@ class _History:
     buffers: set[str] = field(default_factory=set)
     is_random: bool = False
     """These three are the effects of its training calls."""
-    last_eval_call: tuple[Place, int] | None = None
-    """With the number of backward passes until then."""
+    last_eval_call: tuple[Place, int, bool] | None = None
+    """With the number of backward passes until then, and whether it built a graph."""
     validation: Place | None = None
     """A call in eval mode that trained nothing, if no call in train mode has come since."""
+    validation_step: int = 0
+    trains_in_eval_mode: bool = False
+    """True if it began to without a validation, and so on purpose."""
     stuck: Violation | None = None
     stuck_updates: int = 0
 
@@ -87,14 +90,14 @@ class Mode(SilentRule):
             return ()
         histories = self._histories.setdefault(call.model, {})
         history = histories.get(call.node.site) or histories.setdefault(call.node.site, _History())
-        has_graph = torch.is_grad_enabled()
-        self._follow_mode(history, call, module.training, has_graph)
+        has_graph, is_in_train_mode = torch.is_grad_enabled(), _is_in_train_mode(module)
+        self._follow_mode(history, call, is_in_train_mode, has_graph)
         evaluation = self._evaluation
         if evaluation and evaluation.batch and inputs and evaluation.batch() is inputs[0]:
             evaluation.calls_on_batch += 1
-        if has_graph and not module.training and not history.validation:
+        if has_graph and not is_in_train_mode and not history.validation:
             return ()
-        key = has_graph, module.training
+        key = has_graph, is_in_train_mode
         schedule = history.schedules.get(key) or history.schedules.setdefault(key, Schedule(first=range(2), later=16))
         if schedule.is_due():
             self._watched = call, Effects(module, next(module.parameters(), torch.empty(0)).device), inputs[:1]
@@ -116,7 +119,7 @@ class Mode(SilentRule):
             return ()
         self.note_checked()
         effects.finish(len(inputs[0]) if inputs and inputs[0].dim() else None)
-        if is_training:
+        if is_training and _is_in_train_mode(module):
             history.dropouts, history.is_random = len(effects.dropouts), effects.is_random
             history.buffers.update(effects.changed_buffers)
         elif torch.is_grad_enabled():
@@ -148,26 +151,30 @@ class Mode(SilentRule):
     def _follow_mode(self, history: _History, call: Call, is_in_train_mode: bool, has_graph: bool) -> None:
         if is_in_train_mode:
             history.last_eval_call = history.validation = history.stuck = None
-            history.stuck_updates = 0
+            history.stuck_updates, history.trains_in_eval_mode = 0, False
             history.schedules.pop((True, False), None)
             return
-        if history.last_eval_call and history.last_eval_call[1] == self._backward_passes:
-            history.validation = history.last_eval_call[0]
-        if not (history.validation and has_graph):
-            history.last_eval_call = _place_of(call), self._backward_passes
+        if history.last_eval_call and not (history.validation or history.trains_in_eval_mode):
+            if history.last_eval_call[1] == self._backward_passes:
+                history.validation, history.validation_step = history.last_eval_call[0], call.step.number - 1
+            else:
+                history.trains_in_eval_mode = history.last_eval_call[2]
+        if not (history.validation or history.trains_in_eval_mode):
+            history.last_eval_call = _place_of(call), self._backward_passes, has_graph
 
     def _stuck(self, call: Call, module: Module, history: _History, effects: Effects) -> Violation | None:
         lost = []
         if history.dropouts > len(effects.dropouts):
-            lost.append(f"dropout in {history.dropouts - len(effects.dropouts)} places")
+            lost.append(_counted(history.dropouts - len(effects.dropouts)))
         elif history.is_random and not effects.is_random:
             lost.append("random draws, such as dropout's")
         if buffers := sorted(history.buffers - set(effects.changed_buffers)):
             lost.append(f"updates of {_listed(buffers)}")
-        if not (lost and history.validation) or any(part.training for part in module.modules()):
+        if not (lost and history.validation) or any(part.training for part in module.modules() if part is not module):
             return None
+        line = short_line(history.validation.file, history.validation.line)
         details = {
-            "validation": short_line(history.validation.file, history.validation.line),
+            "validation": f"{line}, step {history.validation_step}",
             "now missing": "; ".join(lost),
             "fix": "Call model.train() when the validation ends.",
         }
@@ -178,7 +185,7 @@ class Mode(SilentRule):
     def _in_train_mode(self, call: Call, effects: Effects) -> Violation | None:
         details = {}
         if effects.dropouts:
-            details["dropout"] = f"in {len(effects.dropouts)} places, first {effects.dropouts[0].place().node}"
+            details["random"] = f"{_counted(len(effects.dropouts))}, first {effects.dropouts[0].place().node}"
         if effects.changed_buffers:
             details["changes"] = _listed(list(effects.changed_buffers))
         if not details:
@@ -193,7 +200,7 @@ class Mode(SilentRule):
             is_part = op_call.parent is not None and op_call.parent.model is call.model
             if not (is_part and owner is not None and owner.training):
                 details = {
-                    "dropout": f"still on in {len(effects.dropouts)} places, although the model is in eval mode",
+                    "random": f"{_counted(len(effects.dropouts))}, although the model is in eval mode",
                     "fix": "Pass self.training, as in F.dropout(x, p, self.training), or use a registered module.",
                 }
                 return self.violation(f"evaluation is random in {op_call.place().node}", op_call.place(), details)
@@ -249,3 +256,13 @@ def _listed(names: list[str]) -> str:
 
 def _exists(storage: object) -> bool:
     return storage is not None
+
+
+def _counted(dropouts: int) -> str:
+    return "one dropout" if dropouts == 1 else f"{dropouts} dropouts"
+
+
+def _is_in_train_mode(module: Module) -> bool:
+    """`model.training = True` sets the flag of the model alone."""
+    children = internals.children_of(module).values()
+    return module.training and (not children or any(child is None or child.training for child in children))

@@ -24,6 +24,9 @@ MOST_REMEMBERED = 2048
 _HASHED_ELEMENTS = 1 << 14
 _DRAWS = ("randperm", "randint", "randint_like", "randn", "randn_like", "rand", "rand_like", "normal", "uniform")
 _SHUFFLES = {"randperm", "randint", "multinomial", "shuffle", "permutation", "sample", "choice", "choices"}
+_SAMPLES = _SHUFFLES | set(_DRAWS) | {"random", "integers", "standard_normal", "randrange", "gauss"}
+_SEEDS = {"seed", "manual_seed", "default_rng", "RandomState", "Random"}
+_SEED_WORKERS = "Seed each worker's generator from get_worker_info().seed, in a worker_init_fn."
 
 
 class _Chance(NamedTuple):
@@ -32,6 +35,7 @@ class _Chance(NamedTuple):
     digest: int
     place: Place
     what: str
+    fix: str = "Seed once, before the loop. Call set_epoch(epoch) on a DistributedSampler in each epoch."
 
 
 @dataclass
@@ -83,9 +87,12 @@ class RepeatedData(SilentRule):
         epoch.samples += len(parts[0]) if parts and not parts[0].is_nested and parts[0].dim() else 1
         place = self.place_in_loop("batch", "input")
         has_just_enough = epoch.samples >= LEAST_ELEMENTS and not had_enough
-        if has_just_enough and any(map(any, epoch.digests)) and _shuffles(internals.sampler_of(iterator)):
-            what = f"the first {epoch.samples} samples of a shuffled epoch"
-            self._fetched.append(_Chance(hash(str(epoch.digests)), place, what))
+        if has_just_enough and any(map(any, epoch.digests)):
+            digest, first = hash(str(epoch.digests)), f"the first {epoch.samples} samples"
+            if _shuffles(internals.sampler_of(iterator)):
+                self._fetched.append(_Chance(digest, place, f"{first} of a shuffled epoch"))
+            elif workers and _draws(internals.dataset_of(iterator)):
+                self._fetched.append(_Chance(digest, place, f"{first} that the workers drew", _SEED_WORKERS))
         if workers > 1 and len(epoch.digests) == 2 * workers:
             self._fetched += self._compare_workers(epoch.digests, parts, workers, place)
         epoch.is_done = epoch.samples >= LEAST_ELEMENTS and len(epoch.digests) >= 2 * workers
@@ -117,7 +124,7 @@ class RepeatedData(SilentRule):
             elif item.digest in seen:
                 details = {
                     "the same": f"{item.what}, as before step {seen[item.digest]}",
-                    "fix": "Seed once, before the loop. Call set_epoch(epoch) on a DistributedSampler in each epoch.",
+                    "fix": item.fix,
                 }
                 yield self.violation("training data that is meant to be random comes again", item.place, details)
             elif len(seen) < MOST_REMEMBERED:
@@ -133,8 +140,7 @@ class RepeatedData(SilentRule):
             if len(first) == len(second) == 1 and first != second and None not in column and _digest(part):
                 details = {
                     "batches": f"the first {workers} hold one {list(part.shape)} tensor, and so do the next {workers}",
-                    "fix": "Seed each worker's generator from get_worker_info().seed, in a worker_init_fn. "
-                    "An IterableDataset must also give each worker its own share.",
+                    "fix": f"{_SEED_WORKERS} An IterableDataset must also give each worker its own share.",
                 }
                 return [self.violation(f"the {workers} workers of a DataLoader give the same data", place, details)]
         return []
@@ -154,9 +160,19 @@ def _digest(tensor: Tensor, least: int = LEAST_ELEMENTS) -> int | None:
 def _shuffles(sampler: Any) -> bool:
     """A sampler's draws may be NumPy's or Python's, which no op shows. So this looks at what its code calls."""
     while sampler is not None:
-        code = getattr(getattr(type(sampler), "__iter__", None), "__code__", None)
-        if code and getattr(sampler, "shuffle", True) and not _SHUFFLES.isdisjoint(code.co_names):
+        if getattr(sampler, "shuffle", True) and _SHUFFLES & _names_in(sampler, "__iter__"):
             return True
         inner = getattr(sampler, "sampler", None)
         sampler = getattr(sampler, "batch_sampler", None) if inner is None else inner
     return False
+
+
+def _draws(dataset: object) -> bool:
+    """One that seeds a generator for each sample is meant to give the same again."""
+    names = _names_in(dataset, "__getitem__") | _names_in(dataset, "__iter__")
+    return bool(names & _SAMPLES) and not names & _SEEDS
+
+
+def _names_in(owner: object, method: str) -> set[str]:
+    code = getattr(getattr(type(owner), method, None), "__code__", None)
+    return set(code.co_names) if code else set()

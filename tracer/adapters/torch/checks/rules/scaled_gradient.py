@@ -9,9 +9,16 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from tracer.adapters.torch import internals, tensors
-from tracer.adapters.torch.backward_timing import walk_graph
 from tracer.adapters.torch.checks.rule import Found, RuleContext
-from tracer.adapters.torch.checks.samples import memory_of, norm_of, parameters_in, rate_of, sample_of, written_memory
+from tracer.adapters.torch.checks.samples import (
+    leaves_of,
+    memory_of,
+    norm_of,
+    parameters_in,
+    rate_of,
+    sample_of,
+    written_memory,
+)
 from tracer.adapters.torch.checks.silent import Schedule, SilentRule
 from tracer.adapters.torch.op_calls import OpCall
 from tracer.adapters.torch.operators import Operator
@@ -19,6 +26,8 @@ from tracer.checks.alarms import Place, Violation
 
 LEAST_SCALE = 128
 """A smaller factor on a loss is taken for a weight."""
+_RESCALERS = ("mul", "div", "clamp")
+"""Their results may replace a gradient, as in `p.grad = p.grad / scale`."""
 _RUINOUS_UPDATE = 0.3
 """Of the parameters' norm."""
 
@@ -31,9 +40,11 @@ class _ScaledPass:
     has_scaler: bool
     leaves: list[Tensor]
     norms: dict[int, float] = field(default_factory=dict)
-    """By the memory of each gradient, as are the next two."""
+    """By the `id` of each parameter, as are the next two."""
     writes_while_scaled: dict[int, Place] = field(default_factory=dict)
     unscaled: set[int] = field(default_factory=set)
+    owners: dict[int, set[int]] = field(default_factory=dict)
+    """The parameters whose gradients lie in each piece of memory. Under DDP that may be many."""
 
 
 class ScaledGradient(SilentRule):
@@ -51,6 +62,9 @@ class ScaledGradient(SilentRule):
         self._before_update: list[tuple[Tensor, Tensor, Tensor]] = []
         """Each parameter, with samples of itself and of its gradient."""
 
+    def begin_step(self) -> None:
+        self.wants_all_ops = False
+
     def after_scaling(self, loss: object) -> Found:
         self._has_scaler = True
         return ()
@@ -61,30 +75,31 @@ class ScaledGradient(SilentRule):
         root = next(iter(roots), None)
         node = tensors.graph_node_of(root) if self._is_looking and isinstance(root, Tensor) else None
         scale = max(internals.constant_factors(node), default=1.0)
-        if scale >= LEAST_SCALE and (has_scaler or math.log2(scale).is_integer()):
-            leaves = [leaf.variable for group in walk_graph([node])[1].values() for leaf in group]
-            self._pass = _ScaledPass(scale, has_scaler, leaves)
+        if scale >= LEAST_SCALE:
+            self._pass = _ScaledPass(scale, has_scaler, leaves_of([root]))
         return ()
 
     def after_backward(self) -> Found:
         if self._pass:
             self.wants_all_ops = True
             leaves, self._pass.leaves = self._pass.leaves, []
-            for gradient in (leaf.grad for leaf in leaves if leaf.grad is not None):
-                key = memory_of(gradient)  # DDP's gradients may be views of one bucket
-                self._pass.norms[key] = math.hypot(self._pass.norms.get(key, 0.0), norm_of([gradient]))
+            for leaf in (leaf for leaf in leaves if leaf.grad is not None):
+                self._pass.norms[id(leaf)] = norm_of([leaf.grad])
+                self._pass.owners.setdefault(memory_of(leaf.grad), set()).add(id(leaf))
         return ()
 
     def after_op(self, op_call: OpCall | None, operator: Operator, args: Any, kwargs: Any, result: Any) -> Found:
         scaled = self._pass
-        if not (scaled and operator.written):
+        if scaled is None:
             return ()
-        written = [key for key in written_memory(operator, args, kwargs) if key in scaled.norms]
+        written = {key for memory in written_memory(operator, args, kwargs) for key in scaled.owners.get(memory, ())}
+        if operator.name in _RESCALERS and not operator.written and isinstance(args[0], Tensor):
+            written = scaled.owners[memory_of(result)] = scaled.owners.get(memory_of(args[0]), set())
         if written and _unscales(operator, args, scaled.scale):
             scaled.unscaled.update(written)
         elif written:
             place = self.place_in_loop(operator.name, "update")
-            for key in set(written) - scaled.unscaled:
+            for key in written - scaled.unscaled:
                 scaled.writes_while_scaled.setdefault(key, place)
         return ()
 
@@ -92,8 +107,8 @@ class ScaledGradient(SilentRule):
         scaled = self._pass
         if scaled is None:
             return
-        parameters = [parameter for parameter in parameters_in(optimizer) if memory_of(parameter.grad) in scaled.norms]
-        keys = {memory_of(parameter.grad) for parameter in parameters}
+        parameters = [parameter for parameter in parameters_in(optimizer) if id(parameter) in scaled.norms]
+        keys = set(map(id, parameters))
         before, now = math.hypot(*(scaled.norms[key] for key in keys)), norm_of(p.grad for p in parameters)
         if not (0 < before < math.inf and 0 < now < math.inf):
             return
@@ -109,14 +124,14 @@ class ScaledGradient(SilentRule):
                 yield self._clipped(self.placed_at(write, parameters), scale, before / scale, now)
         elif scaled.has_scaler and (write or kept > margin):
             yield self._applied(optimizer, parameters, scale, f"norm {now:.3g}; the true one is {before / scale:.3g}")
-        elif kept > margin and _highest_rate(optimizer) * scale >= 1:  # else the rate makes up for the scale
+        elif kept > margin and math.log2(scale).is_integer() and _highest_rate(optimizer) * scale >= 1:
             samples = ((parameter, sample_of(parameter), sample_of(parameter.grad)) for parameter in parameters)
             self._before_update = [
                 (p, value, grad) for p, value, grad in samples if value is not None and grad is not None
             ]
 
     def after_update(self, optimizer: Optimizer) -> Found:
-        """A scale of the program's own looks like a weight, and does no harm to an optimizer that normalizes."""
+        """A scale of the program's own may be a weight. It does no harm under a low rate, or under Adam."""
         self._is_looking = self._schedule.is_due()
         samples, self._before_update = self._before_update, []
         if not (samples and self._pass):

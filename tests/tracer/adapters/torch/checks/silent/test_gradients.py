@@ -164,3 +164,34 @@ def test_a_clip_whose_limit_is_scaled_too(finished, fused):
 def test_an_own_scale_that_does_no_harm(finished, options):
     with_own_scale(**options)
     assert_healthy(finished)
+
+
+def by_hand(clears, accumulates=1):
+    model = mlp()
+    for step in range(1, 9):
+        class_loss(model).backward()
+        for parameter in model.parameters() if step % accumulates == 0 else ():
+            parameter.data -= 0.1 * parameter.grad
+            if clears:
+                parameter.grad.data.zero_()
+
+
+def test_an_update_by_hand_that_never_clears(finished):
+    by_hand(clears=False)
+    assert_found(finished, "stale_gradient", "an update by hand", "backward()")
+
+
+@pytest.mark.parametrize("accumulates", [1, 2])
+def test_an_update_by_hand_that_clears(finished, accumulates):
+    by_hand(clears=True, accumulates=accumulates)
+    assert_healthy(finished)
+
+
+def test_new_tensors_replace_the_gradients_in_the_wrong_order(finished):
+    def finish(model):
+        for parameter in model.parameters():
+            parameter.grad = parameter.grad.clamp(-0.01, 0.01)
+            parameter.grad = parameter.grad / 1024
+
+    with_own_scale(finish)
+    assert_found(finished, "scaled_gradient", "clipped", ".clamp(")

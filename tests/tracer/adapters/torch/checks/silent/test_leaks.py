@@ -71,12 +71,14 @@ SAMPLE_LEAKS = {
     "attention without batch_first": (lambda: First(nn.MultiheadAttention(WIDTH, 2), 3), "0.inner"),
     "an LSTM without batch_first": (lambda: First(nn.LSTM(WIDTH, WIDTH)), "0.inner"),
     "a reshape for a transpose": (lambda: Apply(lambda x: x.reshape(TIME, BATCH, WIDTH).transpose(0, 1)), "0"),
+    "a log-softmax by hand": (lambda: Apply(lambda x: x - x.exp().sum(0).log()), "0"),
     "a softmax by hand": (lambda: Apply(lambda x: x.exp() / x.exp().sum(0)), "0"),
     "a gate from the mean of the batch": (lambda: Apply(lambda x: x * x.mean((0, 1)).sigmoid()), "0"),
 }
 MIX_ON_PURPOSE = {
     "batch norm": lambda: along_time(nn.BatchNorm1d(WIDTH)),
     "batch norm by hand": lambda: Apply(lambda x: (x - x.mean(0)) / ((x - x.mean(0)).square().mean(0) + 1e-5).sqrt()),
+    "a mean by a sum": lambda: Apply(lambda x: x - x.sum(0) / len(x)),
     "the deviation of the minibatch": lambda: Apply(lambda x: x + x.std(0).mean()),
     "mixup": lambda: Apply(lambda x: 0.7 * x + 0.3 * x[torch.arange(BATCH).roll(1)]),
     "experts with a capacity": Experts,
@@ -211,3 +213,12 @@ def test_what_cannot_be_probed_is_noted(finished):
     edges = torch.eye(BATCH).to_sparse()
     fit(nn.Sequential(nn.Linear(6, 4), Apply(lambda h: edges @ h)), lambda model: model(torch.randn(BATCH, 6)).sum(), 1)
     assert "sample_leak and future_leak were not checked" in assert_healthy(finished).notes().message.item()
+
+
+def test_one_hot_inputs_and_a_loss_by_hand(finished):
+    model = nn.Sequential(
+        Apply(lambda ids: F.one_hot(ids, WIDTH).float()), Apply(lambda x: attention(x, TIME)), nn.Linear(WIDTH, WIDTH)
+    )
+    text = torch.randint(WIDTH, (BATCH, TIME + 1))
+    fit(model, lambda model: -(F.one_hot(text[:, 1:], WIDTH) * model(text[:, :-1]).log_softmax(-1)).mean(), 1)
+    assert_found(finished, "future_leak", "shifted by 1", module="1")

@@ -114,3 +114,15 @@ def test_adversarial_examples_are_made_in_eval_mode(finished):
 
     fit(model, loss, steps=8)
     assert_healthy(finished)
+
+
+def test_only_the_model_s_own_flag_is_set_back(finished):
+    validated(mlp(nn.Dropout()), after=lambda model: setattr(model, "training", True))
+    assert_found(finished, "mode", "trains on in eval mode")
+
+
+def test_a_second_phase_trains_in_eval_mode_on_purpose(finished):
+    model = mlp(nn.BatchNorm1d(16))
+    fit(model)
+    validated(model.eval(), after=lambda model: None)
+    assert_healthy(finished)

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 from silent_support import assert_found, assert_healthy, fit, mlp
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Sampler, get_worker_info
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, Sampler, get_worker_info
 
 
 class Stream(IterableDataset):
@@ -96,4 +96,28 @@ def test_a_sweep_trains_each_model_from_one_seed(finished):
     for _ in range(2):
         torch.manual_seed(0)
         fit(mlp())
+    assert_healthy(finished)
+
+
+class Noisy(Dataset):
+    def __len__(self):
+        return 48
+
+    def __getitem__(self, index):
+        return np.random.randn(6).astype("float32")
+
+
+class NoisyByIndex(Noisy):
+    def __getitem__(self, index):
+        return np.random.default_rng(index).standard_normal(6, "float32")
+
+
+def test_workers_get_the_same_seeds_in_each_epoch(finished):
+    epochs(lambda epoch: DataLoader(Noisy(), 8, num_workers=2, worker_init_fn=np.random.seed), count=2)
+    assert_found(finished, "repeated_data", "that the workers drew")
+
+
+@pytest.mark.parametrize("dataset", [Noisy, NoisyByIndex])
+def test_workers_that_draw_anew_or_by_the_index(finished, dataset):
+    epochs(lambda epoch: DataLoader(dataset(), 8, num_workers=2), count=2)
     assert_healthy(finished)
