@@ -3,11 +3,15 @@
 import enum
 import itertools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from numpy.typing import NDArray
+
+from tracer.checks import describing
 from tracer.checks.alarms import Alarm
 from tracer.core.twin import NAN
 
+MAX_DESCRIBED_INPUTS = 6
 _births = itertools.count()
 
 
@@ -72,3 +76,16 @@ def judge(worst: int, inputs: list[tuple[int, Tag]], op: OpTraits, accuse: Calla
         return suspect or ON_PURPOSE
     accused = accuse(None)
     return accused if op.in_backward else accused._replace(status=Status.ON_PURPOSE)
+
+
+def describe_input(alarm: Alarm, array: NDArray[Any]) -> str:
+    """Its range, and its element at the alarm's index if it has the shape of the op's output."""
+    return describing.ranges(array, alarm.index if array.shape == alarm.output_shape else None)
+
+
+def attach_inputs(alarm: Alarm, arrays: dict[int, NDArray[Any]]) -> None:
+    """Keeps an op's inputs as evidence, and describes the first few. The keys are their places among its arguments."""
+    for count, (at, array) in enumerate(arrays.items()):
+        alarm.attach(f"input {at}", array)
+        if count < MAX_DESCRIBED_INPUTS:
+            alarm.details.append((f"input {at}", describe_input(alarm, array)))

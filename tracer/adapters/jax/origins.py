@@ -25,7 +25,6 @@ from tracer.core import statistics, twin
 Held = tuple[Any, int, Tag | None]
 """A value, the worst in it, and where that came from."""
 
-_MAX_DESCRIBED = 6
 _MOVES = {
     *("broadcast_in_dim", "reshape", "transpose", "squeeze", "rev", "copy", "tile", "stack", "unstack", "split"),
     *("slice", "dynamic_slice", "dynamic_update_slice", "gather", "scatter", "pad", "concatenate", "select_n"),
@@ -170,12 +169,9 @@ class Search:
             return alarm
         if self._iterations:
             alarm.details.append(("iteration", ", ".join(map(str, self._iterations))))
-        for at, (value, (held, _, _)) in enumerate(zip(task.inputs[:_MAX_DESCRIBED], given, strict=False)):
-            if marks.is_numeric(value.aval):
-                array = np.asarray(held, value.aval.dtype)
-                index = alarm.index if array.shape == x.shape else None
-                alarm.details.append((f"input {at}", describing.ranges(array, index)))
-                alarm.attach(f"input {at}", array)
+        inputs = enumerate(zip(task.inputs[: origins.MAX_DESCRIBED_INPUTS], given, strict=False))
+        arrays = {at: np.asarray(held[0], v.aval.dtype) for at, (v, held) in inputs if marks.is_numeric(v.aval)}
+        origins.attach_inputs(alarm, arrays)
         return alarm
 
 

@@ -12,12 +12,11 @@ from pytensor.link.basic import PerformLinker
 from tracer.adapters.pytensor import descriptions
 from tracer.adapters.pytensor.kernels import ThunkKernel
 from tracer.adapters.pytensor.plan import Task
-from tracer.checks import Checks, describing
+from tracer.checks import Checks, describing, origins
 from tracer.checks.alarms import Alarm, Place, source_line
 from tracer.core import statistics, twin
 from tracer.core.calls import Call
 
-_MAX_DESCRIBED = 6
 _LOG_ZERO_OPS = ("log", "log1p", "log1mexp", "switch", None)
 """A -inf from these, or from an input, may be stored: a sampler keeps its log-probability."""
 _births = itertools.count()
@@ -94,15 +93,8 @@ class Origins:
             alarm.details += [
                 ("with", f"{where}  {code}") for at in list(others)[:3] for where, code in source_line(*at)
             ]
-        arrays = [
-            (f"input {at}", np.asarray(v)) for at, v in enumerate(inputs) if isinstance(v, np.ndarray | np.generic)
-        ]
-        for name, array in arrays[:_MAX_DESCRIBED]:
-            alarm.details.append(
-                (name, describing.ranges(array, alarm.index if array.shape == np.shape(value) else None))
-            )
-        for name, array in arrays:
-            alarm.attach(name, array)
+        arrays = {at: np.asarray(v) for at, v in enumerate(inputs) if isinstance(v, np.ndarray | np.generic)}
+        origins.attach_inputs(alarm, arrays)
         return alarm
 
     def _alarm(self, value: Any, place: Place) -> Alarm:

@@ -7,10 +7,9 @@ import torch
 
 from tracer.adapters.torch import tensors
 from tracer.adapters.torch.operators import Operator
-from tracer.checks import describing
+from tracer.checks import describing, origins
 from tracer.checks.alarms import Alarm
 
-_MAX_DESCRIBED = 6
 _CONTAINERS = tuple, list
 _SCALARS = {int, float, bool, type(None)}
 Saved = dict[int, Any]
@@ -60,13 +59,9 @@ def attach(alarm: Alarm, operator: Operator, args: Any, kwargs: Any, saved: Save
         if array is None:
             text = f"{describing.form(*tensors.form_of(tensor)[1::-1])}, {'overwritten' if saved else 'not readable'}"
         else:
-            text = (
-                words(tensor)
-                if words
-                else describing.ranges(array, alarm.index if array.shape == output_shape else None)
-            )
+            text = words(tensor) if words else origins.describe_input(alarm, array)
             alarm.attach(name, array)
-        if len(names) <= _MAX_DESCRIBED:
+        if len(names) <= origins.MAX_DESCRIBED_INPUTS:
             alarm.details.append((name, text))
 
     def encode(value: Any) -> Any:
