@@ -13,3 +13,8 @@ def instances(cls: type) -> list[Any]:
     matches = compress(heap, map(type.__subclasscheck__.__get__(cls), map(type, heap)))
     clear = starmap(heap.clear, [()])
     return [found for found in list(chain(fill, matches, clear)) if found is not None]
+
+
+def subclasses(cls: type) -> list[type]:
+    """At any depth, each before its own."""
+    return [found for child in type.__subclasses__(cls) for found in (child, *subclasses(child))]

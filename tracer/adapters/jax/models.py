@@ -11,7 +11,7 @@ import jax
 
 from tracer.adapters.jax import marks
 from tracer.adapters.jax.marks import Label, Marking, Model
-from tracer.core import source
+from tracer.core import heap, source
 from tracer.core.patch import Patch
 
 
@@ -28,7 +28,7 @@ class Models:
         if linen := sys.modules.get("flax.linen"):
             stack.enter_context(linen.intercept_methods(self._linen_call))
         if nnx := sys.modules.get("flax.nnx"):
-            for cls in set(_subclasses(nnx.Module)):  # NNX has no hook
+            for cls in set(heap.subclasses(nnx.Module)):  # NNX has no hook
                 if callable(vars(cls).get("__call__")):
                     stack.enter_context(Patch(cls, "__call__", self._wrap_nnx_call))
 
@@ -119,9 +119,3 @@ def _marked(value: Any, label: Label, indices: Iterator[int]) -> Any:
         if any(new is not old for new, old in zip(marked, parts, strict=True)):
             return jax.tree.unflatten(structure, marked)
     return value
-
-
-def _subclasses(cls: type[Any]) -> Iterator[type[Any]]:
-    for subclass in cls.__subclasses__():
-        yield subclass
-        yield from _subclasses(subclass)

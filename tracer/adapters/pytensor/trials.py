@@ -44,7 +44,7 @@ class Trial(trial.Trial):
 
     def _gate_classes(self) -> None:
         for base, method in ((basic.NodeRewriter, "transform"), (basic.GraphRewriter, "apply")):
-            for cls in _subclasses(base):
+            for cls in heap.subclasses(base):
                 if method in vars(cls) and cls not in self._gated:
                     self._gated.add(cls)
                     self._patches.enter_context(Patch(cls, method, self._gate))
@@ -127,10 +127,6 @@ def _leaves(rewriter: Any, names: list[str]) -> Iterator[tuple[Any, list[str]]]:
         yield rewriter, names
     for part in parts:
         yield from _leaves(part, names)
-
-
-def _subclasses(cls: Any) -> list[type]:
-    return [found for child in cls.__subclasses__() for found in (child, *_subclasses(child))]
 
 
 def _never_cached(evaluate: Any) -> Any:

@@ -43,10 +43,8 @@ def class_name(module: Module) -> str:
 
 def sole_lineage(module: Module, frame: FrameType | None) -> list[Module] | None:
     """`lineage` at a third of the cost, if the owners are among the callers and no other module shares a layer."""
-    line, classes = [module], [Module]
-    for cls in classes:
-        classes += type.__subclasses__(cls)
-    names = {cls.__qualname__ for cls in classes}
+    line = [module]
+    names = {cls.__qualname__ for cls in (Module, *heap.subclasses(Module))}
     while frame:
         # Only modules' methods: a look at a frame's locals keeps them alive for as long as the frame.
         is_method = frame.f_code.co_qualname.rpartition(".")[0] in names
