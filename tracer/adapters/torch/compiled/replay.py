@@ -78,10 +78,8 @@ class Replay:
     def run_for_real(self, watch: Callable[[int, Tensor], None]) -> Any:
         """In place of a backend that would run the same ops one by one."""
         thread = self._core.threads.local.state
-        top, interpreter = (
-            thread.running_call,
-            self._core.faults.call("checked mode", self._watching_interpreter, watch),
-        )
+        top = thread.running_call
+        interpreter = self._core.faults.call("checked mode", self._watching_interpreter, watch)
         try:
             return interpreter.run(*self._args) if interpreter else self._region.marked(*self._args)
         finally:
@@ -122,7 +120,7 @@ class Replay:
         found = [*results, *(self._args[number] for number in self._before)]
         if not facts.has_shapes_checked:
             facts.has_shapes_checked = True
-            self._again(self._forward, None)
+            self._again(self._forward)
         self._when_bad(found, list(self._before.values()), "forward", self._forward)
         if self._gradient_inputs:
             # The graph keeps this object. An input that the region overwrote leads back to the graph, in a cycle.
@@ -168,36 +166,30 @@ class Replay:
         flags.later([*(found[at] for at in places), *before], take)
 
     def _origins_of(self, bad: dict[int, int], phase: str, compute: Callable[[], list[Any]]) -> dict[int, Tag]:
-        tags: dict[int, Tag] = {}
-
-        def judge(again: list[Any]) -> None:
-            known = (at for at in bad if isinstance(again[at], Tensor) and tensors.worst_in(again[at]))
-            tags.update((at, self._checker.tracker.origins.tag_of(again[at])) for at in known)
-
-        self._again(compute, judge)
+        again = self._again(compute)
+        known = (at for at in bad if again and isinstance(again[at], Tensor) and tensors.worst_in(again[at]))
+        tags = {at: self._checker.tracker.origins.tag_of(again[at]) for at in known}
         if tags.keys() != bad.keys():
             worst = max(worst for at, worst in bad.items() if at not in tags)
             outer = self._calls.outer
             node, module = (outer.node.name, outer.node.site.module) if outer else ("", None)
             place = Place(f"{node}/compiled", module, "compiled region", *self._line, phase, 0)
             why = f"it could not be run again op by op, as {self._obstacle}" if self._obstacle else _NOT_AGAIN
-            details = [("origin", why), ("modules", ", ".join(self._calls.names()[:8]))]
             alarm = self._checker.common.alarms.non_finite(worst, place)
-            alarm.details += details
+            alarm.details += [("origin", why), ("modules", ", ".join(self._calls.names()[:8]))]
             tags = dict.fromkeys(bad, origins.fault(alarm)) | tags
         return tags
 
-    def _again(self, compute: Callable[[], list[Any]], judge: Callable[[list[Any]], None] | None) -> None:
+    def _again(self, compute: Callable[[], list[Any]]) -> list[Any]:
+        """No results if the region cannot run again."""
         if self._obstacle:
-            return
+            return []
         with self._as_it_was():
             try:
-                again = compute()
+                return compute()
             except (RuntimeError, MemoryError) as error:  # such as running out of memory
                 self._obstacle = f"that raised {type(error).__name__}: {str(error)[:200]}"
-                return
-        if judge:
-            judge(again)
+                return []
 
     def _forward(self) -> list[Any]:
         args = self._inputs(detached=False)
