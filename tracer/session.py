@@ -60,11 +60,10 @@ class Session(StepListener):
         if arm and not self._exits:
             self._exits = self._watch_exits()
             self._renew(settings)
-            return
-        if self.core.steps.current and any(getattr(old, name) != getattr(settings, name) for name in _DESTINATION):
+        elif self.core.steps.current and any(getattr(old, name) != getattr(settings, name) for name in _DESTINATION):
             self._renew(settings)
-            return
-        self._apply_orders()
+        else:
+            self._apply_orders()
 
     def _apply_orders(self) -> None:
         self.core.apply(self._orders.over(self._in_force(self.settings)))

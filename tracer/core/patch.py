@@ -3,10 +3,11 @@
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, Self
+from contextlib import AbstractContextManager
+from typing import Any
 
 
-class Patch:
+class Patch(AbstractContextManager["Patch"]):
     def __init__(
         self, owner: Any, name: str, wrap: Callable[[Any], Any], decorate: Callable[[Any], Any] = lambda f: f
     ) -> None:
@@ -18,9 +19,6 @@ class Patch:
     def remove(self) -> None:
         if inspect.getattr_static(self._owner, self._name) is self._replacement:  # else someone has wrapped ours
             setattr(self._owner, self._name, self._original)
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *error: object) -> None:
         self.remove()

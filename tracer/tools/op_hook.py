@@ -1,6 +1,7 @@
 """`tracer.register_op_hook`."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 from tracer import session
@@ -8,7 +9,7 @@ from tracer.core.observers import Event, NodeView, Observer
 from tracer.guard import guard
 
 
-class OpHook(Observer):
+class OpHook(Observer, AbstractContextManager["OpHook"]):
     """The handle of a registered callback. A `with` block removes it at its end."""
 
     def __init__(self, callback: Callable[[NodeView, str, Any], object]) -> None:
@@ -28,9 +29,6 @@ class OpHook(Observer):
         if session.current:
             with guard("observers"):
                 session.current.core.set_observing(self, False)
-
-    def __enter__(self) -> "OpHook":
-        return self
 
     def __exit__(self, *error: object) -> None:
         self.remove()

@@ -62,10 +62,6 @@ class Link:
         self._asked_to_seal: Marks = {}
         self._send_from = math.inf  # nothing is sent before the first answer
 
-    @property
-    def _socket(self) -> zmq.Socket[bytes]:
-        return self.connection.socket
-
     def wake(self) -> None:
         with contextlib.suppress(BlockingIOError):
             os.write(self._waker, b".")
@@ -77,13 +73,13 @@ class Link:
         poller.register(self._woken, zmq.POLLIN)
         try:
             self._transmit()
-            poller.register(self._socket, zmq.POLLIN)
+            poller.register(self.connection.socket, zmq.POLLIN)
         except zmq.Again:
-            poller.register(self._socket, zmq.POLLIN | zmq.POLLOUT)
+            poller.register(self.connection.socket, zmq.POLLIN | zmq.POLLOUT)
         if self._woken in dict(poller.poll(math.ceil(timeout_s * 1000))):
             os.read(self._woken, 4096)
-        while self._socket.poll(0):
-            self._handle(json.loads(self._socket.recv()))
+        while self.connection.socket.poll(0):
+            self._handle(json.loads(self.connection.socket.recv()))
 
     def close(self) -> None:
         self.connection.close()
@@ -94,7 +90,8 @@ class Link:
         now = time.monotonic()
         if self.stream.join:
             if now >= self._ping_at:
-                self._socket.send(messages.header("join", **self.stream.address(), join=self.stream.join), zmq.NOBLOCK)
+                header = messages.header("join", **self.stream.address(), join=self.stream.join)
+                self.connection.socket.send(header, zmq.NOBLOCK)
                 self._ping_at = now + _PING_EVERY_S
             return
         if now >= self._ping_at or self.report() != self._reported:
@@ -107,7 +104,7 @@ class Link:
             place = dict(table=batch.table, seq=batch.seq, oldest=is_oldest)
             header = messages.header("batch", **self.stream.address(), **place)
             # Copied: a zero-copy send needs a thread of pyzmq's, which is gone, or cannot start, as Python exits.
-            self._socket.send_multipart([header, *batch.frames()], zmq.NOBLOCK)
+            self.connection.socket.send_multipart([header, *batch.frames()], zmq.NOBLOCK)
             self._outbox.mark_sent(batch)
             self.is_fresh = False
         if "runs" in wanted and self._outbox.holds_back_last_row:  # a collector seals only once all of it has come
@@ -121,7 +118,7 @@ class Link:
         report = self.report()
         facts = dict(fresh=self.is_fresh, seat=self.stream.seat, seal=seal, echo=echo)
         header = messages.header("ping", **self.stream.address(), **facts, **report)
-        self._socket.send(header, zmq.NOBLOCK)
+        self.connection.socket.send(header, zmq.NOBLOCK)
         self._reported = report
         self._ping_at = time.monotonic() + _PING_EVERY_S
         self._asked_to_seal = seal
