@@ -26,9 +26,8 @@ def _parser() -> argparse.ArgumentParser:
     )
     for name, option in settings.OPTIONS.items():
         actions: dict[type, Any] = {bool: argparse.BooleanOptionalAction, tuple: "append"}
-        parser.add_argument(
-            _flag(name), action=actions.get(type(option.default), "store"), help=option.metadata["help"]
-        )
+        action = actions.get(type(option.default), "store")
+        parser.add_argument(_flag(name), action=action, help=option.metadata["help"])
     parser.add_argument("-m", dest="is_module", action="store_true", help="the program is a module, as in `python -m`")
     parser.add_argument("program", nargs=argparse.REMAINDER, default=[], help=argparse.SUPPRESS)
     return parser

@@ -118,9 +118,8 @@ class NumpyAdapter(Adapter):
     def _check(self, call: Call, function: Callable[..., Any], inputs: Any, result: Any) -> None:
         arrays, outputs = self._arrays(inputs), self._arrays(result)
         # Two functions may have one name, as when a notebook defines it again.
-        self._checks.alarms.report_all(
-            self._checks.check_ranks(call, result, outputs, getattr(function, "__code__", None))
-        )
+        code = getattr(function, "__code__", None)
+        self._checks.alarms.report_all(self._checks.check_ranks(call, result, outputs, code))
         if alarm := self._origins.exit(call, function, arrays, outputs, partial(self._alarm, call, arrays)):
             self._checks.alarms.report(alarm, f"the output of {call.node.name}")
 

@@ -75,14 +75,8 @@ def _common_facts(ordinal: int) -> str | None:
         # multiprocessing numbers a parent's children, and one call of `spawn` makes its own in a row.
         parent_pid, number = internals.parent_and_child_number()
         first = 0 if variables.get("TORCH_MP_PARALLEL_START") == "1" else number - index
-        return ascii(
-            [
-                socket.gethostname(),
-                parent_pid,
-                hashlib.sha256(multiprocessing.current_process().authkey).hexdigest(),
-                first,
-            ]
-        )
+        family = hashlib.sha256(multiprocessing.current_process().authkey).hexdigest()
+        return ascii([socket.gethostname(), parent_pid, family, first])
     if (_number("WORLD_SIZE") or 1) > 1 and _number("RANK") is not None and "MASTER_PORT" in variables:
         return ascii([variables.get(name) for name in _RENDEZVOUS])
     return None

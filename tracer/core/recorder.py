@@ -78,9 +78,8 @@ class Recorder:
         if parent:
             parent.children_ns += total_ns
         if node.selected:
-            self._writer.time(
-                step, node, position, node.site.phase, call.start_ns, total_ns, total_ns - call.children_ns
-            )
+            self_ns = total_ns - call.children_ns
+            self._writer.time(step, node, position, node.site.phase, call.start_ns, total_ns, self_ns)
 
     def record_outputs(self, call: Call, result: object) -> None:
         step = call.step

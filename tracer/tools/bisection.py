@@ -67,9 +67,8 @@ def _search(compiler: Any, trial: Callable[[Callable[[str], bool]], Trial], last
             guilty.remove(name)
     if not guilty:
         raise RuntimeError("is_right() gave two answers for the same rewrites: make it deterministic")
-    verdict = (
-        f"is_right() is true without {' and '.join(guilty)}, and false with {'it' if len(guilty) == 1 else 'any'}."
-    )
+    them = "it" if len(guilty) == 1 else "any"
+    verdict = f"is_right() is true without {' and '.join(guilty)}, and false with {them}."
     advice = [f"  {line}" for name in guilty for line in compiler.exclusion_advice(name, rewriters[name])]
     say("\n".join([verdict, *advice]))
     return guilty

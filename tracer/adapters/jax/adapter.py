@@ -198,10 +198,8 @@ class JaxAdapter(Adapter):
             if step.plan.timing and None not in program.variants:
                 program.variants[None] = jitted.plain.lower(*args, **kwargs).compile()  # so that it is not timed
             return None, jitted.plain
-        observers, has_filters = (
-            core.observers.all if step.plan.is_observed else (),
-            settings.include or settings.exclude,
-        )
+        observers = core.observers.all if step.plan.is_observed else ()
+        has_filters = settings.include or settings.exclude
         wants = Wants(
             statistics=step.plan.level >= STATISTICS,
             tensors=step.plan.level >= TENSORS or bool(observers),

@@ -163,9 +163,8 @@ class Graph:
         line = outer.line if outer.in_library else internals.user_line(equation)
         is_recomputed = outer.is_recomputed or "rematted_computation" in scopes
         derivatives = outer.derivatives + transforms.count("jvp")
-        return Context(
-            region, line if line[0] else outer.line, is_backward, is_recomputed, derivatives, outer.in_library
-        )
+        line = line if line[0] else outer.line
+        return Context(region, line, is_backward, is_recomputed, derivatives, outer.in_library)
 
     def _call(self, call: Task, block: Block) -> list[Value]:
         params, inputs = call.params, list(call.inputs)

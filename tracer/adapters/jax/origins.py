@@ -47,9 +47,8 @@ class Search:
     @staticmethod
     def is_possible(program: Program) -> bool:
         """A print is skipped, but a reference or an `io_callback` would act twice."""
-        acts = any(
-            task.equation.effects and task.outputs and not (task.blocks or task.copy) for task in program.graph.tasks
-        )
+        ops = (task for task in program.graph.tasks if not (task.blocks or task.copy))
+        acts = any(task.equation.effects and task.outputs for task in ops)
         return not acts and all(isinstance(v.aval, jax.core.ShapedArray) for v in program.graph.top.inputs)
 
     def find(self, inputs: list[Any], bad_outputs: list[int]) -> list[tuple[Alarm, str]]:

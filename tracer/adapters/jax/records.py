@@ -102,9 +102,8 @@ class _Listing:
                     facts["signature"] = f"{op}[{properties}]".removesuffix("[]")[:1000]
                     facts["phase"] = "backward" if "transpose(jvp" in rest else "forward"
                 inputs = [places[operand] for operand in re.findall(r"%([\w.-]+)", operands) if operand in places]
-                places[own] = self._add(
-                    node, parent, op, [_hlo_type(*t) for t in _TYPE.findall(types)], inputs, **facts
-                )
+                outputs = [_hlo_type(kind, sizes) for kind, sizes in _TYPE.findall(types)]
+                places[own] = self._add(node, parent, op, outputs, inputs, **facts)
 
         computation(next(name for is_entry, name, _ in found if is_entry), function)
 

@@ -90,9 +90,8 @@ class Origins:
         if part:
             alarm.details.append(("fused", f"{part}, in {descriptions.signature(task.node.op)}"))
             others = dict.fromkeys(written[:2] for written in task.lines if written[:2] != line)
-            alarm.details += [
-                ("with", f"{where}  {code}") for at in list(others)[:3] for where, code in source_line(*at)
-            ]
+            for other in list(others)[:3]:
+                alarm.details += [("with", f"{where}  {code}") for where, code in source_line(*other)]
         arrays = {at: np.asarray(v) for at, v in enumerate(inputs) if isinstance(v, np.ndarray | np.generic)}
         origins.attach_inputs(alarm, arrays)
         return alarm

@@ -96,17 +96,11 @@ def _listing(graph: Graph, linker: Any, parent: str, outer: lineage.Lineage, lis
         inner = linker and internals.linked_inner_graph(node.op, linker)
         if (inner := inner or (internals.inner_graph(node.op), None))[0] is not None:
             yield from _listing(inner[0], inner[1], f"{parent}/{label}", own, listed)
-        facts = dict(
-            signature=descriptions.signature(node.op), inputs=[places[v] for v in node.inputs], rewrites=events
-        )
+        inputs = [places[variable] for variable in node.inputs]
+        facts = dict(signature=descriptions.signature(node.op), inputs=inputs, rewrites=events)
         facts |= dict(phase="backward" if own[0] else "forward", lines=list({f"{f}:{n}": 0 for f, n, _ in own[1]}))
-        yield row(
-            f"{parent}/{label}",
-            descriptions.op_name(node.op),
-            node.outputs,
-            **facts,
-            **_place(lineage.own_first(node, own[1])),
-        )
+        facts |= _place(lineage.own_first(node, own[1]))
+        yield row(f"{parent}/{label}", descriptions.op_name(node.op), node.outputs, **facts)
     yield from leaves(graph.outputs)
 
 
@@ -116,11 +110,8 @@ def _place(lines: Any) -> Row:
 
 def _text(tree: Tree) -> str:
     if tree.op is None:
-        return (
-            descriptions.constant_text(tree.variable)
-            or tree.variable.name
-            or descriptions.type_text(tree.variable.type)
-        )
+        leaf = tree.variable
+        return descriptions.constant_text(leaf) or leaf.name or descriptions.type_text(leaf.type)
     inputs = ", ".join(map(_text, tree.inputs)) or "..."
     return f"{descriptions.op_name(tree.op)}({inputs})"[:1000]
 

@@ -178,9 +178,8 @@ class Runner:
 
     def _check_inputs(self, call: Call, maker: Any, inputs: list[Any]) -> Known:
         assert self._origins is not None
-        self._checks.keep_batch(
-            [v for v, spec in zip(inputs, maker.inputs, strict=True) if not spec.implicit and isinstance(v, np.ndarray)]
-        )
+        given = [value for value, spec in zip(inputs, maker.inputs, strict=True) if not spec.implicit]
+        self._checks.keep_batch([value for value in given if isinstance(value, np.ndarray)])
         place = place_of(call, "input")._replace(op=None)
         names = [spec.name or f"input {at}" for at, spec in enumerate(maker.inputs)]
         return [self._origins.of_input(value, name, place) for value, name in zip(inputs, names, strict=True)]
@@ -192,10 +191,8 @@ class Runner:
             if not (adapter := core.adapters.owner_of(value := inputs[at])):
                 continue
             name = f"{call.node.name}.{descriptions.numbered(maker.inputs[at].name or 'shared', counts)}"
-            node, position = (
-                core.names.node(core.names.site(name, "parameter", None, None)),
-                next(step.positions),
-            )
+            node = core.names.node(core.names.site(name, "parameter", None, None))
+            position = next(step.positions)
             if not node.announced:
                 core.writer.announce(node, step, position, dict(parent=call.node.name, inputs=[]))
             if node.selected:

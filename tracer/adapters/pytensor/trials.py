@@ -49,9 +49,8 @@ class Trial(trial.Trial):
                     self._gated.add(cls)
                     self._patches.enter_context(Patch(cls, method, self._gate))
                     if "merge_profile" in vars(cls):  # a rewrite that is held back has no profile
-                        self._patches.enter_context(
-                            Patch(cls, "merge_profile", lambda _: lambda *_: None, staticmethod)
-                        )
+                        no_profile = Patch(cls, "merge_profile", lambda _: lambda *_: None, staticmethod)
+                        self._patches.enter_context(no_profile)
 
     def _gate(self, run: Any) -> Any:
         def gated(rewriter: Any, *args: Any, **kwargs: Any) -> Any:
@@ -81,9 +80,8 @@ class Trial(trial.Trial):
 def needed_rewrites() -> Iterator[set[str]]:
     """Ever larger sets of the rewrites that a backend may be unable to do without."""
     for tags in (["minimum_compile"], NumbaLinker.required_rewrites):
-        yield {
-            descriptions.rewrite_name(leaf) for leaf, _ in _leaves(optdb.query(RewriteDatabaseQuery(list(tags))), [])
-        }
+        rewriter = optdb.query(RewriteDatabaseQuery(list(tags)))
+        yield {descriptions.rewrite_name(leaf) for leaf, _ in _leaves(rewriter, [])}
 
 
 def exclusion_advice(name: str, rewriter: Any) -> list[str]:
@@ -92,14 +90,11 @@ def exclusion_advice(name: str, rewriter: Any) -> list[str]:
     everything = optdb.query(RewriteDatabaseQuery(["fast_run", *NumbaLinker.required_rewrites]))
     owners = {path[-1] for leaf, path in _leaves(everything, []) if descriptions.rewrite_name(leaf) == name and path}
     if not owners:
-        return [
-            *lines,
-            f"{name} is not in PyTensor's database, so `excluding` cannot reach it: take it out of your mode.",
-        ]
+        lines.append(f"{name} is not in PyTensor's database, so `excluding` cannot reach it: take it out of your mode.")
+        return lines
+    if name not in owners:
+        lines.append(f"{name} has no registered name of its own; this excludes all that is registered with it:")
     tags = ", ".join(map(repr, sorted(owners)))
-    lines += [f"{name} has no registered name of its own; this excludes all that is registered with it:"] * (
-        name not in owners
-    )
     return [
         *lines,
         f"mode = pytensor.compile.get_default_mode().excluding({tags})",
@@ -142,12 +137,8 @@ def _never_cached(evaluate: Any) -> Any:
 
 def _forget_inner_functions() -> None:
     """An op keeps its compiled inner graph, and may be shared with the next trial. Those in use keep theirs."""
-    in_use = {
-        id(node.op)
-        for f in heap.instances(internals.Function)
-        if hasattr(f, "maker")
-        for node in f.maker.fgraph.apply_nodes
-    }
+    functions = [function for function in heap.instances(internals.Function) if hasattr(function, "maker")]
+    in_use = {id(node.op) for function in functions for node in function.maker.fgraph.apply_nodes}
     for op in heap.instances(Op):
         if id(op) not in in_use:
             internals.forget_inner_function(op)

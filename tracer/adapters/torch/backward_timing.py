@@ -58,9 +58,8 @@ class Stopwatch:
                 # A leaf accumulates its gradient right after its last consumer has run.
                 last = leaves.get(sequence, [])
                 credit = partial(at_end, call)
-                self._handles += [
-                    end.register_hook(credit) for end in ([node, *last] if every_node else last or [node])
-                ]
+                ends = [node, *last] if every_node else last or [node]
+                self._handles += [end.register_hook(credit) for end in ends]
 
     def credit(self, call: Call | None, *_: object) -> None:
         """The time since the last credit belongs to `call`."""

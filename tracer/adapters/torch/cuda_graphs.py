@@ -65,10 +65,8 @@ class CudaGraphs:
 
     def _prepare_rows(self) -> FixedRows | None:
         core = self._core
-        if (
-            core.threads.current.ignores_hooks or internals.is_called_by_inductor()
-        ):  # a compiled region computes its own statistics
-            return None
+        if core.threads.current.ignores_hooks or internals.is_called_by_inductor():
+            return None  # a compiled region computes its own statistics
         place = accelerator.current()
         if not core.settings.cuda_graphs:
             why = "Set cuda_graphs=True before the capture to trace them."
@@ -113,12 +111,8 @@ class CudaGraphs:
 
     def _before_replay(self, captured: Step, rows: FixedRows) -> Step | None:
         core, thread = self._core, self._core.threads.current
-        if (
-            thread.running_call
-            or thread.ignores_hooks
-            or core.features.is_capturing
-            or internals.running_graph_node() is not None
-        ):
+        is_in_node = thread.running_call or internals.running_graph_node() is not None
+        if is_in_node or thread.ignores_hooks or core.features.is_capturing:
             return None  # it is the inside of a node, as with make_graphed_callables
         step = core.steps.at_replay(captured)
         if step and _wants_values(step, captured) and step.plan.level >= STATISTICS:
@@ -164,6 +158,5 @@ class CudaGraphs:
 
 def _wants_values(step: Step, captured: Step) -> bool:
     """In a step that is marked by hand, only the first replay has nodes: a second would repeat their names."""
-    return bool(step.plan.level and captured.captured_values) and not any(
-        site in step.repeats for site in captured.entries
-    )
+    has_values = bool(step.plan.level and captured.captured_values)
+    return has_values and not any(site in step.repeats for site in captured.entries)

@@ -129,12 +129,8 @@ class Models:
 
     def known(self, module: Module, running: Model | None) -> Member | None:
         for model in (running, *self._models.values()):
-            if (
-                model
-                and (member := model.members.get(id(module)))
-                and member.ref() is module
-                and model.ref() is not None
-            ):
+            member = model.members.get(id(module)) if model else None
+            if model and member and member.ref() is module and model.ref() is not None:
                 return member
         return None
 
@@ -158,10 +154,8 @@ class Models:
             return None
         key = next(key for key, child in internals.children_of(parent).items() if child is module)
         name = f"{caller.site.name}.{key}"
-        if not (internals.children_of(module) or internals.parameters_of(module)) and model.layout.get(name) == (
-            owners.class_name(module),
-            0,
-        ):
+        is_bare = not (internals.children_of(module) or internals.parameters_of(module))
+        if is_bare and model.layout.get(name) == (owners.class_name(module), 0):
             return Member(module, model, self._names.site(name, "module", None, None))
         self.index(model)
         return model.members.get(id(module))
@@ -185,9 +179,8 @@ class Models:
             if all(layers) and (member := model.members[id(first)]).ref() is first and member.site.module:
                 owner, _, key = member.site.name.rpartition(".")
                 if key == keys[0]:
-                    site = self._names.site(
-                        f"{owner}[{keys[0]}..{keys[-1]}]", "module", member.site.module.rpartition(".")[0], "Sequential"
-                    )
+                    path = member.site.module.rpartition(".")[0]
+                    site = self._names.site(f"{owner}[{keys[0]}..{keys[-1]}]", "module", path, "Sequential")
                     return Member(module, model, site)
         return None
 

@@ -50,9 +50,8 @@ class ThreadOps:
         """Autograd makes an op's node just before the op reaches us."""
         self.makers.mark(sequence - 1, op_call)
         # An in-place op on a view gets two more nodes afterwards.
-        in_place_on_view = (
-            operator.written and isinstance(args[0], torch.Tensor) and internals.base_of(args[0]) is not None
-        )
+        is_in_place = operator.written and isinstance(args[0], torch.Tensor)
+        in_place_on_view = is_in_place and internals.base_of(args[0]) is not None
         self.sequence = sequence + 2 if in_place_on_view and torch.is_grad_enabled() else sequence
         op_call.builds_graph = True
 
@@ -60,11 +59,8 @@ class ThreadOps:
         self, operator: Operator, graph_node: Any, recomputed: Call | None, engine: CodeType | None, position: int
     ) -> OpCall:
         """A derivative has the place of its forward op. The user's own code in a backward pass has its own."""
-        made = (
-            None
-            if type(graph_node) is internals.AccumulateGrad
-            else self.makers.maker_of(internals.sequence_of(graph_node))
-        )
+        is_leaf = type(graph_node) is internals.AccumulateGrad
+        made = None if is_leaf else self.makers.maker_of(internals.sequence_of(graph_node))
         if frame := source.user_frame(sys._getframe(), boundary=engine):
             phase = "forward" if recomputed or torch.is_grad_enabled() else "backward"
             return OpCall(recomputed or (made.parent if made else None), operator.name, 0, frame, position, phase)

@@ -137,12 +137,10 @@ class Parameters:
             self.forget(model)
 
     def _note_strays(self, optimizer: Any) -> None:
-        owned = {
-            id(slot.tensor()) for slots in self._slots.values() for named in slots.values() for slot in named.values()
-        }
-        if strays := [
-            p for group in optimizer.param_groups for p in group["params"] if id(p) not in owned and p.grad is not None
-        ]:
+        tables = (named for slots in self._slots.values() for named in slots.values())
+        owned = {id(slot.tensor()) for named in tables for slot in named.values()}
+        trained = (p for group in optimizer.param_groups for p in group["params"])
+        if strays := [p for p in trained if id(p) not in owned and p.grad is not None]:
             self._core.notes.once(
                 "stray parameters",
                 f"the optimizer trains a parameter of shape {list(strays[0].shape)} that no called model owns, so it "
@@ -183,9 +181,8 @@ class Parameters:
 
     def _record(self, step: Step, node: Node, position: int, tensor: torch.Tensor, batch: Batch | None = None) -> None:
         core = self._core
-        core.writer.value(
-            step, node, position, FORWARD, 0, self._values.read(tensor, step.plan.level, 1.0, False, batch)
-        )
+        reading = self._values.read(tensor, step.plan.level, 1.0, False, batch)
+        core.writer.value(step, node, position, FORWARD, 0, reading)
         if step.plan.is_observed:
             core.observers.tensor(step, node, None, FORWARD, 0, tensor)
 
@@ -194,11 +191,8 @@ class Parameters:
         if step is None or not step.plan.reads or gradient is None:
             return
         slot.gradient_step = step.number
-        if (
-            step.has_gradless_call
-            and (slot.is_tied or len(slot.owner.site.nodes) > 1)
-            and not self._gradients.provisional
-        ):
+        comes_in_parts = step.has_gradless_call and (slot.is_tied or len(slot.owner.site.nodes) > 1)
+        if comes_in_parts and not self._gradients.provisional:
             # Reentrant checkpoints deliver a shared parameter's gradient in parts.
             with internals.unseen():
                 self._sums[slot] = gradient + self._sums[slot] if slot in self._sums else gradient.clone()

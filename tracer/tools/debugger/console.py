@@ -19,10 +19,8 @@ class Console:
     """None stands for the standard stream of the moment, which a notebook or a test may have replaced."""
 
     def __init__(self, in_stream: Any = None, out_stream: Any = None) -> None:
-        for name, stream, methods in (
-            ("in_stream", in_stream, ["readline"]),
-            ("out_stream", out_stream, ["write", "flush"]),
-        ):
+        streams = ("in_stream", in_stream, ["readline"]), ("out_stream", out_stream, ["write", "flush"])
+        for name, stream, methods in streams:
             if stream is not None and not all(hasattr(stream, method) for method in methods):
                 raise TypeError(f"{name} needs {' and '.join(methods)}(), which {type(stream).__name__} lacks")
         self._in = None if in_stream is sys.stdin else in_stream

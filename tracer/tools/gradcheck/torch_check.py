@@ -169,6 +169,5 @@ def _guarded(check: Callable[..., list[Finding]], *problems: TorchProblem) -> li
     except BackwardFailed as failure:
         if failure.problem is not problems[0]:
             raise failure.__cause__ from None  # type: ignore[misc]
-        return [
-            Finding(False, "", [("backward raises", f"{type(failure.__cause__).__name__}: {failure.__cause__!s:.400}")])
-        ]
+        cause = f"{type(failure.__cause__).__name__}: {failure.__cause__!s:.400}"
+        return [Finding(False, "", [("backward raises", cause)])]

@@ -114,9 +114,8 @@ class Capture:
             found = result.dtype if isinstance(result, Tensor) else type(result).__name__
             raise ValueError(f"gradcheck() needs floating tensors as outputs, and {name} returned none: got {found}")
         nodes = self._nodes
-        is_a_node = isinstance(call.function, Module) or owner is getattr(
-            nodes and nodes[-1].call.function, "__self__", 0
-        )
+        last_function = nodes[-1].call.function if nodes else None
+        is_a_node = isinstance(call.function, Module) or owner is getattr(last_function, "__self__", 0)
         root.name = nodes.pop().name if nodes and is_a_node and nodes[-1].parent is root else name
         reached = _reached(_edges(result))
         for node in (*nodes, root):

@@ -79,15 +79,12 @@ class TorchProblem(Problem):
         names = input_names(invocation.args, invocation.kwargs, tensors_in)
         inputs = {id(t): t for t in tensors_in((invocation.args, invocation.kwargs)) if id(t) in invocation.varied}
         named = [(names[key], tensor, False) for key, tensor in inputs.items()]
-        named += [
-            (name, p, True) for name, p in invocation.parameters.items() if p.requires_grad and id(p) not in inputs
-        ]
+        trained = {name: p for name, p in invocation.parameters.items() if p.requires_grad}
+        named += [(name, p, True) for name, p in trained.items() if id(p) not in inputs]
         named = [entry for entry in named if can_vary(entry[1])]
         self._tensors = [tensor for _, tensor, _ in named]
-        embeddings = [module for module in invocation.modules if isinstance(module, torch.nn.Embedding)]
-        padding = {
-            id(internals.parameters_of(e).get("weight")): e.padding_idx for e in embeddings if e.padding_idx is not None
-        }
+        embeddings = [m for m in invocation.modules if isinstance(m, torch.nn.Embedding) and m.padding_idx is not None]
+        padding = {id(internals.parameters_of(e).get("weight")): e.padding_idx for e in embeddings}
         self.variables = [
             Variable(name, to_array(t), str(t.dtype).removeprefix("torch."), own, padding.get(id(t)))
             for name, t, own in named
@@ -151,12 +148,9 @@ def _like(output: Tensor, upstream: Array) -> Tensor:
     seed = torch.tensor(upstream, dtype=output.dtype, device=output.device)
     if output.is_nested:
         parts = output.unbind()
-        pieces = [
-            piece.view_as(part) for piece, part in zip(seed.split([p.numel() for p in parts]), parts, strict=True)
-        ]
+        flat_pieces = seed.split([part.numel() for part in parts])
+        pieces = [piece.view_as(part) for piece, part in zip(flat_pieces, parts, strict=True)]
         return torch.nested.as_nested_tensor(pieces, layout=output.layout)
-    return (
-        seed
-        if output.layout == torch.strided
-        else seed.sparse_mask(output.detach().coalesce() if output.is_sparse else output.detach())
-    )
+    if output.layout == torch.strided:
+        return seed
+    return seed.sparse_mask(output.detach().coalesce() if output.is_sparse else output.detach())

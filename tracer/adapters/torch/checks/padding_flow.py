@@ -76,12 +76,8 @@ class PaddingFlow:
         if not inputs:
             return
         outputs = [tensor for tensor in tensors_of(result) if tensors.storage_of(tensor) is not None]
-        if (
-            operator.written
-            and operator.name in ("add", "sub", "div")
-            and not self._side_ops
-            and id(args[0]) in self._side
-        ):
+        shifts_or_scales = operator.written and operator.name in ("add", "sub", "div")
+        if shifts_or_scales and not self._side_ops and id(args[0]) in self._side:
             return  # the batch is being normalised in place, and is still the same root
         lists = [self._consumers[tensors.storage_of(tensor)] for tensor in inputs]
         picks = operator.name == "select" and bool(self._carrier_of(args[0])) and not self.mark.axes_in(result.shape)
@@ -124,9 +120,8 @@ class PaddingFlow:
         last = max((c for c in self.carriers if c.leak and c.consumers), key=lambda c: c.order, default=None)
         if last is None:
             return None
-        op_call = (
-            [op_call for op_call, is_pointwise in last.consumers if not is_pointwise] or [last.consumers[-1][0]]
-        )[-1]
+        mixing = [op_call for op_call, is_pointwise in last.consumers if not is_pointwise]
+        op_call = mixing[-1] if mixing else last.consumers[-1][0]
         details = [("input", f"shape {list(last.shape)}, whose padding at {list(last.leak or ())} has a gradient")]
         return Alarm("gap", op_call.place(), "padding leaks in", details, last.leak)
 

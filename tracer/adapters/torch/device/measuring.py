@@ -176,9 +176,8 @@ class Measurer:
             take(tensors.worst_of_number(rows[0][0] if rows else 0.0))
 
         launcher, place = self.choice.launcher_for(tensor), tensor.device
-        if not (
-            launcher and self._launch(place, 1, partial(launcher.measure, tensor, None), partial(_take_worst, take))
-        ):
+        take_totals = partial(_take_worst, take)
+        if not (launcher and self._launch(place, 1, partial(launcher.measure, tensor, None), take_totals)):
             self._note_torch_path(place)
             self._inbox.expect(place, 1, partial(write_number, tensors.flag_of(tensor)), take_flag)
 

@@ -62,9 +62,8 @@ def totals_in_pieces(tensor: Tensor, keep: Tensor | None = None) -> list[Tensor]
 
 def pack(pieces: Sequence[Sequence[float]], divisor: float) -> bytes:
     """On the host: the packed statistics of the tensor whose pieces have these totals."""
-    finite, nans, infs, zeros, abs_sum, total, norm, low, high, fingerprint = (
-        pieces[0] if len(pieces) == 1 else _join(pieces)
-    )
+    whole = pieces[0] if len(pieces) == 1 else _join(pieces)
+    finite, nans, infs, zeros, abs_sum, total, norm, low, high, fingerprint = whole
     sizes = (total / finite, norm / math.sqrt(finite), low, high) if finite else (math.nan,) * 4
     scaled = [value / divisor for value in (abs_sum, *sizes)]
     counts = int(zeros), int(nans), int(infs)

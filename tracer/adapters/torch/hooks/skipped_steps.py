@@ -58,10 +58,9 @@ class SkippedSteps:
 
     def before_backward(self, roots: Any) -> bool:
         step = self._steps.current
-        if (
-            not (step and step.is_sure_to_train and len(roots) == 1 and self._core.features.tracing)
-            or step.has_backward
-        ):
+        if step is None or step.has_backward:
+            return False
+        if not (step.is_sure_to_train and len(roots) == 1 and self._core.features.tracing):
             return False
         loss = roots[0]
         if type(loss) is not torch.Tensor or not loss.is_cpu or loss.ndim:

@@ -123,9 +123,8 @@ def _literal(value: Any, inputs: list[Node]) -> str:
     if isinstance(value, dict):
         return "{" + ", ".join(f"{_literal(key, inputs)}: {_literal(v, inputs)}" for key, v in value.items()) + "}"
     if isinstance(value, slice):
-        return ":".join(
-            "" if part is None else _literal(part, inputs) for part in (value.start, value.stop, value.step)
-        )
+        bounds = value.start, value.stop, value.step
+        return ":".join("" if bound is None else _literal(bound, inputs) for bound in bounds)
     if isinstance(value, torch.Tensor):
         return _type_text(value)
     if isinstance(value, torch.dtype | torch.device | torch.layout | torch.memory_format):

@@ -19,9 +19,8 @@ class Lineage(NamedTuple):
 
 
 def of(node: Node) -> Lineage:
-    own = Lineage(
-        frozenset(), descriptions.lines_of(node), tuple(internals.module_ids(node)), internals.is_backward(node)
-    )
+    module_ids = tuple(internals.module_ids(node))
+    own = Lineage(frozenset(), descriptions.lines_of(node), module_ids, internals.is_backward(node))
     # An input of the backward graph shares the `meta` of the forward node whose value it is.
     kept = Lineage(*node.meta.get(_KEY, ()))
     return joined([own, kept._replace(events=frozenset()) if node.op == "placeholder" else kept])

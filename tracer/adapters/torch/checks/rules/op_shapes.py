@@ -58,9 +58,8 @@ class OpShapes(Rule):
 
     def _reshape(self, op_call: OpCall, operator: Operator, args: Any, kwargs: Any, result: torch.Tensor) -> Found:
         def accuse(what: str, details: list[tuple[str, str]]) -> Alarm:
-            return evidence.attach(
-                Alarm("shape", op_call.place(), what, details, output_shape=result.shape), operator, args, kwargs, None
-            )
+            alarm = Alarm("shape", op_call.place(), what, details, output_shape=result.shape)
+            return evidence.attach(alarm, operator, args, kwargs, None)
 
         source, shape = args[0].shape, result.shape
         key = op_call.parent and op_call.parent.node, op_call.file, op_call.line, op_call.op, op_call.repeat
@@ -98,13 +97,15 @@ class OpShapes(Rule):
             at = operator.argument_names.index("keepdim")
             return bool(args[at] if at < len(args) else kwargs.get("keepdim"))
         if operator.name in ("t", "transpose", "permute"):
-            return internals.base_of(args[0]) is not None and internals.base_of(args[0]).dim() == 1
+            return _is_view_of_vector(args[0])
         if operator.name == "gather" or not (operator.is_pointwise or operator.moves or operator.is_view):
             return False
         columns = [tensor for tensor in evidence.tensors_of(args) if tensor.shape[1:] == (1,)]
         return bool(columns) and all(map(self._was_put_there, columns))
 
     def _was_put_there(self, column: torch.Tensor) -> bool:
-        return self._meant.get(id(column)) is column or (
-            internals.base_of(column) is not None and internals.base_of(column).dim() == 1
-        )
+        return self._meant.get(id(column)) is column or _is_view_of_vector(column)
+
+
+def _is_view_of_vector(tensor: torch.Tensor) -> bool:
+    return internals.base_of(tensor) is not None and internals.base_of(tensor).dim() == 1
