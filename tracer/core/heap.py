@@ -17,4 +17,5 @@ def instances(cls: type) -> list[Any]:
 
 def subclasses(cls: type) -> list[type]:
     """At any depth, each before its own."""
-    return [found for child in type.__subclasses__(cls) for found in (child, *subclasses(child))]
+    children: list[type] = type.__subclasses__(cls)
+    return [found for child in children for found in (child, *subclasses(child))]
