@@ -35,8 +35,7 @@ stacks *args:
 
 # Real architectures in checked mode: no alarm in the healthy ones, and the right one in two that are broken
 architectures *args:
-    ./dev run pip install --quiet torch==2.13.0 torchvision
-    ./dev run python benchmarks/architectures.py "$@"
+    ./dev architectures "$@"
 
 # The tests that are too slow for CI, such as every sample program under Inductor
 test-slow *args:

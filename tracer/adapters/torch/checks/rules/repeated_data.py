@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -149,7 +148,9 @@ class RepeatedData(SilentRule):
 def _digest(tensor: Tensor, least: int = LEAST_ELEMENTS) -> int | None:
     """None for a tensor that is on a device, or is so small or so uniform that it could come again by chance."""
     is_at_hand = type(tensor) is Tensor and tensor.is_cpu and tensor.layout == torch.strided and not tensor.is_nested
-    array: NDArray[Any] | None = tensors.array_of(tensor) if is_at_hand and tensor.numel() >= least else None
+    if not is_at_hand or tensor.numel() < least or tensors.on_device(tensor) is not None:
+        return None
+    array = tensors.array_of(tensor)
     if array is None:
         return None
     elements = array.flat[:: array.size // _HASHED_ELEMENTS + 1]
