@@ -10,6 +10,7 @@ from tracer.adapters.torch.checks.errors import ErrorNotes
 from tracer.adapters.torch.checks.model_state import ModelState
 from tracer.adapters.torch.checks.rule import Found, Rule, RuleContext
 from tracer.adapters.torch.checks.rules.call_shapes import CallShapes
+from tracer.adapters.torch.checks.rules.collapsed_rate import CollapsedRate
 from tracer.adapters.torch.checks.rules.leaks import Leaks
 from tracer.adapters.torch.checks.rules.loss_input import LossInput
 from tracer.adapters.torch.checks.rules.mode import Mode
@@ -21,7 +22,8 @@ from tracer.adapters.torch.checks.rules.replica_drift import ReplicaDrift
 from tracer.adapters.torch.checks.rules.scaled_gradient import ScaledGradient
 from tracer.adapters.torch.checks.rules.stale_by_hand import StaleByHand
 from tracer.adapters.torch.checks.rules.stale_gradient import StaleGradient
-from tracer.adapters.torch.checks.rules.stalled import CollapsedRate, UnmovedParameters, ZeroedGradients
+from tracer.adapters.torch.checks.rules.unmoved_parameters import UnmovedParameters
+from tracer.adapters.torch.checks.rules.zeroed_gradients import ZeroedGradients
 from tracer.adapters.torch.checks.silent import SilentRule
 from tracer.adapters.torch.checks.tracking import Tracker
 from tracer.adapters.torch.op_calls import OpCall

@@ -20,15 +20,15 @@ _THRESHOLDS = ("gt", "ge", "lt", "le", "floor")
 class Effects:
     """Make one as the call begins, give it each op, and call `finish` as the call ends."""
 
-    def __init__(self, model: Module, device: torch.device) -> None:
+    def __init__(self, model: Module) -> None:
         self.dropouts: list[OpCall] = []
-        self.changed_buffers: dict[str, tuple[Module, Tensor]] = {}
+        self.changed_buffers: dict[str, tuple[Module, float]] = {}
         """By name, each one's owner and the size of its change. Only floats that a checkpoint has are looked at."""
         self.is_random = False
         """Whether the default generator has moved on. Unlike the ops, this shows in compiled code too."""
         self._model = weakref.ref(model)
-        self._device = device
-        self._random_state = _random_state(device)
+        self._device = next((parameter.device for parameter in model.parameters()), torch.device("cpu"))
+        self._random_state = _random_state(self._device)
         self._buffers = {name: (buffer.shape, sample_of(buffer)) for name, _, buffer in _kept_buffers(model)}
         self._random_memory: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
         """Memory that holds uniform draws, or what was computed from them alone. True once they are a mask."""
@@ -57,7 +57,7 @@ class Effects:
             if earlier is None or now is None or shape != buffer.shape or is_per_sample or now.device != earlier.device:
                 continue
             with internals.unseen():
-                change = (now - earlier).nan_to_num().abs().max()
+                change = float((now.float() - earlier.float()).nan_to_num().abs().max())
                 if change > 0:
                     self.changed_buffers[name] = owner, change
 
@@ -79,4 +79,4 @@ def _kept_buffers(model: Module) -> list[tuple[str, Module, Tensor]]:
 def _random_state(device: torch.device) -> bytes:
     with internals.unseen():
         state = torch.cuda.get_rng_state(device) if device.type == "cuda" else torch.get_rng_state()
-        return bytes(state.untyped_storage())
+        return state.numpy().tobytes()

@@ -100,7 +100,7 @@ class Mode(SilentRule):
         key = has_graph, is_in_train_mode
         schedule = history.schedules.get(key) or history.schedules.setdefault(key, Schedule(first=range(2), later=16))
         if schedule.is_due():
-            self._watched = call, Effects(module, next(module.parameters(), torch.empty(0)).device), inputs[:1]
+            self._watched = call, Effects(module), inputs[:1]
         return ()
 
     def after_op(self, op_call: OpCall | None, operator: Operator, args: Any, kwargs: Any, result: Any) -> Found:
@@ -208,7 +208,7 @@ class Mode(SilentRule):
             member = call.model.members.get(id(owner))
             if member and name in history.buffers and not owner.training:
                 details = {
-                    "buffer": f"{name} has changed by up to {float(change):.3g} in one call in eval mode",
+                    "buffer": f"{name} has changed by up to {change:.3g} in one call in eval mode",
                     "fix": "Update it only if self.training.",
                 }
                 place = _place_of(call)._replace(node=member.site.name, module=member.site.module, op=member.site.op)

@@ -7,6 +7,7 @@ from torch import nn
 
 import tracer
 from tracer.adapters.torch.checks.rules import loss_input
+from tracer.protocol.alarms import SILENT_BUGS
 
 
 def with_softmax():
@@ -61,3 +62,19 @@ def test_a_compiled_model_keeps_the_checks_of_the_loop_and_notes_the_others(fini
     run = finished()
     assert set(run.alarms().kind) == {"stale_gradient", "mode"}
     assert "inside compiled regions, sample_leak" in " ".join(run.notes().message)
+
+
+def test_the_checks_own_ops_are_no_nodes(finished):
+    def rows(ignore):
+        torch.manual_seed(0)
+        tracer.configure(nodes="op")
+        tracer.set_trace_level(1000)
+        tracer.set_checked_mode(True, ignore=ignore)
+        model = mlp(nn.BatchNorm1d(16), nn.Dropout())
+        optimizer = fit(model, lambda model: class_loss(model, 32) * 256, 11, torch.optim.Adam(model.parameters()))
+        with torch.no_grad():
+            class_loss(model.eval())
+        fit(model, optimizer=optimizer)
+        return finished().values()[["step", "position", "node", "phase", "abs_sum"]]
+
+    assert rows(ignore=()).equals(rows(ignore=SILENT_BUGS))

@@ -1,130 +1,19 @@
-"""Parameters get gradients and do not move. There is one rule for each cause, and they share the kind `stalled`."""
+"""Parameters do not move, because they are in no optimizer, or their updates are lost in rounding."""
 
 import weakref
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 from torch.optim import Optimizer
 
 from tracer.adapters.torch import internals
 from tracer.adapters.torch.checks.rule import Found, RuleContext
-from tracer.adapters.torch.checks.samples import memory_of, norm_of, parameters_in, rate_of, sample_of, written_memory
+from tracer.adapters.torch.checks.samples import parameters_in, rate_of, sample_of
 from tracer.adapters.torch.checks.silent import Schedule, SilentRule
-from tracer.adapters.torch.op_calls import OpCall
-from tracer.adapters.torch.operators import Operator
-from tracer.checks.alarms import Place
 from tracer.core import heap
 
-ZEROED_UPDATES = 3
-"""So many in a row, since a program may drop one bad batch by zeroing its gradients."""
-COLLAPSED_RATE = 5e-4
-"""Of the highest rate so far. Three decays by a factor of 10 stay above it."""
-COLLAPSED_UPDATES = 15
 UNMOVED_SHARE = 0.75
-
-
-class ZeroedGradients(SilentRule):
-    """Something between the backward pass and the update has set all gradients to 0, or to None."""
-
-    kinds = ("stalled",)
-
-    def __init__(self, context: RuleContext) -> None:
-        super().__init__(context)
-        self._schedule = Schedule(first=range(2), later=8)
-        self._is_looking = True
-        self._zeroed_updates: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
-        self._gradients: dict[int, Tensor | None] = {}
-        """By the `id` of each parameter, a sample of its gradient after the last backward pass."""
-        self._memory: set[int] = set()
-        self._write: Place | None = None
-
-    def after_backward(self) -> Found:
-        self._gradients, self._memory, self._write = {}, set(), None
-        for optimizer in self._zeroed_updates if self._is_looking else ():
-            for parameter in parameters_in(optimizer):
-                self._gradients[id(parameter)] = sample_of(parameter.grad)
-                self._memory.add(memory_of(parameter.grad))
-        self.wants_all_ops = bool(self._memory)
-        return ()
-
-    def after_op(self, op_call: OpCall | None, operator: Operator, args: Any, kwargs: Any, result: Any) -> Found:
-        is_to_gradient = not self._memory.isdisjoint(written_memory(operator, args, kwargs))
-        if is_to_gradient and not operator.name.endswith("unscale"):
-            self._write = self.place_in_loop(operator.name, "update")
-        return ()
-
-    def before_update(self, optimizer: Optimizer) -> Found:
-        count = self._zeroed_updates.setdefault(optimizer, 0)
-        parameters = parameters_in(optimizer) if self._gradients else []
-        samples = [self._gradients.pop(id(parameter), None) for parameter in parameters]
-        if not norm_of(samples) > 0:
-            return
-        self.note_checked()
-        gradients = [parameter.grad for parameter in parameters]
-        is_zeroed = norm_of(map(sample_of, gradients)) == 0 and norm_of(gradients) == 0
-        count = self._zeroed_updates[optimizer] = count + 1 if is_zeroed else 0
-        if count < ZEROED_UPDATES:
-            return
-        self._zeroed_updates[optimizer] = 0
-        if self._write and self._write.op != "zero":
-            cause = "the clip has set all their gradients to 0"
-            fix = "Check its limit. If the total norm overflows, as in float16, unscale first or take it in float32."
-        else:
-            cause = "their gradients are cleared between the backward pass and the update"
-            fix = "Call zero_grad() before backward() or after step(), and not between them."
-        evidence = (
-            f"norm {norm_of(samples):.3g} in a sample after backward(), and 0 at the update, {count} times in a row"
-        )
-        place = self.placed_at(self._write or self.place_in_loop("step", "update"), parameters)
-        yield self.violation(f"parameters do not move, because {cause}", place, {"gradient": evidence, "fix": fix})
-
-    def after_update(self, optimizer: Optimizer) -> Found:
-        self._is_looking = self._schedule.is_due() or any(self._zeroed_updates.values())
-        if not any(sample is not None for sample in self._gradients.values()):
-            self._gradients, self._memory, self.wants_all_ops = {}, set(), False
-        return ()
-
-
-@dataclass
-class _Rates:
-    """One optimizer's highest rate in each update."""
-
-    updates: int = 0
-    highest: float = 0.0
-    collapsed_updates: int = 0
-
-
-class CollapsedRate(SilentRule):
-    """The end of a run is not known. So the alarm comes once the rate has been next to 0 for a third of it."""
-
-    kinds = ("stalled",)
-
-    def __init__(self, context: RuleContext) -> None:
-        super().__init__(context)
-        self._rates: weakref.WeakKeyDictionary[Optimizer, _Rates] = weakref.WeakKeyDictionary()
-
-    def after_update(self, optimizer: Optimizer) -> Found:
-        found = [rate_of(group) for group in optimizer.param_groups]
-        if None in found:
-            return
-        rate, known = max(filter(None, found), default=0.0), self._rates.setdefault(optimizer, _Rates())
-        known.updates += 1
-        known.highest = max(known.highest, rate)
-        # One of several optimizers may be held at 0 until its part of the model is to be trained.
-        is_collapsed = rate < COLLAPSED_RATE * known.highest or (known.highest == 0 and len(self._rates) == 1)
-        known.collapsed_updates = known.collapsed_updates + 1 if is_collapsed else 0
-        if known.collapsed_updates < max(COLLAPSED_UPDATES, known.updates / 3):
-            return
-        if known.highest:
-            headline = "parameters hardly move, because the learning rate has collapsed"
-            evidence = f"{rate:.3g}; under {COLLAPSED_RATE:g} of its peak of {known.highest:.3g}"
-            fix = "See whether the scheduler is stepped for each batch but counts epochs, or its length is too short."
-        else:
-            headline, evidence = "parameters do not move, because the learning rate has never left 0", "0"
-            fix = "See whether the scheduler of the warm-up is stepped after each update."
-        details = {"rate": f"{evidence} for the last {known.collapsed_updates} of {known.updates} updates", "fix": fix}
-        yield self.violation(headline, self.place_in_loop("step", "update", parameters_in(optimizer)), details)
 
 
 class _Sample(NamedTuple):
