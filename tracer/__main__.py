@@ -54,7 +54,7 @@ def main() -> None:
         chosen = {name: settings.checked(name, text, _flag(name)) for name, text in texts.items()}
         if not any(mode in chosen or os.environ.get(f"TRACER_{mode.upper()}") for mode in _MODES):
             chosen["level"] = settings.STATISTICS
-        api.choose(chosen, arm=True)
+        api.take_flags(chosen)
     except (TypeError, ValueError, OSError) as error:
         parser.error(str(error))
     children.pass_on(chosen)

@@ -24,6 +24,8 @@ _UNCHANGED: Any = type("Unchanged", (), {"__repr__": lambda self: "<unchanged>"}
 
 _chosen: dict[str, Any] = {}
 """What flags, and then code, have set. It wins over the variables."""
+_fixed: set[str] = set()
+"""The options that code cannot change."""
 _functions: set[str] = set()
 """The names under `@node`, for the debugger."""
 
@@ -164,7 +166,8 @@ def flush(timeout: float = 30) -> bool:
 def finish(timeout: float = 30) -> bool:
     """Flushes, ends the run, removes every hook and resets the settings. It runs by itself at exit."""
     timeout = _seconds(timeout)
-    _chosen.clear()
+    for name in set(_chosen) - _fixed:
+        del _chosen[name]
     with guard():
         from tracer import session
 
@@ -273,6 +276,7 @@ def save_graph(model: Any, path: str | os.PathLike[str], *inputs: Any, **keyword
 
 def choose(changes: dict[str, Any], arm: bool = False) -> None:
     """Takes checked options. Nothing changes if a variable is malformed."""
+    changes = {name: value for name, value in changes.items() if name not in _fixed}
     settings = _settings(changes)
     if current_session() or arm:
         with guard():
@@ -280,6 +284,15 @@ def choose(changes: dict[str, Any], arm: bool = False) -> None:
 
             apply(settings, arm, _debug_alarm)
     _chosen.update(changes)
+
+
+def take_flags(flags: dict[str, Any]) -> None:
+    """What code has set wins over a flag, except in a run that is cut short: `collector check` must find its rows."""
+    if flags.get("stop_after"):
+        choose(flags | dict(collector=None) if "dir" in flags else flags, arm=True)
+        _fixed.update(flags, ["collector"] if "dir" in flags else [])
+    else:
+        choose({name: value for name, value in flags.items() if name not in _chosen}, arm=True)
 
 
 def _attach(observer: "Observer") -> None:

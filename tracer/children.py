@@ -23,7 +23,6 @@ def pass_on(chosen: dict[str, Any]) -> None:
 
 
 def _arrive(chosen: dict[str, Any]) -> _Flags:
-    # The script's top level has run by now, and what its code has set wins over the flags.
     with guard():
-        api.choose({name: value for name, value in chosen.items() if name not in api._chosen}, arm=True)
+        api.take_flags(chosen)  # the script's top level has run by now
     return _Flags(chosen)

@@ -7,7 +7,9 @@ from support import collector, plain, write_script
 pytest.importorskip("torch")
 CASES = Path(__file__).parents[1] / "cases" / "silent"
 ENDLESS = """
-import sys, torch
+import sys, torch, tracer
+tracer.configure(dir="elsewhere", run="mine")
+tracer.set_checked_mode(False)
 print("given", sys.argv[1:])
 model = torch.nn.Linear(4, 3)
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1)

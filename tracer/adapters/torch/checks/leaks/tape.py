@@ -124,9 +124,7 @@ class Tape:
         self._kept_bytes += 0 if type(tensor) is Parameter else tensor.nbytes
         if self._kept_bytes > MAX_KEPT_BYTES:
             raise CannotProbe(f"it would have to keep over {MAX_KEPT_BYTES >> 30} GB of masks and other constants")
-        with (
-            internals.unseen()
-        ):  # indices that the program overwrites later could be out of range, which ends a GPU job
+        with internals.unseen():  # an index that is overwritten later could be out of range, which ends a GPU job
             kept = tensor if _is_float(tensor) else tensor.clone()
         value = Value(tensor.shape, tensor.requires_grad, kept)
         self._values[id(tensor)] = lambda: tensor, value  # `swap_tensors` forbids weak references to parameters
