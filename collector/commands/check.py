@@ -19,12 +19,12 @@ _IN_EVERY_STEP = {"nan": "a NaN does harm", "inf": "an Inf does harm", "shape": 
 _NOTHING_TO_CHECK = {
     "stale_gradient": "no optimizer made two updates",
     "scaled_gradient": "no loss was scaled",
-    "stalled": "no optimizer made two updates",
-    "mode": "no model was called",
+    "stalled": "no optimizer made more than 10 updates",
+    "mode": "no evaluation was seen",
     "loss_input": "no loss takes logits or log-probabilities",
     "sample_leak": "no batch of several samples could be followed to an output",
     "future_leak": "no targets were seen to be the inputs shifted in time",
-    "repeated_data": "no workers, shuffling or random draws were seen",
+    "repeated_data": "no workers, second shuffled epoch or random draws were seen",
     "replica_drift": "there is one rank, or the parameters are sharded",
 }
 
@@ -49,7 +49,7 @@ def check(
         status = subprocess.run(command, env=variables, stdout=sys.stderr.fileno(), check=False).returncode
         listed = analysis.list_runs(store)
         runs = [analysis.open_run(store, run_id) for run_id in listed[listed.name == name].id]
-        result = _result(runs, [pattern.lower() for pattern in ignore or ()]) | dict(exit_status=status)
+        result = _result(runs, [pattern.lower() for pattern in ignore or ()]) | dict(program_status=status)
     if json:
         print_json(result)
     elif runs:

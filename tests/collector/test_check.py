@@ -26,6 +26,8 @@ def test_a_healthy_program_is_stopped_and_passes(tmp_path):
     states = {check["kind"]: check["state"] for check in result["checks"]}
     assert (result["steps"], result["alarms"], result["notes"]) == (7, [], [])
     assert {kind for kind, state in states.items() if state != "passed"} == {
+        "stalled",
+        "mode",
         "scaled_gradient",
         "future_leak",
         "replica_drift",

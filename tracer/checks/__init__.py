@@ -1,5 +1,6 @@
 """Checked mode's rules, free of any framework. `Checks` applies those that need only a node's inputs and outputs."""
 
+import difflib
 import sys
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from functools import partial
@@ -18,7 +19,7 @@ from tracer.core.calls import Call, Step
 from tracer.core.gaps import Mark, make_mark
 from tracer.core.steps import StepListener
 from tracer.errors import AlarmError
-from tracer.protocol.alarms import CHECKED
+from tracer.protocol.alarms import CHECKED, SILENT_BUGS
 
 _MAX_DESCRIBED_INPUTS = 8
 FEATURE = "checked mode"
@@ -46,16 +47,26 @@ class Checks(StepListener):
         self._expectations = Expectations(self.alarms)
         self.guarded: Callable[..., object] = partial(core.faults.call, FEATURE)
         self._has_stopped = False
+        self._checked_patterns: tuple[str, ...] = ()
         core.steps.subscribe(self)
 
     def begin_step(self, step: Step) -> None:
         self.alarms.batch.clear()
         self.shapes.begin_step()
         self._expectations.begin_step()
+        if self._core.settings.ignore is not self._checked_patterns:
+            self._note_misspelt_kinds()
         limit = self._core.settings.stop_after
         if limit and self._core.steps.train_steps >= limit and not self._has_stopped:
             self._has_stopped = True
             self._core.deferred.defer(SystemExit(0))
+
+    def _note_misspelt_kinds(self) -> None:
+        self._checked_patterns = self._core.settings.ignore
+        for pattern in self._checked_patterns:
+            for kind in set(difflib.get_close_matches(pattern, SILENT_BUGS, 1, 0.92)) - {pattern.lower()}:
+                message = f"ignore={pattern!r} is taken as a glob on nodes. The kind of alarm is spelled {kind!r}."
+                self._core.notes.once(f"ignore {pattern}", message)
 
     def end_step(self, step: Step) -> None:
         self._expectations.before_model([], begins_step=False)

@@ -27,10 +27,14 @@ def user_frame(frame: FrameType | None, boundary: CodeType | None = None) -> Fra
     return frame
 
 
+def is_installed(file: str | None) -> bool:
+    return bool(_INSTALLED.search(file or ""))
+
+
 def own_line() -> tuple[str | None, int | None]:
     """Like `user_line`, but it passes over installed packages, such as a trainer, if other code called them."""
     first = frame = user_frame(sys._getframe(1))
-    while frame and _INSTALLED.search(frame.f_code.co_filename):
+    while frame and is_installed(frame.f_code.co_filename):
         frame = user_frame(frame.f_back)
     return user_line(frame or first)
 

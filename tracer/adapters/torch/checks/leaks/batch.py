@@ -12,7 +12,7 @@ _BY_INDEX = {
     *("index", "index_select", "index_add", "index_put", "index_put_impl", "index_copy", "index_reduce", "gather"),
     *("scatter", "scatter_add", "scatter_reduce", "masked_select", "masked_scatter", "embedding", "embedding_bag"),
     *("segment_reduce", "topk", "sort", "pack_padded_sequence", "repeat_interleave", "slice", "split"),
-    *("split_with_sizes", "cat"),
+    *("split_with_sizes", "cat", "flip", "roll", "pdist"),
 }
 """Ops with which a program chooses samples itself: the edges of a graph, mixup, a memory of earlier batches."""
 
@@ -64,7 +64,7 @@ def _trace(probe: Probe, change: Change, outputs: list[Value]) -> Leak | None:
     differences = probe.run(change, outputs, partial(stays_in_sample, change=change, is_strict=True))
     for output, difference in zip(outputs, differences, strict=True):
         spread = probe.spreads.get(output)
-        if spread and not _is_on_purpose(probe.tape.ops[spread.origin], spread, change.samples):
+        if spread and not _is_on_purpose(probe.tape, spread, change.samples):
             axis = output.shape.index(change.samples) if change.samples in output.shape[:2] else 0
             rows = difference.movedim(axis, 0).reshape(change.samples, -1).amax(1).tolist()
             others = rows[: change.sample] + rows[change.sample + 1 :]
@@ -117,12 +117,16 @@ def _leaks(mask: Tensor, change: Change) -> bool:
     return len(changed_along(mask, 0)) > 0
 
 
-def _is_on_purpose(origin: Op, spread: Spread, samples: int) -> bool:
+def _is_on_purpose(tape: Tape, spread: Spread, samples: int) -> bool:
+    origin = tape.ops[spread.origin]
     operator, changed = origin.operator, spread.changed_inputs
-    is_in_model = origin.call and origin.call.parent and origin.call.parent.model.has_parameters
-    if not is_in_model or operator.name in _BY_INDEX or operator.name == "pdist":
+    if operator.name in _BY_INDEX:
         return True
-    if any(value.shape[-2:] == (samples, samples) for value in changed) and not spread.has_weighted:
+    result = origin.outputs[0]
+    if operator.is_reshape and result and origin.inputs[0].shape[0] == samples == result.shape[:2].numel():
+        return True  # the leading axis is split in two, because it has the frames of clips, or the shots of classes
+    squares = [value for value in changed if value.shape[-2:] == (samples, samples)]
+    if squares and not (spread.has_weighted or tape.is_features(squares[0])):
         return True  # a softmax over the similarities of two towers, of which only one was changed
     if operator.name in ("sum", "mean", "logsumexp", "norm"):
         return not spread.was_rejoined  # a summary of the batch, such as the load of each expert

@@ -31,12 +31,13 @@ class Shift(NamedTuple):
     order: NDArray[np.int64]
     """The flat index of each target, arranged by sample, position and feature."""
     has_target: NDArray[np.bool_]
-    """By sample and position. A label below 0 is ignored by the loss."""
+    """By sample and position. The loss ignores a label below 0, and a position whose weight is 0."""
 
 
 def find_shift(tape: Tape) -> Shift | None:
-    """Of the last source that matches, since a decoder comes after an encoder, which may see everything."""
-    for comparison in reversed(tape.comparisons):
+    """Of the last source that matches, since an encoder may see everything and comes before its decoder. And of the
+    first prediction, since a network that refines it afterwards may see everything too."""
+    for comparison in tape.comparisons:
         targets = _array_of(comparison.targets)
         for source in reversed(tape.sources) if targets is not None else ():
             data = _array_of(source.data) if source.data.dim() > 1 else None
@@ -78,13 +79,19 @@ def _array_of(tensor: Tensor) -> NDArray[Any] | None:
 
 def _shifts(source: Source, data: NDArray[Any], comparison: Comparison, targets: Any) -> Iterator[Shift]:
     are_labels = not comparison.targets.is_floating_point()
+    weights = None if comparison.weights is None else _array_of(comparison.weights)
+    weights = np.ones(targets.shape, bool) if weights is None else weights
     if are_labels and data.ndim == 3:
         data = data.argmax(-1)  # one-hot vectors
     for batch_axis, time_axis in dict.fromkeys([(0, 1), (1, 0), (0, data.ndim - 1)]):
+        are_sliding_windows = np.array_equal(data[1:, :-1], data[:-1, 1:]) and len(data) > 1
+        if batch_axis == 1 and (are_sliding_windows or not (are_labels or data.ndim == targets.ndim == 3)):
+            continue  # samples that follow each other in a series look like one that has time first
         inputs = _arranged(data, batch_axis, time_axis)
         for order in _orders(targets.shape, inputs.shape[0], inputs.shape[1], is_time_first=batch_axis == 1):
             arranged = targets.reshape(-1)[order]
             has_target = arranged[..., 0] >= 0 if are_labels else np.ones(order.shape[:2], bool)
+            has_target &= weights.reshape(-1)[order][..., 0] != 0
             lacking = inputs.shape[1] - order.shape[1]
             distances = [lacking] if lacking else range(1, min(inputs.shape[1] // 2, MAX_SHIFT) + 1)
             matches = partial(_matches, inputs, arranged, has_target)

@@ -62,7 +62,8 @@ class Comparison(NamedTuple):
     prediction: Value
     targets: Tensor
     class_axis: int | None
-    is_in_model: bool
+    weights: Tensor | None = None
+    """What each target's loss was multiplied by."""
 
 
 class Tape:
@@ -84,6 +85,7 @@ class Tape:
     def add_op(self, op_call: OpCall | None, operator: Operator, args: Any, kwargs: Any, result: Any) -> None:
         if len(self.ops) > MAX_OPS:
             raise CannotProbe(f"a forward pass has more than {MAX_OPS:,} ops")
+        self._note_weights(operator, args)
         self._note_comparison(op_call, operator, args)
         results = list(result) if isinstance(result, tuple | list) else [result]
         if not _is_recorded(operator, results):
@@ -102,6 +104,22 @@ class Tape:
 
     def add_outputs(self, outputs: list[Tensor]) -> None:
         self.outputs += [self._value_of(output) for output in outputs if output.requires_grad and output.dim()]
+
+    def is_features(self, value: Value) -> bool:
+        """True if only ops of its own shape lie between it and an input, or a product with a parameter."""
+        if value.made_by < 0:
+            return True
+        op = self.ops[value.made_by]
+        if op.operator.is_product or op.operator.name == "embedding":
+            return any(self._is_parameter(given) for given in op.inputs)
+        alike = [given for given in op.inputs if given.shape.numel() == value.shape.numel() and given.requires_grad]
+        alike = alike or [given for given in op.inputs[:1] if given.shape == value.shape]
+        return bool(alike) and self.is_features(alike[0])
+
+    def _is_parameter(self, value: Value) -> bool:
+        while value.made_by >= 0 and len(self.ops[value.made_by].inputs) == 1:
+            value = self.ops[value.made_by].inputs[0]
+        return type(value.constant) is Parameter
 
     def _with_values(self, argument: Any, found: list[Value]) -> Any:
         if isinstance(argument, Tensor):
@@ -147,6 +165,21 @@ class Tape:
         elif operator.name == "to" and not _is_float(args[0]) and args[0].dtype != torch.bool:
             self.sources.append(Source(output, args[0], is_converted=True))
 
+    def _note_weights(self, operator: Operator, args: Any) -> None:
+        """The losses may be multiplied by a mask, or picked by one."""
+        if not self.comparisons or operator.name not in ("mul", "index"):
+            return
+        operands = tensors_of(args)
+        if len(operands) != 2 or any(type(operand) is not Tensor for operand in operands):
+            return
+        weights, losses = sorted(operands, key=lambda tensor: tensor.requires_grad)
+        is_for_each = losses.numel() == self.comparisons[-1].targets.numel() and 0 < weights.dim() <= losses.dim()
+        is_mask = operator.name == "mul" or (weights.dtype == torch.bool and weights.shape == losses.shape)
+        fits = all(size in (1, full) for size, full in zip(weights.shape[::-1], losses.shape[::-1], strict=False))
+        if is_for_each and is_mask and fits and not weights.requires_grad:
+            with internals.unseen():
+                self.comparisons[-1] = self.comparisons[-1]._replace(weights=weights.expand_as(losses))
+
     def _one_hot_loss(self, args: Any) -> tuple[Tensor, Tensor] | None:
         """The log-probabilities and the labels, if this multiplies a log-softmax by targets of its own shape."""
         for prediction, targets in (args[:2], args[1::-1]):
@@ -177,7 +210,7 @@ class Tape:
         targets, prediction = sorted(pair, key=lambda tensor: tensor.requires_grad)
         if prediction.requires_grad and not targets.requires_grad and targets.numel() > 1:
             is_in_model = bool(op_call and op_call.parent and op_call.parent.model.has_parameters)
-            self.comparisons.append(Comparison(self._value_of(prediction), targets, class_axis, is_in_model))
+            self.comparisons.append(Comparison(self._value_of(prediction), targets, class_axis))
             del self.comparisons[:-_KEPT_COMPARISONS]
             if is_in_model and operator.is_loss:
                 self.add_outputs([prediction])
@@ -191,5 +224,6 @@ def _is_recorded(operator: Operator, results: list[Any]) -> bool:
     """A loss may assert on its values, which on a GPU would end the process. Dropout can be run with a rate of 0."""
     draws = operator.is_random and operator.dropout_argument is None
     resizes = operator.is_unwritten and bool(operator.written)
-    is_plain = operator.func.namespace == "aten" and not (draws or resizes or operator.is_loss)
+    keeps_state = len(operator.written) > 1 and operator.name != "batch_norm"  # as the observers of quantization do
+    is_plain = operator.func.namespace == "aten" and not (draws or resizes or keeps_state or operator.is_loss)
     return is_plain and any(map(_is_float, results))

@@ -11,6 +11,8 @@ from tracer.adapters.torch.checks.silent import SilentRule
 
 COLLAPSED_RATE = 5e-4
 """Of the highest rate so far. Three decays by a factor of 10 stay above it."""
+USUAL_RATE = 1e-5
+"""A rate above this still trains, however high a range test has gone before it."""
 COLLAPSED_UPDATES = 15
 
 
@@ -40,7 +42,8 @@ class CollapsedRate(SilentRule):
         known.updates += 1
         known.highest = max(known.highest, rate)
         # One of several optimizers may be held at 0 until its part of the model is to be trained.
-        is_collapsed = rate < COLLAPSED_RATE * known.highest or (known.highest == 0 and len(self._rates) == 1)
+        is_unused = known.highest == 0 and len(self._rates) == 1
+        is_collapsed = is_unused or rate < min(COLLAPSED_RATE * known.highest, USUAL_RATE)
         known.collapsed_updates = known.collapsed_updates + 1 if is_collapsed else 0
         if known.collapsed_updates < max(COLLAPSED_UPDATES, known.updates / 3):
             return

@@ -16,7 +16,9 @@ from tracer.adapters.torch.checks.silent import Schedule, SilentRule
 from tracer.adapters.torch.op_calls import OpCall
 from tracer.adapters.torch.operators import Operator
 from tracer.checks.alarms import Violation
+from tracer.core import source
 from tracer.core.calls import Call
+from tracer.protocol.alarms import short_line
 
 _WORDS = {
     "sample_leak": (
@@ -43,6 +45,7 @@ class Leaks(SilentRule):
         self._tape: Tape | None = None
         self._has_counted_pass = self._is_owed = False
         self._known_sites = 0
+        self._call_line: tuple[str | None, int | None] = None, None
 
     def begin_step(self) -> None:
         if self._tape:  # no backward pass has come
@@ -54,7 +57,7 @@ class Leaks(SilentRule):
             return ()
         self._has_counted_pass = True
         if self._schedule.is_due() or self._is_owed:
-            self._is_owed = False
+            self._is_owed, self._call_line = False, source.own_line()
             try:
                 self._tape, self.wants_all_ops = Tape(inputs), True
             except CannotProbe as reason:
@@ -115,9 +118,13 @@ class Leaks(SilentRule):
         self.note_checked(kind)
         if leak and leak.origin.call:
             (headline, fix), place = _WORDS[kind], leak.origin.call.place()
+            where = ""
+            if source.is_installed(place.file):
+                where = f", at {short_line(place.file, place.line)}"
+                place = place._replace(file=self._call_line[0], line=self._call_line[1])
             shapes = " and ".join(str(list(value.shape)) for value in leak.origin.inputs[:3])
-            details = {"op": f"{place.op} of {shapes}", "probe": leak.evidence, "fix": fix}
-            yield self.violation(f"{headline}, from {place.node} on", place, details, kind)
+            details = {"op": f"{place.op} of {shapes}{where}", "probe": leak.evidence, "fix": fix}
+            yield self.violation(f"{headline}, from {place.node.lstrip('/')} on", place, details, kind)
 
     def _give_up(self, reason: CannotProbe) -> None:
         self._tape, self.wants_all_ops = None, False

@@ -81,7 +81,7 @@ class LossInput(SilentRule):
             return
         details = {
             "values": _described(values) + ", and each row sums to 1" * is_distribution,
-            **({"made by": maker.place().node} if maker else {}),
+            **({"made by": maker.place().node.lstrip("/")} if maker else {}),
             "goes into": f"{op_call.op}, at {short_line(op_call.file, op_call.line)}",
             "fix": "Pass the logits. This loss applies the softmax or the sigmoid itself.",
         }

@@ -57,12 +57,13 @@ class _Evaluation:
     """A call without gradients that had effects. What follows it tells whether those were meant."""
 
     violation: Violation
-    needs_scoring: bool
-    """Train mode is right for a GAN's fakes or a teacher's targets. So there the result must be scored, too."""
+    is_in_train_mode: bool
+    """That is right for a GAN's fakes or a teacher's targets. Then its results must be scored, and not trained on."""
     batch: weakref.ref[Tensor] | None
     results: weakref.WeakSet[Any]
     """The memory of its outputs, and of what was computed from them."""
     calls_on_batch: int = 1
+    is_scored: bool = False
 
 
 class Mode(SilentRule):
@@ -76,6 +77,7 @@ class Mode(SilentRule):
         self._backward_passes = 0
         self._watched: tuple[Call, Effects, list[Tensor]] | None = None
         self._evaluation: _Evaluation | None = None
+        self._training_batch: weakref.ref[Tensor] | None = None
 
     @property
     def wants_all_ops(self) -> bool:  # type: ignore[override]
@@ -95,6 +97,10 @@ class Mode(SilentRule):
         evaluation = self._evaluation
         if evaluation and evaluation.batch and inputs and evaluation.batch() is inputs[0]:
             evaluation.calls_on_batch += 1
+        if has_graph:
+            self._training_batch = weakref.ref(inputs[0]) if inputs and type(inputs[0]) is Tensor else None
+        elif is_in_train_mode and inputs and self._training_batch and self._training_batch() is inputs[0]:
+            return ()  # a second look at the batch that was just trained on is no evaluation
         if has_graph and not is_in_train_mode and not history.validation:
             return ()
         key = has_graph, is_in_train_mode
@@ -106,7 +112,7 @@ class Mode(SilentRule):
     def after_op(self, op_call: OpCall | None, operator: Operator, args: Any, kwargs: Any, result: Any) -> Found:
         if self._watched and op_call:
             self._watched[1].after_op(op_call, operator, args, kwargs, result)
-        elif self._evaluation and op_call and self._evaluation.results:
+        if self._evaluation and op_call and self._evaluation.is_in_train_mode:
             self._follow_results(self._evaluation, op_call, operator, args, result)
         return ()
 
@@ -117,7 +123,8 @@ class Mode(SilentRule):
         module, history = _module_of(call), self._histories[call.model][call.node.site]
         if module is None:
             return ()
-        self.note_checked()
+        if not torch.is_grad_enabled():
+            self.note_checked()
         effects.finish(len(inputs[0]) if inputs and inputs[0].dim() else None)
         if is_training and _is_in_train_mode(module):
             history.dropouts, history.is_random = len(effects.dropouts), effects.is_random
@@ -219,7 +226,8 @@ class Mode(SilentRule):
         self, evaluation: _Evaluation, op_call: OpCall, operator: Operator, args: Any, result: Any
     ) -> None:
         inputs = tensors_of(args)
-        are_results = [tensors.storage_of(tensor) in evaluation.results for tensor in inputs]
+        batch = evaluation.batch and evaluation.batch()  # the results may choose among its samples, by way of NumPy
+        are_results = [tensor is batch or tensors.storage_of(tensor) in evaluation.results for tensor in inputs]
         if not any(are_results):
             return
         if op_call.builds_graph:  # the training uses them
@@ -228,14 +236,14 @@ class Mode(SilentRule):
         is_error = operator.name == "sub" and not all(are_results) and inputs[0].shape == inputs[1].shape
         is_best_class = operator.name == "max" and len(args) > 1
         if operator.is_loss or operator.name in _SCORING_OPS or is_error or is_best_class:
-            evaluation.needs_scoring = False
+            evaluation.is_scored = True
         evaluation.results.update(filter(_exists, map(tensors.storage_of, tensors_of(result))))
 
     def _end_evaluation(self) -> Found:
         evaluation, self._evaluation = self._evaluation, None
-        if evaluation and not evaluation.needs_scoring and evaluation.calls_on_batch < SAMPLING_CALLS:
-            return [evaluation.violation]
-        return ()
+        if evaluation is None or evaluation.calls_on_batch >= SAMPLING_CALLS:
+            return ()
+        return [evaluation.violation] if evaluation.is_scored or not evaluation.is_in_train_mode else ()
 
 
 def _module_of(call: Call) -> Module | None:

@@ -1,5 +1,6 @@
 """Batches that are meant to be random come again."""
 
+import inspect
 import weakref
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -117,7 +118,8 @@ class RepeatedData(SilentRule):
         found, self._trained_on = self._trained_on, {}
         seen, step = self._seen.setdefault(optimizer, {}), self.context.core.steps.number()
         for item in found.values():
-            self.note_checked()
+            if seen:
+                self.note_checked()
             if isinstance(item, Violation):
                 yield item
             elif item.digest in seen:
@@ -169,9 +171,11 @@ def _shuffles(sampler: Any) -> bool:
 
 
 def _draws(dataset: object) -> bool:
-    """One that seeds a generator for each sample is meant to give the same again."""
+    """One that seeds a generator for each sample, or may have its augmentation switched off, is meant to repeat."""
     names = _names_in(dataset, "__getitem__") | _names_in(dataset, "__iter__")
-    return bool(names & _SAMPLES) and not names & _SEEDS
+    fields = (inspect.getattr_static(dataset, name, True) for name in names)
+    has_switch_off = any(isinstance(value, int | float | None) and not value for value in fields)
+    return bool(names & _SAMPLES) and not (names & _SEEDS or has_switch_off)
 
 
 def _names_in(owner: object, method: str) -> set[str]:

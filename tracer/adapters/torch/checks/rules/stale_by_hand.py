@@ -43,7 +43,8 @@ class StaleByHand(SilentRule):
             self.note_checked()
         if stale:
             details = {
-                "parameters": f"{self.listed(stale)} have moved against their gradients, which are still there",
+                "parameters": self.listed(stale),
+                "evidence": "they have moved against their gradients, and those are still there",
                 "fix": "Set each .grad to None or to 0 after the update.",
             }
             headline = "backward() adds to gradient that an update by hand has applied, because nothing cleared it"

@@ -43,6 +43,7 @@ class UnmovedParameters(SilentRule):
         self._looks: weakref.WeakKeyDictionary[Optimizer, _Looks] = weakref.WeakKeyDictionary()
         self._is_looked_at = False
         """True from an update's first evaluation of its closure, of which there may be many."""
+        self._has_just_looked = False
 
     def before_update(self, optimizer: Optimizer) -> Found:
         was_looked_at, self._is_looked_at = self._is_looked_at, True
@@ -52,26 +53,42 @@ class UnmovedParameters(SilentRule):
         held = {id(parameter) for known in self._looks for parameter in parameters_in(known)}
         own = [] if looks.has_moved else parameters_in(optimizer)
         others = [parameter for parameter in self.context.state.training_parameters() if id(parameter) not in held]
+        names = self.context.state.names()
+        trained = [id(parameter) for parameter in parameters_in(optimizer) if parameter.grad is not None]
+        if trained and names.keys().isdisjoint(trained):  # it trains master weights, or an input, in the model's place
+            others = []
+        self._has_just_looked = True
         before, looks.samples = looks.samples, _samples_of(own + others)
         update, looks.update = looks.update, looks.schedule.count - 1
         rates, looks.rates = looks.rates, [rate_of(group) for group in optimizer.param_groups]
         pairs = {key: (before[key], now) for key, now in looks.samples.items() if key in before}
+        if looks.update:
+            self.note_checked()
         since = f"in the last {looks.update - update} updates"
         yield from self._in_no_optimizer(
             [parameter for parameter in others if _is_left(pairs.get(id(parameter)))], since
         )
-        shares = {parameter: _unmoved_share(*pairs[id(parameter)]) for parameter in own if id(parameter) in pairs}
-        sizes = {parameter: parameter.numel() for parameter, share in shares.items() if share is not None}
-        if not sizes:
+        unmoved = _weighted_share(own, pairs)
+        if unmoved is None:
             return
-        unmoved = sum((shares[parameter] or 0.0) * size for parameter, size in sizes.items()) / sum(sizes.values())
         looks.has_moved = unmoved < UNMOVED_SHARE
         is_warming_up = any((now or 0) > (then or 0) for then, now in zip(rates, looks.rates, strict=False))
         if not (looks.has_moved or is_warming_up) and all(looks.rates):
-            yield from self._lost_in_rounding(list(sizes), f"{unmoved:.0%} have not changed {since}", looks.rates[0])
+            yield from self._lost_in_rounding(
+                [parameter for parameter in own if id(parameter) in pairs],
+                f"{unmoved:.0%} have not changed {since}",
+                looks.rates[0],
+            )
 
     def after_update(self, optimizer: Optimizer) -> Found:
-        self._is_looked_at = False
+        """What the optimizer has moved is not lost in rounding, even if the program then masks or restores it."""
+        has_looked, self._is_looked_at, self._has_just_looked = self._has_just_looked, False, False
+        looks = self._looks.get(optimizer)
+        if has_looked and looks and not looks.has_moved:
+            own = parameters_in(optimizer)
+            pairs = {key: (looks.samples[key], now) for key, now in _samples_of(own).items() if key in looks.samples}
+            unmoved = _weighted_share(own, pairs)
+            looks.has_moved = unmoved is not None and unmoved < UNMOVED_SHARE
         return ()
 
     def _in_no_optimizer(self, unmoved: list[Tensor], since: str) -> Found:
@@ -116,6 +133,13 @@ def _unmoved_share(before: _Sample, now: _Sample) -> float | None:
         has_gradient = (before.gradient.abs() > 0) & (now.gradient.abs() > 0)
         count = int(has_gradient.sum())
         return int((has_gradient & (before.value == now.value)).sum()) / count if count else None
+
+
+def _weighted_share(parameters: list[Tensor], pairs: dict[int, tuple[_Sample, _Sample]]) -> float | None:
+    """`_unmoved_share` of all their elements."""
+    found = ((_unmoved_share(*pairs[id(tensor)]), tensor.numel()) for tensor in parameters if id(tensor) in pairs)
+    shares = [(share, size) for share, size in found if share is not None]
+    return sum(share * size for share, size in shares) / sum(size for _, size in shares) if shares else None
 
 
 def _is_left(pair: tuple[_Sample, _Sample] | None) -> bool:

@@ -53,7 +53,6 @@ class ZeroedGradients(SilentRule):
         samples = [self._gradients.pop(id(parameter), None) for parameter in parameters]
         if not norm_of(samples) > 0:
             return
-        self.note_checked()
         gradients = [parameter.grad for parameter in parameters]
         is_zeroed = norm_of(map(sample_of, gradients)) == 0 and norm_of(gradients) == 0
         count = self._zeroed_updates[optimizer] = count + 1 if is_zeroed else 0

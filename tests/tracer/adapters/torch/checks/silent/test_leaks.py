@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from silent_support import assert_found, assert_healthy, fit
+from silent_support import assert_found, assert_healthy, class_loss, fit, mlp
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
@@ -81,6 +81,7 @@ MIX_ON_PURPOSE = {
     "a mean by a sum": lambda: Apply(lambda x: x - x.sum(0) / len(x)),
     "the deviation of the minibatch": lambda: Apply(lambda x: x + x.std(0).mean()),
     "mixup": lambda: Apply(lambda x: 0.7 * x + 0.3 * x[torch.arange(BATCH).roll(1)]),
+    "mixup by a flip": lambda: Apply(lambda x: 0.7 * x + 0.3 * x.flip(0)),
     "experts with a capacity": Experts,
     "a global maximum for stability": lambda: Apply(lambda x: (x - x.max()).softmax(-1)),
 }
@@ -222,3 +223,48 @@ def test_one_hot_inputs_and_a_loss_by_hand(finished):
     text = torch.randint(WIDTH, (BATCH, TIME + 1))
     fit(model, lambda model: -(F.one_hot(text[:, 1:], WIDTH) * model(text[:, :-1]).log_softmax(-1)).mean(), 1)
     assert_found(finished, "future_leak", "shifted by 1", module="1")
+
+
+@pytest.mark.parametrize("size", [6, 16, 3])
+def test_a_batch_as_large_as_a_layer_is_wide(finished, size):
+    fit(mlp(nn.Softmax(0)), lambda model: class_loss(model, size), 1)
+    assert_found(finished, "sample_leak", "softmax", module="1")
+
+
+def test_a_leak_between_the_parts_of_a_model(finished):
+    model = mlp()
+    fit(model, lambda model: class_loss(lambda x: model[2](model[0](x).softmax(0))), 1)
+    assert_found(finished, "sample_leak", "from softmax on", "softmax(0)")
+
+
+def test_samples_that_follow_each_other_in_a_series(finished):
+    states = torch.randn(33, 6)
+    fit(mlp(classes=6), lambda model: F.mse_loss(model(states[:-1]), states[1:]), 1)
+    assert_healthy(finished)
+
+
+def test_frames_that_are_folded_into_the_batch(finished):
+    fit(mlp(Apply(lambda x: x.view(3, 4, 16).cumsum(1).view(12, 16))), steps=1)
+    assert_healthy(finished)
+
+
+@pytest.mark.parametrize("masked", [lambda losses, mask: losses * mask[0], lambda losses, mask: losses[mask]])
+def test_a_prompt_that_is_read_both_ways_has_no_loss(finished, masked):
+    def prefix_attention(x):
+        hidden = torch.ones(TIME, TIME, dtype=torch.bool).triu(1) & (torch.arange(TIME) > 9)
+        return x + (x @ x.mT / 8).masked_fill(hidden, -torch.inf).softmax(-1) @ x
+
+    def loss(model):
+        text = torch.randint(20, (8, TIME + 1))
+        losses = F.cross_entropy(model(text[:, :-1]).mT, text[:, 1:], reduction="none")
+        return masked(losses, (torch.arange(TIME) >= 9).expand(8, TIME)).mean()
+
+    fit(nn.Sequential(nn.Embedding(20, WIDTH), Apply(prefix_attention), nn.Linear(WIDTH, 20)), loss, 1)
+    assert_healthy(finished)
+
+
+def test_sliding_windows_that_are_not_shuffled(finished):
+    windows = torch.randn(60).unfold(0, 2 * TIME, 1)[:32, :, None]
+    model = nn.Sequential(First(nn.LSTM(1, WIDTH, batch_first=True)), nn.Linear(WIDTH, 1))
+    fit(model, lambda model: F.mse_loss(model(windows[:, :TIME]), windows[:, TIME:]), 1)
+    assert_healthy(finished)

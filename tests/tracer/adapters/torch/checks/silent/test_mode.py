@@ -126,3 +126,14 @@ def test_a_second_phase_trains_in_eval_mode_on_purpose(finished):
     fit(model)
     validated(model.eval(), after=lambda model: None)
     assert_healthy(finished)
+
+
+def test_losses_without_gradients_choose_the_samples_to_train_on(finished):
+    def loss(model):
+        x, y = labelled()
+        with torch.no_grad():
+            easy = F.cross_entropy(model(x), y, reduction="none").numpy().argsort()[:8].tolist()
+        return F.cross_entropy(model(x[easy]), y[easy])
+
+    fit(mlp(nn.Dropout()), loss)
+    assert_healthy(finished)

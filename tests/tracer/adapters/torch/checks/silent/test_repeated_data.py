@@ -112,12 +112,20 @@ class NoisyByIndex(Noisy):
         return np.random.default_rng(index).standard_normal(6, "float32")
 
 
+class NoiseSwitchedOff(Noisy):
+    def __init__(self):
+        self.augments = False
+
+    def __getitem__(self, index):
+        return ROWS[index] + torch.randn(6) if self.augments else ROWS[index]
+
+
 def test_workers_get_the_same_seeds_in_each_epoch(finished):
     epochs(lambda epoch: DataLoader(Noisy(), 8, num_workers=2, worker_init_fn=np.random.seed), count=2)
     assert_found(finished, "repeated_data", "that the workers drew")
 
 
-@pytest.mark.parametrize("dataset", [Noisy, NoisyByIndex])
+@pytest.mark.parametrize("dataset", [Noisy, NoisyByIndex, NoiseSwitchedOff])
 def test_workers_that_draw_anew_or_by_the_index(finished, dataset):
     epochs(lambda epoch: DataLoader(dataset(), 8, num_workers=2), count=2)
     assert_healthy(finished)

@@ -78,3 +78,9 @@ def test_the_checks_own_ops_are_no_nodes(finished):
         return finished().values()[["step", "position", "node", "phase", "abs_sum"]]
 
     assert rows(ignore=()).equals(rows(ignore=SILENT_BUGS))
+
+
+def test_a_misspelt_kind_is_pointed_out(finished):
+    tracer.set_checked_mode(True, ignore=["sample_leaks", "model"])
+    fit(mlp())
+    assert "is spelled 'sample_leak'" in finished().notes().message.item()

@@ -112,3 +112,26 @@ def test_an_optimizer_that_waits_for_its_turn(finished):
     fit(model, steps=12, optimizer=torch.optim.SGD(model[2].parameters(), lr=0.05))
     fit(model, steps=2, optimizer=later)
     assert_healthy(finished)
+
+
+def test_pruned_weights_are_put_back_after_each_update(finished):
+    model = mlp()
+    optimizer = torch.optim.Adam(model.parameters())
+    masks = [torch.rand_like(parameter) < 0.05 for parameter in model.parameters()]
+    for _ in range(22):
+        for parameter, mask in zip(model.parameters(), masks, strict=True):
+            parameter.data *= mask
+        model[0].bias.data.fill_(1)
+        fit(model, steps=1, optimizer=optimizer)
+    assert_healthy(finished)
+
+
+def test_an_input_is_optimized_through_a_model(finished):
+    x = torch.randn(4, 6, requires_grad=True)
+    fit(mlp(), lambda model: model(x).square().mean(), 22, torch.optim.Adam([x], lr=0.1))
+    assert_healthy(finished)
+
+
+def test_a_range_test_comes_before_the_training(finished):
+    scheduled(lambda optimizer: lr_scheduler.LambdaLR(optimizer, lambda step: 100 if step == 2 else 0.01), steps=30)
+    assert_healthy(finished)
