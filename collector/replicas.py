@@ -15,6 +15,7 @@ ALARM_ID = 1000
 """Above those that a rank gives to its own alarms."""
 _TOLERANCE = 1e-6
 """Of the norm. Ranks on unlike hardware may round differently."""
+_MOST_CHARACTERS = 4096
 Row = dict[str, Any]
 
 
@@ -97,9 +98,10 @@ def _judge(pairs: list[_Pair], at_start: dict[str, _Pair]) -> tuple[list[_Pair],
 
 def _alarm(pairs: list[_Pair], drifted: list[_Pair], fix: str) -> Row:
     worst = max(drifted, key=lambda pair: pair.gap / (pair.reference["norm"] or 1))
-    row, other = worst.own, worst.reference["rank"]
-    owners = [pair.own["node"].split(".")[:-1] for pair in drifted]
-    modules = [(pair.own["module"] or "").split(".") for pair in drifted]
+    row = {name: value[:_MOST_CHARACTERS] if isinstance(value, str) else value for name, value in worst.own.items()}
+    other = worst.reference["rank"]
+    owners = [pair.own["node"][:_MOST_CHARACTERS].split(".")[:-1] for pair in drifted]
+    modules = [(pair.own["module"] or "")[:_MOST_CHARACTERS].split(".") for pair in drifted]
     details = [
         (short_line(row["file"], row["line"]), row["code"] or ""),
         ("parameters", f"{len(drifted)} of the {len(pairs)} compared, after {row['update']} updates"),
