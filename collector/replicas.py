@@ -98,7 +98,9 @@ def _judge(pairs: list[_Pair], at_start: dict[str, _Pair]) -> tuple[list[_Pair],
 
 def _alarm(pairs: list[_Pair], drifted: list[_Pair], fix: str) -> Row:
     worst = max(drifted, key=lambda pair: pair.gap / (pair.reference["norm"] or 1))
-    row = {name: value[:_MOST_CHARACTERS] if isinstance(value, str) else value for name, value in worst.own.items()}
+    row: Row = {
+        name: value[:_MOST_CHARACTERS] if isinstance(value, str) else value for name, value in worst.own.items()
+    }
     other = worst.reference["rank"]
     owners = [pair.own["node"][:_MOST_CHARACTERS].split(".")[:-1] for pair in drifted]
     modules = [(pair.own["module"] or "")[:_MOST_CHARACTERS].split(".") for pair in drifted]
