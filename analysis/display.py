@@ -6,7 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
+from analysis.overview import Overview
 from analysis.report import contents
+from analysis.source import Source
 from analysis.units import duration
 from tracer.protocol.text import printable
 
@@ -23,7 +25,9 @@ def as_html(run: "Run") -> str:
     summary += [f"{len(info.ranks)} ranks"] * (len(info.ranks) > 1)
     if facts["steps"]:
         summary += [f"median {duration(facts['median_ns'])}", f"level {facts['level']}"]
-    if facts["losses"]:
+    overview = Overview(Source(run.dir, run.id))
+    summary += overview.loss_lines()
+    if facts["losses"] and not overview.loss_lines():
         summary.append(f"loss {facts['first_loss']:.4g} to {facts['last_loss']:.4g}")
     parts = [
         f"<p><b>Run {_text(run.name or run.id)}</b>: {_text(', '.join(summary))}<br>",
@@ -38,12 +42,11 @@ def as_html(run: "Run") -> str:
     parts += _section("Findings", findings, "run.findings()") or ["<p>No findings.</p>"]
     if facts["steps"] and facts["level"] < 1000:
         parts.append("<p>Most findings need the statistics that <code>tracer.set_trace_level(1000)</code> records.</p>")
-    if len(timing := run.timing_summary().head(_ROWS)):
+    for kind, all_times in overview.timings.items():
+        timing, title = all_times.head(_ROWS), "slowest nodes" + f" in {kind}" * (len(overview.kinds) > 1)
         times = timing[["forward_self_ns", "backward_self_ns"]].map(lambda ns: "" if pd.isna(ns) else duration(ns))
         table = pd.concat([timing.node.map(printable), timing.share.map("{:.0%}".format), times], axis=1)
-        parts.append(
-            table.set_axis(["slowest nodes", "share", "forward", "backward"], axis=1).to_html(index=False, border=0)
-        )
+        parts.append(table.set_axis([title, "share", "forward", "backward"], axis=1).to_html(index=False, border=0))
     parts += _section("Notes", list(map(_text, run.notes().drop_duplicates("topic").message)), "run.notes()")
     # These classes keep MathJax from reading a name such as $x$ as a formula.
     return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'

@@ -7,7 +7,7 @@ from typing import Any, Literal, Unpack, cast
 import pandas as pd
 from numpy.typing import NDArray
 
-from analysis import display, findings, fusion, tensors, timing
+from analysis import display, findings, fusion, histograms, tensors, timing, training
 from analysis.graph import Graph
 from analysis.graph_sources import read_graph
 from analysis.info import RunInfo, read_info
@@ -20,7 +20,11 @@ _EXECUTION_ORDER = ("step", "rank", "position", "output", "time_ns", "offset_byt
 
 
 class Run(Plots):
-    """Each table is a method. It takes the filters `steps`, `nodes`, `phase` and `rank`, applied before loading."""
+    """Each table is a method. It takes the filters `steps`, `updates`, `during`, `nodes`, `phase` and `rank`, which
+    are applied before loading. Example:
+
+        run.values(nodes="Net.encoder.*", phase="backward", updates=range(100, 200))
+    """
 
     def __init__(self, source: Source) -> None:
         self._source = source
@@ -83,6 +87,67 @@ class Run(Plots):
         """Each step's time and loss."""
         return self._table("steps", engine, filters)
 
+    def losses(self, **filters: Unpack[Filters]) -> pd.DataFrame:
+        """The loss of each whole update, which is the sum over its micro-batches. Updates count from 1, as in the log
+        of Hugging Face's Trainer. `trains` tells the losses of a GAN apart. Example:
+
+            run.losses().groupby("trains").loss.last()
+        """
+        where, parameters = select(self._source, "steps", filters).for_sql()
+        return self.sql(
+            f"SELECT * EXCLUDE (series) FROM {training.LOSSES} WHERE {where} ORDER BY step, rank", parameters
+        )
+
+    def scalars(self, *, engine: Engine = "pandas", **filters: Unpack[Filters]) -> pd.DataFrame:
+        """The numbers of `tracer.log`, the learning rates, the gradient norms and the loss in evaluation. Example:
+
+        run.scalars().query("name == 'lr'").value
+        """
+        return self._with_update(self._table("scalars", engine, filters))
+
+    def updates(self, *, engine: Engine = "pandas", **filters: Unpack[Filters]) -> pd.DataFrame:
+        """How far each update has moved each parameter: `update_rms`, and its `ratio` to the parameter's rms. Example:
+
+        run.updates().groupby("node").ratio.median()
+        """
+        return self._with_update(self._table("updates", engine, filters))
+
+    def costs(self, *, engine: Engine = "pandas", **filters: Unpack[Filters]) -> pd.DataFrame:
+        """Each node's `flops` and `saved_bytes`, in the first step and whenever the shapes change. Example:
+
+        run.costs(steps=0).nlargest(5, "saved_bytes")
+        """
+        return self._table("costs", engine, filters)
+
+    def histograms(self, *, engine: Engine = "pandas", **filters: Unpack[Filters]) -> pd.DataFrame:
+        """How many of a tensor's values have each binary exponent, from `lowest` up. Example:
+
+        run.histograms(nodes="Net.head", phase="backward")
+        """
+        return self._table("histograms", engine, filters)
+
+    def out_of_range(self, dtype: Any = "float16", *, scale: float = 1, **filters: Unpack[Filters]) -> pd.DataFrame:
+        """For each tensor, the shares of its values that would underflow or overflow in `dtype`, after they have been
+        multiplied by `scale`. Zeros, NaN and Inf do not count. It needs histograms. Example:
+
+            run.out_of_range("float16", scale=1024, phase="backward")
+        """
+        return histograms.out_of_range(self._source, dtype, scale, filters)
+
+    def spikes(self, *, engine: Engine = "pandas", **filters: Unpack[Filters]) -> pd.DataFrame:
+        """Each jump of the loss or the gradient norm that the tracer saw while it was keeping batches. Example:
+
+        run.spikes()[["step", "value", "worst_samples"]]
+        """
+        return self._table("spikes", engine, filters)
+
+    def batch(self, step: int, rank: int = 0) -> dict[str, NDArray[Any]]:
+        """What was kept at a spike: the model's inputs and, where they are known, `target` and `sample_loss`. Example:
+
+        run.batch(step=312)["sample_loss"].argmax()
+        """
+        return tensors.read_batch(self._source, step, rank)
+
     def system(self, *, engine: Engine = "pandas", **filters: Unpack[Filters]) -> pd.DataFrame:
         """CPU, memory and I/O, each second."""
         return self._table("system", engine, filters)
@@ -100,7 +165,10 @@ class Run(Plots):
         return self._source.sql(query, parameters)
 
     def timing_summary(self, **filters: Unpack[Filters]) -> pd.DataFrame:
-        """Each node's calls and mean times. The node that took the most time of its own comes first."""
+        """Each node's calls and mean times. The node that took the most time of its own comes first. Example:
+
+        run.timing_summary(during="training")
+        """
         return timing.timing_summary(self._source, filters)
 
     def findings(self) -> pd.DataFrame:
@@ -110,6 +178,9 @@ class Run(Plots):
     def fusion_candidates(self, *, rank: int = 0, min_launch_share: float = 0.5) -> pd.DataFrame:
         """Chains of small elementwise ops, by the time that fusing them would save in a step. Needs timed op nodes."""
         return fusion.candidates(self._source, rank, min_launch_share)
+
+    def _with_update(self, rows: pd.DataFrame) -> pd.DataFrame:
+        return training.with_update(self._source, rows)
 
     def _table(
         self, table: str, engine: Engine, filters: Filters, by: Sequence[str] = _EXECUTION_ORDER

@@ -1,4 +1,4 @@
-"""Puts a full tensor, or those that an alarm kept, together from its chunks."""
+"""Puts a full tensor, or those that an alarm or a spike kept, together from its chunks."""
 
 from numbers import Integral
 from typing import Any
@@ -32,8 +32,25 @@ def read_evidence(source: Source, alarm_id: int, rank: int) -> dict[str, NDArray
     where = (ds.field("alarm_id") == alarm_id) & (ds.field("rank") == rank)
     if not source.read("alarms", where, ["alarm_id"]):
         raise NotFound(f"run {source.id} has no alarm {alarm_id} on rank {rank}: run.alarms() lists them")
-    names = dict.fromkeys(source.read("evidence", where, ["name"])["name"].to_pylist())
-    arrays = {name: _assemble(source, "evidence", where & (ds.field("name") == name), name) for name in names}
+    return _named_arrays(source, "evidence", where)
+
+
+def read_batch(source: Source, step: int, rank: int) -> dict[str, NDArray[Any]]:
+    _check_integers(step=step, rank=rank)
+    arrays = _named_arrays(source, "batches", (ds.field("step") == step) & (ds.field("rank") == rank))
+    if arrays:
+        return arrays
+    kept = source.sql("SELECT DISTINCT step, rank FROM batches ORDER BY ALL").itertuples(index=False)
+    places = ", ".join(f"step {step} on rank {rank}" for step, rank in kept)
+    advice = "Batches are kept at spikes, in checked mode or after tracer.configure(keep_batches=True)."
+    raise NotFound(
+        f"run {source.id} has no batch of step {step} on rank {rank}. {(places and f'It has {places}.') or advice}"
+    )
+
+
+def _named_arrays(source: Source, table: str, where: Any) -> dict[str, NDArray[Any]]:
+    names = dict.fromkeys(source.read(table, where, ["name"])["name"].to_pylist())
+    arrays = {name: _assemble(source, table, where & (ds.field("name") == name), name) for name in names}
     return {name: array for name, array in arrays.items() if array is not None}
 
 

@@ -61,7 +61,8 @@ def _unpack(table: Table, names: list[Any], data: memoryview) -> dict[str, pa.Ar
     if not all(isinstance(name, str) for name in names):
         raise ValueError("a name is no string")
     columns = {field: pa.array(np.ascontiguousarray(records[field])) for field, _ in table.record_fields()}
-    columns["phase"] = pa.array(PHASES).take(columns["phase"])
+    if "phase" in columns:
+        columns["phase"] = pa.array(PHASES).take(columns["phase"])
     if np.array([len(name) for name in names], np.int64)[records["node"]].sum() > MAX_BATCH_NAME_CHARACTERS:
         raise ValueError("its names are too long")
     columns["node"] = pa.array(names, pa.string()).take(columns["node"])

@@ -19,6 +19,7 @@ from tracer.tools.gradcheck.report import Report
 from tracer.tools.op_hook import OpHook
 
 TABLES = "nodes shapes values tensors timings alarms steps system notes graphs rewrites"
+TABLES += " scalars updates costs histograms spikes"
 ONE_TENSOR = "node, step, phase='forward', output=0, rank=0"
 FUNCTIONS = dict(
     open_run="dir=None, run=None",
@@ -33,16 +34,22 @@ METHODS = dict(
     graph="rank=0",
     sql="query, parameters=None",
     timing_summary="**filters",
+    losses="**filters",
+    out_of_range="dtype='float16', *, scale=1, **filters",
+    batch="step, rank=0",
     findings="",
     fusion_candidates="*, rank=0, min_launch_share=0.5",
-    plot_timing="ax=None, *, time='self', top=8, depth=None, **filters",
-    plot_values="ax=None, *, statistic='abs_sum', top=8, depth=None, **filters",
+    plot_timing="ax=None, *, time='self', top=8, depth=None, by='step', **filters",
+    plot_values="ax=None, *, statistic='abs_sum', top=8, depth=None, by='step', **filters",
     plot_flame="ax=None, *, step=None, rank=0, depth=None",
     plot_heatmap="ax=None, *, statistic='rms', relative=False, top=40, depth=None, **filters",
     plot_gradient_flow="ax=None, *, depth=None, **filters",
     plot_histogram=f"{ONE_TENSOR}, *, ax=None",
     plot_image=f"{ONE_TENSOR}, *, ax=None",
-    plot_loss="ax=None, **filters",
+    plot_loss="ax=None, *, by='step', **filters",
+    plot_scalars="names, ax=None, *, by='step', **filters",
+    plot_updates="ax=None, *, top=8, by='update', **filters",
+    plot_exponents="ax=None, *, dtype='float16', **filters",
     plot_system="ax=None, **filters",
     plot_ranks="ax=None, **filters",
 )
@@ -69,7 +76,7 @@ COMMANDS = dict(
     replay="--alarm --rank --dir --json",
     audit="--advisories --dir --json",
     set="--level --timing --no-timing --checked --no-checked --include --exclude --every --tensor-limit --steps --reset"
-    " --budget --timeout --dir --collector",
+    " --costs --no-costs --histograms --budget --timeout --dir --collector",
     status="--collector --json",
     prune="--older-than --max-size --tensors --graphs --dry-run --dir --json",
     deliver="--collector --dir --force",

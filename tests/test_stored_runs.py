@@ -35,6 +35,13 @@ def test_it_opens(store):
     assert "overhead" not in collector("show", "--dir", store).stdout
 
 
+def test_the_tables_that_it_lacks_are_empty(store):
+    run = analysis.open_run(store, "stored")
+    assert all(table().empty for table in (run.scalars, run.updates, run.costs, run.histograms, run.spikes))
+    assert list(run.losses(rank=1).loss) == [33, 36, 39]
+    assert list(run.steps(updates=2, during="training").step) == [1, 1]
+
+
 def test_a_daemon_seals_what_was_left_in_it(store, start_daemon):
     assert len(plain("values", store)) == 40
     start_daemon(store=store)

@@ -12,7 +12,7 @@ from typing import Any
 from tracer import api, children
 from tracer.core import settings
 
-_MODES = ("level", "timing", "checked", "record")
+_MODES = ("level", "timing", "checked", "record", "costs")
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -3,7 +3,7 @@
 import functools
 import os
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, ParamSpec, TypeVar, overload
@@ -66,6 +66,35 @@ def set_graph_recording(enable: bool) -> None:
     choose(dict(record=options.checked("record", enable)), arm=True)
 
 
+def set_node_costs(enable: bool) -> None:
+    """Counts each module's FLOPs, and the memory that it keeps for the backward pass, at any level.
+
+    They are counted again only when the shapes of the model's inputs change. Example:
+
+        tracer.set_node_costs(True)
+        train()
+        analysis.open_run().costs()
+    """
+    choose(dict(costs=options.checked("costs", enable)), arm=True)
+
+
+def log(numbers: Mapping[str, Any]) -> None:
+    """Stores your own numbers in the current step, for `run.scalars()`. While no run is armed, it does nothing.
+
+    A value is a number or a tensor of one element. The host does not wait for a tensor on a GPU. Any other value gets
+    a note on stderr, and never an exception. Example:
+
+        tracer.log({"val/loss": loss, "val/accuracy": 0.93})
+    """
+    if _is_compiling():
+        from tracer.adapters.torch import markers
+
+        markers.log_outside_graph()
+    elif (session := current_session()) and session.core.features.is_armed:
+        with guard("tracer.log"):
+            session.log(numbers)
+
+
 def expect_shape(x: _T, axes: str) -> _T:
     """In checked mode, raises an alarm unless `x` fits `axes`, such as "batch time 256". Returns `x`.
 
@@ -109,6 +138,8 @@ def configure(
     exclude: str | Iterable[str] | None = _UNCHANGED,
     every: int | None = _UNCHANGED,
     budget: float | None = _UNCHANGED,
+    histograms: int | None = _UNCHANGED,
+    keep_batches: bool | None = _UNCHANGED,
     when_full: Literal["drop", "block"] | None = _UNCHANGED,
     memory_limit: int | str | None = _UNCHANGED,
     spool_limit: int | str | None = _UNCHANGED,

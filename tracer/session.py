@@ -26,6 +26,9 @@ from tracer.transport.sender import Sender, SenderOutput
 
 _DESTINATION = ("dir", "collector", "run")
 _FRAMEWORKS = dict(torch="PyTorch", pytensor="PyTensor", jax="JAX")
+_NOTHING: dict[str, Any] = dict(
+    level=0, timing=False, checked=False, record=False, costs=False, histograms=0, keep_batches=False
+)
 _LEAST_STORING_S = 2
 _NEVER_OPENED = "the run is lost: the program left no file descriptors to open it with. Raise `ulimit -n`."
 _lock = threading.RLock()
@@ -57,10 +60,11 @@ class Session(StepListener):
 
     def apply(self, settings: Settings, arm: bool) -> None:
         old, self.settings = self.settings, settings
+        has_begun = self.sender or self.core.steps.current
         if arm and not self._exits:
             self._exits = self._watch_exits()
             self._renew(settings)
-        elif self.core.steps.current and any(getattr(old, name) != getattr(settings, name) for name in _DESTINATION):
+        elif has_begun and any(getattr(old, name) != getattr(settings, name) for name in _DESTINATION):
             self._renew(settings)
         else:
             self._apply_orders()
@@ -72,7 +76,15 @@ class Session(StepListener):
 
     def _in_force(self, settings: Settings) -> Settings:
         """Variables alone arm nothing."""
-        return settings if self._exits else replace(settings, level=0, timing=False, checked=False, record=False)
+        return settings if self._exits else replace(settings, **_NOTHING)
+
+    def log(self, numbers: object) -> None:
+        if self.core.features.is_capturing:
+            self.core.scalars.refuse("its numbers", "a CUDA graph is being captured. Log them after its replay")
+        elif self.core.features.works("tracer.log"):
+            if not (self.sender or self.core.steps.current):
+                self._open_run()
+            self.core.scalars.log(numbers)
 
     def _watch_exits(self) -> Exits:
         return Exits(lambda state, reason: finish(None, state, reason), lambda: self.flush(None))

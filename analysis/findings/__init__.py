@@ -5,14 +5,14 @@ import dataclasses
 import pandas as pd
 
 from analysis import progress
-from analysis.findings import activations, gradients, loss, parameters, speed
+from analysis.findings import activations, batches, gradients, loss, parameters, speed, updates
 from analysis.findings.survey import Finding, Survey
 from analysis.source import Source, one_database
 
 _WORST_FIRST = (
     loss.not_finite,
     gradients.exploding,
-    loss.spikes,
+    batches.spikes,
     activations.near_float16_limit,
     activations.dead,
     activations.saturated,
@@ -20,6 +20,7 @@ _WORST_FIRST = (
     parameters.without_gradient,
     parameters.unchanged,
     parameters.stopped,
+    updates.far_from_the_rest,
     speed.growing_memory,
     speed.straggler,
     speed.waiting_for_data,

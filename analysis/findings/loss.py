@@ -6,22 +6,24 @@ from typing import Any
 import pandas as pd
 
 from analysis.findings.survey import Finding, Survey
+from analysis.training import NUMBERED_STEPS
 
 _MAX_SPIKES = 3
 
 # A jump is measured from the last steps' median, so that a falling loss hides nothing. It must dwarf the earlier jumps
 # (but for the last three, which may be its own beginning) and the run's usual ones, and matter beside the first loss.
-_SPIKES = """
+_SPIKES = f"""
     WITH jumps AS (
-        SELECT step, rank, loss, arg_min(loss, step) OVER (PARTITION BY rank) AS first_loss,
-            median(loss) OVER (PARTITION BY rank ORDER BY step ROWS BETWEEN 10 PRECEDING AND 1 PRECEDING) AS usual,
+        SELECT step, rank, series, loss, arg_min(loss, step) OVER (PARTITION BY rank, series) AS first_loss,
+            median(loss)
+                OVER (PARTITION BY rank, series ORDER BY step ROWS BETWEEN 10 PRECEDING AND 1 PRECEDING) AS usual,
             loss - usual AS jump
-        FROM steps WHERE isfinite(loss)
+        FROM {NUMBERED_STEPS} WHERE isfinite(loss)
     )
     SELECT step, rank, loss, usual FROM jumps
-    WINDOW earlier AS (PARTITION BY rank ORDER BY step ROWS BETWEEN 500 PRECEDING AND 4 PRECEDING)
+    WINDOW earlier AS (PARTITION BY rank, series ORDER BY step ROWS BETWEEN 500 PRECEDING AND 4 PRECEDING)
     QUALIFY count(jump) OVER earlier >= 6 AND jump > 4 * max(jump) OVER earlier
-        AND jump > 10 * quantile_cont(abs(jump), 0.6) OVER (PARTITION BY rank)
+        AND jump > 10 * quantile_cont(abs(jump), 0.6) OVER (PARTITION BY rank, series)
         AND jump > abs(usual) / 2 AND jump > abs(first_loss) / 4
     ORDER BY step, jump DESC LIMIT 1000
 """
@@ -127,7 +129,7 @@ def spikes(survey: Survey) -> Iterator[Finding]:
     for spike in survey.rows(_SPIKES):
         if not beginnings or spike.step > beginnings[-1].step + 20:
             beginnings.append(spike)
-    for spike in [spike for spike in beginnings if not _is_of_a_new_model(survey, spike)][:_MAX_SPIKES]:
+    for spike in [spike for spike in beginnings if not is_of_a_new_model(survey, spike)][:_MAX_SPIKES]:
         step, rank, steps, node = spike.step, spike.rank, survey.steps, None
         evidence = f"It is {spike.loss:.4g}, after about {spike.usual:.4g}."
         before = _steps_before(survey, dict(step=step, rank=rank))
@@ -150,7 +152,7 @@ def spikes(survey: Survey) -> Iterator[Finding]:
         yield Finding("loss_spike", message, evidence, next_step, node, step, rank)
 
 
-def _is_of_a_new_model(survey: Survey, spike: Any) -> bool:
+def is_of_a_new_model(survey: Survey, spike: Any) -> bool:
     """The next model of a sweep starts at a higher loss than the last one ended with."""
     earlier = _steps_before(survey, dict(step=spike.step, rank=spike.rank))
     return bool(earlier and survey.rows(_NEW_PARAMETER, step=spike.step, rank=spike.rank))

@@ -1,12 +1,16 @@
 """A run's `plot_*` methods. Each takes and returns an `Axes`, and loads matplotlib only when it is called."""
 
-from typing import TYPE_CHECKING, Literal, Unpack
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, Literal, Unpack
 
 from analysis.selection import Filters
 from analysis.source import Source
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+
+By = Literal["step", "update"]
+"""What the x axis counts."""
 
 
 class Plots:
@@ -19,12 +23,13 @@ class Plots:
         time: Literal["self", "total"] = "self",
         top: int = 8,
         depth: int | None = None,
+        by: By = "step",
         **filters: Unpack[Filters],
     ) -> "Axes":
         """The time of the `top` slowest nodes in each step. A node at `depth` stands for all that it calls."""
         from analysis.plots import lines
 
-        return lines.plot_timing(self._source, ax, time, top, depth, filters)
+        return lines.plot_timing(self._source, ax, time, top, depth, by, filters)
 
     def plot_values(
         self,
@@ -33,12 +38,13 @@ class Plots:
         statistic: str = "abs_sum",
         top: int = 8,
         depth: int | None = None,
+        by: By = "step",
         **filters: Unpack[Filters],
     ) -> "Axes":
         """A column of `values` in each step, for the first output of the `top` nodes where it is largest."""
         from analysis.plots import lines
 
-        return lines.plot_values(self._source, ax, statistic, top, depth, filters)
+        return lines.plot_values(self._source, ax, statistic, top, depth, by, filters)
 
     def plot_flame(
         self, ax: "Axes | None" = None, *, step: int | None = None, rank: int = 0, depth: int | None = None
@@ -93,11 +99,45 @@ class Plots:
 
         return tensor.plot_image(self._source, ax, node, step, phase, output, rank)
 
-    def plot_loss(self, ax: "Axes | None" = None, **filters: Unpack[Filters]) -> "Axes":
-        """The loss in each step, with the alarms."""
-        from analysis.plots import ranks
+    def plot_loss(self, ax: "Axes | None" = None, *, by: By = "step", **filters: Unpack[Filters]) -> "Axes":
+        """The loss of each step or of each whole update, with the alarms. A GAN gets a line for each model. Example:
 
-        return ranks.plot_loss(self._source, ax, filters)
+        run.plot_loss(by="update")
+        """
+        from analysis.plots import scalars
+
+        return scalars.plot_loss(self._source, ax, by, filters)
+
+    def plot_scalars(
+        self, names: str | Iterable[str], ax: "Axes | None" = None, *, by: By = "step", **filters: Unpack[Filters]
+    ) -> "Axes":
+        """The scalars with these names or globs. Several values in one step, or in one update, are averaged. Example:
+
+        run.plot_scalars("grad_norm*")
+        """
+        from analysis.plots import scalars
+
+        return scalars.plot_scalars(self._source, names, ax, by, filters)
+
+    def plot_updates(
+        self, ax: "Axes | None" = None, *, top: int = 8, by: By = "update", **filters: Unpack[Filters]
+    ) -> "Axes":
+        """The size of each update as a share of its parameter, for the `top` that are farthest from the rest. Example:
+
+        run.plot_updates(nodes="*.weight")
+        """
+        from analysis.plots import scalars
+
+        return scalars.plot_updates(self._source, ax, top, by, filters)
+
+    def plot_exponents(self, ax: "Axes | None" = None, *, dtype: Any = "float16", **filters: Unpack[Filters]) -> "Axes":
+        """The histograms of exponents over the steps, added up over the chosen nodes, against `dtype`'s range. Example:
+
+        run.plot_exponents(nodes="Net.head", phase="backward", dtype="float8_e5m2")
+        """
+        from analysis.plots import exponents
+
+        return exponents.plot_exponents(self._source, ax, dtype, filters)
 
     def plot_system(self, ax: "Axes | None" = None, **filters: Unpack[Filters]) -> "Axes":
         """Memory over time, with the CPU in a strip under it."""

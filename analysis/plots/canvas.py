@@ -3,7 +3,7 @@
 import operator
 import re
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import matplotlib.pyplot as plt
 import pandas as pd
@@ -12,8 +12,10 @@ from matplotlib.axis import Axis
 from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter, StrMethodFormatter
 
 from analysis.errors import NotFound
+from analysis.histograms import NO_HISTOGRAMS
 from analysis.selection import Filters, Selection, select
 from analysis.source import Source
+from analysis.training import NUMBERED_STEPS
 from tracer.protocol.text import printable
 
 ABOVE: dict[str, Any] = dict(loc="lower right", bbox_to_anchor=(1, 1), frameon=False, borderpad=0)
@@ -25,6 +27,8 @@ FORWARD, BACKWARD = "#8fb8de", "#f2b880"
 _ADVICE = {
     "timings": " tracer.set_node_timing(True) records them.",
     "values": " tracer.set_trace_level(1000) records them.",
+    "updates": " tracer.set_trace_level(1000) records them, for an optimizer of PyTorch's.",
+    "histograms": NO_HISTOGRAMS,
     "system": " One is taken each second.",
 }
 
@@ -38,7 +42,7 @@ def prepare(ax: Axes | None, title: str, x: str, y: str = "", height: float = 4.
     ax.set(xlabel=x, ylabel=y)
     ax.spines[["top", "right"]].set_visible(False)
     ax.set_axisbelow(True)
-    if x == "step":
+    if x in ("step", "update"):
         ax.xaxis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True, min_n_ticks=1))
         ax.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
     return ax
@@ -108,6 +112,7 @@ def missing(source: Source, table: str, filters: Any, what: str = "") -> NotFoun
 def _why(source: Source, table: str, filters: dict[str, Any]) -> str:
     """Where a filter is the cause, advice on what to record would mislead."""
     steps = Filters(steps=filters.get("steps", filters.get("step")), rank=filters.get("rank"))
+    steps |= Filters(updates=filters.get("updates"), during=filters.get("during"))
     where, parameters = select(source, "steps", steps).for_sql()
     query = f"""
         SELECT count(*) AS steps, min(step) AS low, max(step) AS high, list(DISTINCT rank ORDER BY rank) AS ranks,
@@ -143,6 +148,24 @@ def check_count(name: str, value: Any, least: int) -> None:
         raise ValueError(f"{name} must be {least} or more, not {value!r}")
 
 
+def check_by(by: Any) -> None:
+    if by not in ("step", "update"):
+        raise ValueError(f"by must be 'step' or 'update', not {by!r:.100}")
+
+
+def positions(source: Source, steps: "pd.Series[int]", by: str) -> "pd.Series[int]":
+    """Where these steps lie on the x axis."""
+    if by == "step":
+        return steps
+    numbers = source.sql(f'SELECT step, arg_min("update", rank) AS x FROM {NUMBERED_STEPS} GROUP BY step')
+    return steps.map(numbers.set_index("step").x).fillna(numbers.x.max())
+
+
+def of_steps(filters: Filters) -> Filters:
+    """Those that choose steps and ranks."""
+    return cast(Filters, {name: value for name, value in filters.items() if name not in ("nodes", "phase")})
+
+
 def node_tree(source: Source) -> pd.DataFrame:
     """Each node's `parent` and `op`, and its `depth`: 0 for a model, 1 for what the model calls, and so on."""
     nodes = source.sql("SELECT node, any_value(COLUMNS(['parent', 'op'])) FROM nodes GROUP BY node").set_index("node")
@@ -165,8 +188,6 @@ def select_to_depth(source: Source, table: str, filters: Filters, depth: int | N
 
 
 def first_alarms(source: Source, filters: Filters) -> pd.DataFrame:
-    where, parameters = select(
-        source, "alarms", Filters(steps=filters.get("steps"), rank=filters.get("rank"))
-    ).for_sql()
+    where, parameters = select(source, "alarms", of_steps(filters)).for_sql()
     query = f"SELECT min(step) AS step, arg_min(node, step) AS node FROM alarms WHERE {where} GROUP BY rank, alarm_id"
     return source.sql(query, parameters)

@@ -19,7 +19,10 @@ _STYLES: dict[str, Any] = {"forward": "-", "backward": "--"}
 _FEW_SPIKES = 10
 
 
-def plot_timing(source: Source, ax: Axes | None, time: str, top: int, depth: int | None, filters: Filters) -> Axes:
+def plot_timing(
+    source: Source, ax: Axes | None, time: str, top: int, depth: int | None, by: str, filters: Filters
+) -> Axes:
+    canvas.check_by(by)
     if time not in ("self", "total"):
         raise ValueError(f"time must be 'self' or 'total', not {time!r}")
     selection, y, deepest = canvas.select_to_depth(source, "timings", filters, depth), f"{time}_ns / 1e6", {}
@@ -35,10 +38,13 @@ def plot_timing(source: Source, ax: Axes | None, time: str, top: int, depth: int
     is_spike = (rows.y > 3 * usual) & (usual > 0)
     rows["is_dot"] = is_spike & (is_spike.sum() > _FEW_SPIKES)
     remark = f": the {top} slowest of {count:,} nodes" * (count > top)
-    return _draw(source, ax, rows, label, f"Node time per minibatch{remark}")
+    return _draw(source, ax, by, rows, label, f"Node time per minibatch{remark}")
 
 
-def plot_values(source: Source, ax: Axes | None, statistic: str, top: int, depth: int | None, filters: Filters) -> Axes:
+def plot_values(
+    source: Source, ax: Axes | None, statistic: str, top: int, depth: int | None, by: str, filters: Filters
+) -> Axes:
+    canvas.check_by(by)
     if statistic not in STATISTICS:
         raise ValueError(f"statistic must be one of {', '.join(STATISTICS)}, not {statistic!r}")
     selection = canvas.select_to_depth(source, "values", filters, depth)
@@ -50,7 +56,7 @@ def plot_values(source: Source, ax: Axes | None, statistic: str, top: int, depth
     where, parameters = selection.for_sql()
     query = f"SELECT step FROM values WHERE {where} AND nan_count > 0 ORDER BY step LIMIT 1"
     first_nan = next(iter(source.sql(query, parameters).step), None)
-    return _draw(source, ax, rows.assign(is_dot=False), statistic, f"{statistic} per minibatch{remark}", first_nan)
+    return _draw(source, ax, by, rows.assign(is_dot=False), statistic, f"{statistic} per minibatch{remark}", first_nan)
 
 
 def plot_difference(diff: Diff, ax: Axes | None) -> Axes:
@@ -99,9 +105,10 @@ def _series(
 
 
 def _draw(
-    source: Source, ax: Axes | None, rows: pd.DataFrame, y_label: str, title: str, first_nan: int | None = None
+    source: Source, ax: Axes | None, by: str, rows: pd.DataFrame, y_label: str, title: str, first_nan: int | None = None
 ) -> Axes:
-    ax = canvas.prepare(ax, title, "step", y_label)
+    ax = canvas.prepare(ax, title, by, y_label)
+    rows = rows.assign(step=canvas.positions(source, rows.step, by))
     handles: list[Any] = []
     has_many = rows.node.nunique() > 10
     for number, (node, of_node) in enumerate(rows.groupby("node", sort=False)):
@@ -117,8 +124,13 @@ def _draw(
     if rows.is_dot.any():
         handles.append(Line2D([], [], color="0.3", linestyle="", marker=".", label="spike"))
     if first_nan is not None:  # the lines would just end, or pass over it
-        handles.append(ax.axvline(first_nan, color="0.3", linestyle=":", label="first NaN"))
-    handles += canvas.shade_validation(ax, source, int(rows.step.min()), int(rows.step.max()))
+        handles.append(
+            ax.axvline(
+                canvas.positions(source, pd.Series([first_nan]), by)[0], color="0.3", linestyle=":", label="first NaN"
+            )
+        )
+    if by == "step":
+        handles += canvas.shade_validation(ax, source, int(rows.step.min()), int(rows.step.max()))
     canvas.legend(ax, handles)
     canvas.choose_scale(ax, rows.y)
     return ax

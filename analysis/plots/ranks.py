@@ -1,4 +1,4 @@
-"""Plots of whole ranks: the loss, memory and CPU, and the parts of a step."""
+"""Plots of whole ranks: memory and CPU, and the parts of a step."""
 
 from typing import Any
 
@@ -15,24 +15,6 @@ _MEMORIES = {"host": "-", "device": "--"}
 _PARTS = {"waiting for data": "#c5b0d5", "forward": canvas.FORWARD, "backward": canvas.BACKWARD, "rest": "0.85"}
 
 
-def plot_loss(source: Source, ax: Axes | None, filters: Filters) -> Axes:
-    rows = _thinned(source, "steps", "step", "loss", filters)
-    if rows.empty:
-        raise canvas.missing(source, "steps", filters, "finite loss")
-    ax = canvas.prepare(ax, "Loss per minibatch", "step", "loss")
-    handles = _draw_ranks(ax, rows)
-    where, parameters = select(source, "steps", filters).for_sql()
-    bad = source.sql(f"SELECT min(step) AS step FROM steps WHERE {where} AND NOT isfinite(loss)", parameters).step
-    handles += [ax.axvline(step, color="0.3", linestyle=":", label="first NaN or Inf") for step in bad.dropna()]
-    if len(steps := canvas.first_alarms(source, filters).step):
-        style: dict[str, Any] = dict(color=canvas.ALARM, transform=ax.get_xaxis_transform(), label="alarm")
-        handles += ax.plot(steps, [0.97] * len(steps), "X", markersize=9, **style)
-    if handles:
-        canvas.legend(ax, handles)
-    canvas.choose_scale(ax, rows.y)
-    return ax
-
-
 def plot_system(source: Source, ax: Axes | None, filters: Filters) -> Axes:
     columns = "rss_bytes / 1e6", "device_memory_bytes / 1e6", "cpu_percent"
     memory, device, cpu = (_thinned(source, "system", "time_ns", column, filters) for column in columns)
@@ -43,9 +25,9 @@ def plot_system(source: Source, ax: Axes | None, filters: Filters) -> Axes:
     ax = canvas.prepare(ax, "Memory and CPU", "", "memory (MB)", height=5)
     strip = canvas.prepare(_strip_under(ax), "", f"time ({unit})", "CPU (% of a core)")
     memory, device, cpu = (rows.assign(x=(rows.x - memory.x.min()) / unit_ns) for rows in (memory, device, cpu))
-    handles = _draw_ranks(ax, memory)
-    _draw_ranks(ax, device, linestyle="--")
-    _draw_ranks(strip, cpu)
+    handles = draw_ranks(ax, memory)
+    draw_ranks(ax, device, linestyle="--")
+    draw_ranks(strip, cpu)
     if len(device):
         handles += [Line2D([], [], color="0.3", ls=style, label=name) for name, style in _MEMORIES.items()]
     for axes, peak in ((ax, pd.concat([memory.y, device.y]).max()), (strip, max(100, cpu.y.max()))):
@@ -112,7 +94,7 @@ def _thinned(source: Source, table: str, x: str, y: str, filters: Filters) -> pd
     return source.sql(query, parameters)
 
 
-def _draw_ranks(ax: Axes, rows: pd.DataFrame, **style: Any) -> list[Any]:
+def draw_ranks(ax: Axes, rows: pd.DataFrame, **style: Any) -> list[Any]:
     """Returns the legend's entries for the ranks. Many ranks share one colour."""
     count, handles = rows["rank"].nunique(), []
     for number, (rank, line) in enumerate(rows.groupby("rank")):

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import pandas as pd
 
+from analysis.overview import Overview
 from analysis.selection import nearest_node
 
 if TYPE_CHECKING:
@@ -74,7 +75,7 @@ def alarms(run: "Run") -> list[Row]:
     return records(run.sql(_ALARMS))
 
 
-def tree(run: "Run", alarms: list[Row], findings: list[Row]) -> list[Row]:
+def tree(run: "Run", overview: Overview, alarms: list[Row], findings: list[Row]) -> list[Row]:
     """A row for each node, in execution order. Gives each alarm and finding the `owner` that shows it in the tree."""
     columns = ["node", "parent", "kind", "op", "file", "line"]
     nodes = {row["node"]: row for row in records(run.nodes().drop_duplicates("node")[columns])}
@@ -82,8 +83,15 @@ def tree(run: "Run", alarms: list[Row], findings: list[Row]) -> list[Row]:
     for name, node in nodes.items():
         node["file"] = node["file"] and node["file"].removeprefix(inside)
         node["parent"] = nearest_node(node["parent"], nodes) if node["parent"] != name else None
-    times = run.timing_summary()[["node", "calls", "self_ns", "total_ns", "forward_ns", "backward_ns", "share"]]
-    for row in records(times.round(dict.fromkeys(times.columns[1:-1], 0) | dict(share=5))):
+    for number, (kind, all_times) in enumerate(overview.timings.items()):
+        times = all_times.drop(columns=["forward_self_ns", "backward_self_ns"])
+        for row in records(times.round(dict.fromkeys(times.columns[1:], 0) | dict(share=5))):
+            node = nodes.get(row["node"], {})
+            if number:  # the tree has the times of the first kind, which is training if the run has any
+                node.setdefault("other_times", {})[kind] = row["total_ns"]
+            else:
+                node.update(row, timed_in=kind if len(overview.kinds) > 1 else None)
+    for row in records(overview.costs.drop(columns="step")):
         nodes.get(row["node"], {}).update(row)
     for row in records(run.sql(_SHAPES)):
         nodes.get(row.pop("node"), {}).setdefault("outputs", []).append(row)

@@ -18,11 +18,13 @@ from markupsafe import Markup
 from plotly.offline import get_plotlyjs
 
 from analysis import catalog, units
+from analysis.overview import Overview
 from analysis.report import contents, series
 from analysis.run import Run
+from analysis.source import Source, one_database
 
 _SCRIPTS = ("dom.js", "charts.js", "tree.js", "detail.js", "page.js")
-_SECTIONS = ("heading", "problems", "about")
+_SECTIONS = ("heading", "problems", "costs", "about")
 _MARKS = 50
 """Of alarms, and of findings. More lines than this would hide a chart."""
 _CALL = re.compile(r"(\b(?:tracer|run|analysis)\.\w+\([^()]*\))")
@@ -36,11 +38,14 @@ class Snapshot:
     data: dict[str, Any]
 
 
+@one_database()
 def snapshot(run: Run) -> Snapshot:
     info, alarms, findings = run.info, contents.alarms(run), contents.records(run.findings())
-    nodes = contents.tree(run, alarms, findings)
+    overview = Overview(Source(run.dir, run.id))
+    nodes = contents.tree(run, overview, alarms, findings)
     facts = dict(run=run, info=info, steps=contents.summary(run), remarks=contents.remarks(run), node_count=len(nodes))
     facts.update(alarms=alarms, findings=findings, notes=contents.records(run.notes().drop_duplicates("topic")))
+    facts.update(overview=overview, node_names={node["node"] for node in nodes})
     data = dict(state=info.state, ranks=len(info.ranks), nodes=nodes, curves=series.curves(run))
     for topic, rows in dict(alarms=alarms, findings=findings).items():
         data[topic] = [dict(step=row["step"]) for row in rows[:_MARKS]]
@@ -115,6 +120,7 @@ _TEMPLATES.filters.update(
     number=lambda number: f"{number:.4g}".replace("nan", "NaN").replace("inf", "Inf"),
     duration=_duration,
     size=units.size,
+    flops=units.flops,
     with_code=_with_code,
     command=shlex.join,
     moment=lambda time_ns: f"{datetime.fromtimestamp(time_ns // 10**9, UTC).astimezone():%Y-%m-%d %H:%M %Z}",

@@ -41,6 +41,8 @@ def set(
     level: Annotated[int | None, typer.Option(help="0 steps, 1 shapes, 1000 statistics, 1000000 tensors.")] = None,
     timing: Annotated[bool | None, typer.Option("--timing/--no-timing", help="Time each node.")] = None,
     checked: Annotated[bool | None, typer.Option("--checked/--no-checked", help="Raise alarms.")] = None,
+    costs: Annotated[bool | None, typer.Option("--costs/--no-costs", help="Count FLOPs and saved activations.")] = None,
+    histograms: Annotated[int | None, typer.Option(help="Store histograms in each n-th step; 0 for never.")] = None,
     include: Annotated[_Globs, typer.Option(metavar="GLOBS", help="Record only these nodes; '' for all.")] = None,
     exclude: Annotated[_Globs, typer.Option(metavar="GLOBS", help="Record none of these nodes.")] = None,
     every: Annotated[int | None, typer.Option(help="Record each n-th step.")] = None,
@@ -57,6 +59,7 @@ def set(
 
     globs = {name: ",".join(given) for name, given in dict(include=include, exclude=exclude).items() if given}
     flags = dict(level=level, timing=timing, checked=checked, every=every, tensor_limit=tensor_limit, **globs)
+    flags |= dict(costs=costs, histograms=histograms)
     changes = {
         name: settings.checked(name, str(value), "--" + name.replace("_", "-"))
         for name, value in flags.items()

@@ -5,21 +5,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from collector.commands.terminal import DirOption, JsonOption, RunArgument, print_json, print_table, records, say
+from collector.commands.terminal import DirOption, JsonOption, RunArgument, print_json, print_table, records, say, size
 
 if TYPE_CHECKING:
     import pandas as pd
 
     from analysis import Run
+    from analysis.overview import Overview
 
-_STEPS = """
-    SELECT count(DISTINCT step) AS count, median(duration_ns) AS median_ns,
-        arg_min(loss, step) AS first_loss, arg_max(loss, step) AS last_loss,
-        count(DISTINCT step) FILTER (level > 0) AS recorded,
-        coalesce(sum(dropped_rows), 0)::BIGINT AS dropped_rows,
-        coalesce(sum(skipped_tensors), 0)::BIGINT AS skipped_tensors
-    FROM steps
-"""
 # Apart from the steps that open the run, name the nodes and compile: each rank's first, and its first that trains.
 _OVERHEAD = """
     SELECT sum(overhead_ns) FILTER (NOT is_first) / sum(duration_ns) FILTER (NOT is_first) AS thread_share,
@@ -32,6 +25,7 @@ _OVERHEAD = """
         FROM steps
     )
 """
+_MOST_KEEPING = 10
 _TIMES = {
     "self ms": "self_ns",
     "forward ms": "forward_ns",
@@ -45,21 +39,30 @@ def show(
     json: JsonOption = False,
     top: Annotated[int, typer.Option(min=0, help="How many nodes to list; 0 for all. JSON has all.")] = 30,
 ) -> None:
-    """Show one run. That is its alarms and findings, each node's mean time, and what could not be seen."""
+    """Show one run: its alarms, findings and scalars, each node's costs and time, and what could not be seen."""
     import analysis
+    from analysis.overview import Overview
+    from analysis.source import Source, one_database
 
     opened = analysis.open_run(dir, run)
-    steps, timing, notes = opened.sql(_STEPS), opened.timing_summary(), opened.notes().drop_duplicates("topic")
+    with one_database():
+        _show(opened, Overview(Source(opened.dir, opened.id)), json, top)
+
+
+def _show(opened: "Run", overview: "Overview", json: bool, top: int) -> None:
+    notes = opened.notes().drop_duplicates("topic")
     counted = opened.alarms().sort_values("count", kind="stable").groupby(["rank", "alarm_id"], sort=False)
     alarms = counted.head(1).assign(count=counted["count"].transform("max"))
     findings, overhead = opened.findings(), opened.sql(_OVERHEAD)
     if json:
         facts = dict(id=opened.id, dir=opened.dir, **dataclasses.asdict(opened.info))
-        tables = dict(timing=timing, alarms=alarms, findings=findings, notes=notes)
-        facts |= dict(steps=records(steps)[0], overhead=records(overhead)[0])
+        tables = dict(timing=opened.timing_summary(), alarms=alarms, findings=findings, notes=notes)
+        tables |= dict(losses=overview.losses, kinds=overview.kinds, scalars=overview.scalars, costs=overview.costs)
+        facts |= dict(steps=records(overview.steps)[0], overhead=records(overhead)[0], cost_totals=overview.cost_totals)
+        facts |= dict(timing_by_kind={kind: records(rows) for kind, rows in overview.timings.items()})
         print_json(dict(facts, **{name: records(rows) for name, rows in tables.items()}))
         return
-    _print_heading(opened, steps.to_dict("records")[0])
+    _print_heading(opened, overview)
     _print_overhead(overhead.astype(float).to_dict("records")[0])
     say()
     for alarm in alarms.to_dict("records"):
@@ -72,30 +75,38 @@ def show(
         say(f"  evidence  {finding['evidence']}")
         say(f"  next      {finding['next_step']}")
         say()
-    _print_timing(timing, top)
+    _print_scalars(overview.scalars, top)
+    _print_costs(overview, top)
+    _print_timings(overview, top)
     if not notes.empty:
         say()
     for message in notes.message:
         say(f"note: {message}")
 
 
-def _print_heading(run: "Run", steps: dict[Any, Any]) -> None:
-    info = run.info
+def _print_heading(run: "Run", overview: "Overview") -> None:
+    from analysis.overview import loss_range
+
+    info, steps, kinds = run.info, overview.steps.to_dict("records")[0], overview.kinds.to_dict("records")
     say(f"run {run.id}{f' ({run.name})' if run.name else ''}: {info.state}{f' ({info.reason})' if info.reason else ''}")
     say(f"  {shlex.join(info.command)}")
-    facts = [f"{steps['count']:,} steps"]
+    facts, loss_lines = [f"{steps['count']:,} step{'s' * (steps['count'] != 1)}"], overview.loss_lines()
     if 0 < steps["recorded"] < steps["count"]:
         facts.append(f"{steps['recorded']:,} of them recorded")
     if len(info.ranks) > 1:
         facts.append(f"{len(info.ranks)} ranks")
-    if steps["count"]:
+    if len(kinds) == 1:
         facts.append(f"median {_milliseconds(steps['median_ns'])} ms")
-    if not (math.isnan(steps["first_loss"]) and math.isnan(steps["last_loss"])):
-        facts.append(f"loss {steps['first_loss']:.4g} to {steps['last_loss']:.4g}")
+    if loss_range(steps) and not loss_lines:
+        facts.append(loss_range(steps))
     facts += [
         f"{steps[name]:,} {name.replace('_', ' ')}" for name in ("dropped_rows", "skipped_tensors") if steps[name]
     ]
     say(f"  {', '.join(facts)}")
+    for line in loss_lines:
+        say(f"  {line}")
+    for kind in kinds if len(kinds) > 1 else ():
+        say(f"  {kind['kind']}: {kind['steps']:,} of the steps, median {_milliseconds(kind['median_ns'])} ms")
 
 
 def _print_overhead(overhead: dict[Any, float]) -> None:
@@ -106,22 +117,71 @@ def _print_overhead(overhead: dict[Any, float]) -> None:
         )
 
 
-def _print_timing(timing: "pd.DataFrame", top: int) -> None:
-    if timing.empty:
-        say("no timings: tracer.set_node_timing(True), or --timing, records them")
+def _print_scalars(scalars: "pd.DataFrame", top: int) -> None:
+    if scalars.empty:
         return
+    rows = (
+        [row["name"], f"{row['first']:.4g}", f"{row['last']:.4g}", f"{row['step']:,}"]
+        for row in scalars[: top or None].to_dict("records")
+    )
+    print_table(["scalar", "first", "last", "in step"], rows, left=["scalar"])
+    _print_rest(len(scalars), top, "scalars")
+    say()
+
+
+def _print_costs(overview: "Overview", top: int) -> None:
+    from analysis import units
+
+    if overview.costs.empty:
+        return
+    for line in overview.cost_lines():
+        say(line)
+    keeping, top = overview.costs[overview.costs.saved_bytes > 0], top and min(top, _MOST_KEEPING)
+    rows = (
+        [
+            row["node"],
+            size(row["saved_bytes"]),
+            f"{row['saved_bytes'] / keeping.saved_bytes.sum():.1%}",
+            units.flops(row["flops"]),
+        ]
+        for row in keeping[: top or None].to_dict("records")
+    )
+    if len(keeping):
+        print_table(["node", "saved", "share", "work"], rows, left=["node"])
+    _print_rest(len(keeping), top, "nodes")
+    say()
+
+
+def _print_timings(overview: "Overview", top: int) -> None:
+    if not overview.timings:
+        say("no timings: tracer.set_node_timing(True), or --timing, records them")
+    for number, (kind, timing) in enumerate(overview.timings.items()):
+        if number:
+            say()
+        if len(overview.kinds) > 1:
+            say(f"time in {kind}")
+        _print_timing(timing, top)
+
+
+def _print_timing(timing: "pd.DataFrame", top: int) -> None:
+    rates = ["GFLOP/s"] * ("flops_per_s" in timing)
     rows = (
         [
             row["node"],
             f"{row['calls']:,}",
             f"{row['share']:.1%}",
             *(_milliseconds(row[time]) for time in _TIMES.values()),
+            *("-" if math.isnan(row["flops_per_s"]) else f"{row['flops_per_s'] / 1e9:,.2f}" for _ in rates),
         ]
         for row in timing[: top or None].to_dict("records")
     )
-    print_table(["node", "calls", "share", *_TIMES], rows, left=["node"])
-    if 0 < top < len(timing):
-        say(f"and {len(timing) - top:,} more nodes; --top 0 lists all")
+    print_table(["node", "calls", "share", *_TIMES, *rates], rows, left=["node"])
+    _print_rest(len(timing), top, "nodes")
+
+
+def _print_rest(count: int, top: int, noun: str) -> None:
+    if 0 < top < count:
+        say(f"and {count - top:,} more {noun}; --top 0 lists all")
 
 
 def _milliseconds(time_ns: float) -> str:

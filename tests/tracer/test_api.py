@@ -18,6 +18,7 @@ def test_the_public_surface():
         *("set_trace_level", "set_node_timing", "set_checked_mode", "configure", "watch", "step", "node"),
         *("current_run", "flush", "finish", "expect_shape", "mark_gaps", "AlarmError", "jax_jit"),
         *("gradcheck", "save_graph", "debug_model", "register_op_hook", "set_graph_recording", "bisect_rewrites"),
+        *("log", "set_node_costs"),
     }
     assert sorted(analysis.__all__) == ["NotFound", "Run", "diff", "list_runs", "load_graph", "open_run"]
 

@@ -34,7 +34,7 @@ class NumpyAdapter(Adapter):
         self._origins = FunctionOrigins(self._outside_gaps)
 
     def output(self, call: Call, position: int, index: int, tensor: Any) -> None:
-        array, level = np.asarray(tensor), call.step.plan.level
+        array, level = np.asarray(tensor), call.step.plan.reading_level
         packed = None
         if level >= STATISTICS:
             if array.dtype.kind not in "fiub" and self.to_array(array) is None:

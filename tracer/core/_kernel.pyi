@@ -1,3 +1,5 @@
+from typing import Any
+
 def measure(
     address: int, dtype: int, shape: tuple[int, ...], strides: tuple[int, ...] | None, divisor: float, /
 ) -> bytes: ...
@@ -29,5 +31,12 @@ def log_exit(log: tuple[object, ...], callee: object, result: object, /) -> obje
 
 def classify_tensor(tensor: object, /) -> int:
     """As `classify`; -1 if the tensor is not plain."""
+
+def sample_tensors(tensors: list[Any], strides: list[int], before: bytes = ..., /) -> bytes | None:
+    """A copy of each tensor's sample. Given that copy, two float64 for each tensor: the rms of the change since then,
+    and that of the copy. None unless all are dense float32 tensors on the CPU."""
+
+def norm_of_tensors(tensors: list[Any], /) -> float | None:
+    """The 2-norm of all their elements, or None as above."""
 
 def xla_handlers() -> tuple[object, object]: ...

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from tracer.core.calls import Call
 from tracer.core.gaps import Mark
+from tracer.core.later import Later
 from tracer.core.leaves import leaves
 from tracer.core.nodes import Form, Node
 from tracer.core.steps import StepListener
@@ -55,6 +56,11 @@ class Adapter(StepListener, abc.ABC):
     @abc.abstractmethod
     def to_array(self, tensor: Any) -> NDArray[Any] | None:
         """The elements, valid until the program goes on; None if there are none to read."""
+
+    def number(self, tensor: Any) -> float | Later[float | None] | None:
+        """The value of a tensor of one element, without waiting for a device; None if it cannot be read."""
+        array = self.to_array(tensor)
+        return None if array is None else float(array.item())
 
     @abc.abstractmethod
     def form(self, tensor: Any) -> Form: ...

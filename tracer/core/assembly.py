@@ -17,6 +17,7 @@ from tracer.core.observers import Observer, Observers
 from tracer.core.recorder import Recorder
 from tracer.core.rows import Output, RowBuffer
 from tracer.core.sampling import Sampler
+from tracer.core.scalars import Scalars
 from tracer.core.settings import Settings
 from tracer.core.steps import StepListener, Steps
 from tracer.core.threads import Threads
@@ -45,6 +46,7 @@ class Core(StepListener):
         self.sampler = Sampler(self.features, self.steps, self.budget, self.gaps, self.names, self.notes)
         self.adapters = Adapters()
         self.writer = RowWriter(self.rows, output, self.steps, self.notes)
+        self.scalars = Scalars(self.rows, self.steps, self.adapters, self.notes)
         self.observers = Observers(self.adapters, self.threads, self.deferred)
         self.recorder = Recorder(self.names, self.adapters, self.writer, self.observers, self.faults)
         self._are_hooks_stale = False

@@ -11,8 +11,11 @@ from numpy.typing import NDArray
 
 from tracer.core.later import Later
 from tracer.core.nodes import Form, Node, Site
+from tracer.core.settings import TENSORS
 
-Reading = tuple[Form, bytes | Later[bytes] | None, NDArray[Any] | Later[NDArray[Any]] | None]
+Elements = NDArray[Any] | list[float]
+"""A tensor's elements, or the bins of their exponents if a device has counted those and no more is wanted."""
+Reading = tuple[Form, bytes | Later[bytes] | None, Elements | Later[Any] | None]
 """A tensor's form, packed statistics and elements, as far as the level asks and the tensor allows."""
 
 
@@ -29,7 +32,15 @@ class Plan:
     statistics_only: bool = False
     """True if the step records only shapes and statistics: no full tensors, op hooks or padding masks."""
     is_followed: bool = False
-    """True if anything at all wants the nodes: the level, timing, an observer or checked mode."""
+    """True if anything at all wants the nodes: the level, timing, costs, an observer or checked mode."""
+    histograms: bool = False
+    costs: bool = False
+    """True if the FLOPs and the saved tensors of this step are counted."""
+
+    @property
+    def reading_level(self) -> int:
+        """The level at which an adapter reads a tensor. A histogram needs its elements, though they are not stored."""
+        return TENSORS if self.histograms else self.level
 
 
 class DeviceClock(Protocol):
@@ -54,7 +65,10 @@ class Step:
     has_training_call = has_graph = has_gradless_call = has_backward = is_one_call = False
     is_sure_to_train = False
     """True once a module with parameters has been called in training mode."""
+    is_generation = False
+    """True if the model is called to continue its own output, as it is for each token of a text."""
     is_written = False
+    flops: int | None = None
     recorded_level = skipped_tensors = 0
     loss: float | None = None
     loss_scale: float | None = None
@@ -81,10 +95,26 @@ class Step:
         self.entries: set[Site] = set()
         """The sites of the outermost calls of models."""
         self.optimizers: set[int] = set()
+        self.trains: list[str] = []
+        """What the optimizers that have updated in this step train, by name."""
 
     @property
     def trained(self) -> bool:
         return self.has_backward or bool(self.optimizers)
+
+    @property
+    def kind(self) -> str:
+        return "training" if self.trained else "generation" if self.is_generation else "evaluation"
+
+    def note_generation(self) -> None:
+        self.is_generation = True
+
+    def note_trained(self, name: str) -> None:
+        if name not in self.trains:
+            self.trains.append(name)
+
+    def set_flops(self, flops: int) -> None:
+        self.flops = flops
 
     def follow(self, plan: Plan, is_sampled: bool) -> None:
         self.plan, self.is_sampled = plan, is_sampled

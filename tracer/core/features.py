@@ -81,6 +81,11 @@ class Features:
         may_debug = self.checking and settings.on_alarm == "debug"
         self.observing = is_live and (self._has_observers or may_debug) and self.works("observers")
         wants_nodes = bool(self.level) or self.timing or self.checking or self.observing
-        self.tracing = wants_nodes or (self._must_see_steps and self.works("tracing"))
+        self.costs = is_live and settings.costs and self.works("costs")
+        self.histograms = settings.histograms if is_live and self.works("values") else 0
+        self.keeping_batches = is_live and (settings.keep_batches or self.checking) and self.works("keeping batches")
+        # These look at the call that begins a step. Most steps then need no hook on the modules inside it.
+        self.wants_first_calls = self.costs or self.keeping_batches or bool(self.histograms)
+        self.tracing = wants_nodes or self.wants_first_calls or (self._must_see_steps and self.works("tracing"))
         for on_change in self._subscribers:
             on_change()

@@ -12,7 +12,10 @@ from tracer.core.calls import Step
 from tracer.protocol import globs
 from tracer.protocol.messages import Order
 
-CHANGEABLE = ("level", "timing", "checked", "include", "exclude", "every", "budget", "tensor_limit")
+CHANGEABLE = (
+    *("level", "timing", "checked", "costs", "histograms"),
+    *("include", "exclude", "every", "budget", "tensor_limit"),
+)
 
 
 @dataclass

@@ -28,7 +28,7 @@ class Output:
 
 
 class RowBuffer:
-    """Holds each table's rows until the sender takes them. Rows of `values` and `timings` are packed bytes."""
+    """Holds each table's rows until the sender takes them. Those of the largest tables are packed bytes."""
 
     def __init__(self) -> None:
         self.packed = {name: bytearray() for name, table in TABLES.items() if table.packed}

@@ -6,7 +6,7 @@ from tracer.core.features import Features
 from tracer.core.gaps import Gaps
 from tracer.core.nodes import Names
 from tracer.core.notes import Notes
-from tracer.core.settings import TENSORS
+from tracer.core.settings import STATISTICS, TENSORS
 from tracer.core.steps import StepListener, Steps
 
 
@@ -27,6 +27,7 @@ class Sampler(StepListener):
         self._notes = notes
         self._had_tensors = features.settings.level >= TENSORS
         self._unsampled_training = 0
+        self._step_with_costs = -1
         features.subscribe(self.plan_again)
         self.plan_again()
 
@@ -41,6 +42,11 @@ class Sampler(StepListener):
         if self._steps.current:
             self._plan(self._steps.current, self._steps.current.is_sampled)
 
+    def count_costs(self, step: Step) -> None:
+        """Has the rest of the step followed, because its inputs have shapes whose costs are not known yet."""
+        self._step_with_costs = step.number
+        self._plan(step, step.is_sampled)
+
     def begin_step(self, step: Step) -> None:
         features, steps, settings = self._features, self._steps, self._features.settings
         self._gaps.begin_step()
@@ -51,7 +57,7 @@ class Sampler(StepListener):
         is_due = step.number % settings.every == 0
         # With several optimizers, as in a GAN, a model's gradients may come in the step after its call.
         self._plan(step, self._budget.choose(kind, count, is_due, in_pairs=steps.has_many_optimizers))
-        if not self.is_skipping:
+        if not self.is_skipping or features.wants_first_calls:
             steps.keep_quiet(0)
         elif settings.every > 1:
             steps.keep_quiet((-step.number - 1) % settings.every)
@@ -84,10 +90,14 @@ class Sampler(StepListener):
 
     def _plan(self, step: Step, is_sampled: bool) -> None:
         features = self._features
-        level = features.level if is_sampled else 0
+        histograms = bool(features.histograms) and step.number % features.histograms == 0
+        level = max(features.level if is_sampled else 0, STATISTICS if histograms else 0)
         timing = features.timing and is_sampled
+        costs = features.costs and step.number == self._step_with_costs
         reads = features.observing or level > 0
-        statistics_only = 0 < level < TENSORS and not (features.observing or self._gaps.marks or features.is_capturing)
-        plan = Plan(level, timing, features.observing, reads, statistics_only, reads or timing or features.checking)
+        needs_elements = features.observing or histograms or self._gaps.marks or features.is_capturing
+        statistics_only = 0 < level < TENSORS and not needs_elements
+        is_followed = reads or timing or costs or features.checking
+        plan = Plan(level, timing, features.observing, reads, statistics_only, is_followed, histograms, costs)
         step.follow(plan, is_sampled)
-        self.is_skipping = features.tracing and not (is_sampled or plan.is_followed)
+        self.is_skipping = features.tracing and not is_followed and (features.wants_first_calls or not is_sampled)

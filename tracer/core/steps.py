@@ -163,6 +163,7 @@ class Steps:
             step.start_ns, step.wait_ns = now_ns, self._wait_ns(self.last_event_ns, now_ns)
             step.is_written = step.has_backward = False
             step.optimizers.clear()
+            step.trains.clear()
             step.loss = step.loss_scale = None
             return True
 
@@ -349,6 +350,9 @@ class Steps:
             "wait_ns": step.wait_ns,
             "overhead_ns": overhead_ns,
             "sender_ns": sender_ns,
+            "kind": step.kind,
+            "trains": ", ".join(step.trains) or None,
+            "flops": step.flops,
         }
         if step.loss_arrival:
             step.loss_arrival.then(

@@ -1,28 +1,29 @@
 """Writes the rows that describe nodes."""
 
 from functools import partial
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tracer.core import statistics
-from tracer.core.calls import Reading, Step
+from tracer.core import exponents, statistics
+from tracer.core.calls import Elements, Plan, Reading, Step
 from tracer.core.later import Later
 from tracer.core.nodes import Node
 from tracer.core.notes import Notes
 from tracer.core.rows import Output, Row, RowBuffer
+from tracer.core.settings import TENSORS
 from tracer.core.steps import Steps
 from tracer.protocol.tables import PHASES, TABLES, TIMING, VALUE_KEY
 
 _pack_value_key = VALUE_KEY.pack
 _pack_timing = TIMING.pack
 _TIMING_RECORD = np.dtype(TABLES["timings"].record_dtype())
+_UPDATE_RECORD = np.dtype(TABLES["updates"].record_dtype())
 
 
 class RowWriter:
-    """Turns what an adapter has measured into rows of `nodes`, `shapes`, `values`, `tensors`, `timings` and the graph
-    records, and puts them in the row buffer."""
+    """Turns what an adapter has measured into rows of `nodes`, `shapes`, `values`, `tensors`, `histograms`, `timings`,
+    `updates` and the graph records, and puts them in the row buffer."""
 
     def __init__(self, rows: RowBuffer, output: Output, steps: Steps, notes: Notes) -> None:
         self._rows = rows
@@ -46,7 +47,7 @@ class RowWriter:
         if step.captured_values is not None:
             step.captured_values.append((node, position, phase, index, reading))
             return
-        form, packed, array = reading
+        form, packed, elements = reading
         if packed:
             key = _pack_value_key(step.number, position, node.index, phase, index)
             if isinstance(packed, Later):
@@ -55,19 +56,33 @@ class RowWriter:
                 self._rows.add_value(key + packed)
         forms = node.forms[phase]
         has_changed = forms.get(index) != form
-        if not has_changed and array is None:
+        if not has_changed and elements is None:
             return
         row = dict(step=step.number, position=position, node=node.name, phase=PHASES[phase], output=index)
         if has_changed:
             forms[index] = form
             self._rows.add("shapes", dict(row, shape=form[0], dtype=form[1], device=form[2]))
-        if isinstance(array, Later):
-            array.then(partial(self._add_tensor, row))
-        elif array is not None:
-            self._add_tensor(row, array)
+        if isinstance(elements, Later):
+            elements.then(partial(self._add_elements, step.plan, row))
+        else:
+            self._add_elements(step.plan, row, elements)
 
-    def _add_tensor(self, row: Row, array: NDArray[Any]) -> None:
-        self._output.add_tensor("tensors", dict(row, shape=array.shape, dtype=array.dtype.name), array)
+    def _add_elements(self, plan: Plan, row: Row, elements: Elements | None) -> None:
+        if isinstance(elements, list):
+            self._rows.add("histograms", row | exponents.columns(elements))
+        elif elements is not None:
+            if plan.level >= TENSORS:
+                self._output.add_tensor("tensors", dict(row, shape=elements.shape, dtype=elements.dtype.name), elements)
+            if plan.histograms and exponents.is_float(elements.dtype):
+                self._rows.add("histograms", row | exponents.columns(exponents.count(elements)))
+
+    def updates(self, step: int, nodes: NDArray[np.int32], sizes: NDArray[np.float64]) -> None:
+        """For each node, given by its index, `sizes` has the rms of its update and that of its value before."""
+        rows = np.empty(len(nodes), _UPDATE_RECORD)
+        rows["step"], rows["node"], rows["update_rms"], rows["rms"] = step, nodes, sizes[:, 0], sizes[:, 1]
+        with np.errstate(all="ignore"):
+            rows["ratio"] = np.where(sizes[:, 1], sizes[:, 0] / sizes[:, 1], np.nan)
+        self._rows.packed["updates"].extend(rows.tobytes())
 
     def time(
         self, step: Step, node: Node, position: int, phase: int, start_ns: int, total_ns: int, self_ns: int

@@ -8,6 +8,9 @@ from typing import Any
 FORMAT_VERSION = 1
 PHASES = ("forward", "backward")
 FORWARD, BACKWARD = range(2)
+STEP_KINDS = ("training", "evaluation", "generation")
+OUTSIDE = "(outside the modules)"
+"""In `costs`, the node that stands for all ops that run in no module, such as a functional loss."""
 RECORDED_PACKAGES = ("pytensor", "pymc", "numba", "numpy", "torch", "triton", "jax", "jaxlib", "flax")
 """Those whose versions a graph record may have: each has those of its own framework that are loaded."""
 UNSTORED_ROWS = "unstored rows"
@@ -141,6 +144,31 @@ TABLES = {
             Priority.MEASUREMENTS,
             packed=True,
         ),
+        Table("scalars", _STEP | dict(time_ns="int64", name="string", value="float64"), Priority.FACTS),
+        Table(
+            "updates",
+            _STEP | dict(node="string", update_rms="float64", rms="float64", ratio="float64"),
+            Priority.MEASUREMENTS,
+            packed=True,
+        ),
+        Table(
+            "costs",
+            _NODE | dict(flops="int64", total_flops="int64", saved_bytes="int64", total_saved_bytes="int64"),
+            Priority.MEASUREMENTS,
+        ),
+        Table(
+            "histograms",
+            _TENSOR | dict(lowest="int32", counts="list<int64>", zero_count="int64", not_finite_count="int64"),
+            Priority.MEASUREMENTS,
+        ),
+        Table("batches", _STEP | dict(name="string") | _CHUNK, Priority.MEASUREMENTS),
+        Table(
+            "spikes",
+            _STEP
+            | dict(signal="string", value="float64", usual="float64", is_kept="bool")
+            | dict(worst_samples="list<int64>", worst_loss="float64", median_loss="float64"),
+            Priority.FACTS,
+        ),
         Table("tensors", _TENSOR | _CHUNK, Priority.TENSORS),
         Table(
             "steps",
@@ -158,6 +186,9 @@ TABLES = {
                 wait_ns="int64",
                 overhead_ns="int64",
                 sender_ns="int64",
+                kind="string",
+                trains="string",
+                flops="int64",
             ),
             Priority.FACTS,
         ),

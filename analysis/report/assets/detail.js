@@ -8,8 +8,11 @@ function nodeFacts(node) {
     Kind: node.op ? `${node.op} (${node.kind})` : node.kind,
     "Called at": node.file && `${node.file}:${node.line}`,
     [node.kind === "parameter" ? "Shape" : "Output"]: node.outputs?.slice(0, 8).map(form).join("\n"),
-    "Mean time": node.calls && phases.map((phase) => `${duration(node[`${phase}_ns`])} ${phase}`).join(", "),
+    [node.timed_in ? `Mean time in ${node.timed_in}` : "Mean time"]: node.calls && phases.map((phase) => `${duration(node[`${phase}_ns`])} ${phase}`).join(", "),
     "Self time": node.calls && `${duration(node.self_ns)}, ${(100 * node.share).toFixed(1)}% of all node time`,
+    ...Object.fromEntries(Object.entries(node.other_times ?? {}).map(([kind, time_ns]) => [`Mean time in ${kind}`, duration(time_ns)])),
+    FLOPs: node.total_flops && `${metric(node.total_flops, "FLOP")} with children${node.flops_per_s ? `; its own at ${metric(node.flops_per_s, "FLOP/s")}` : ""}`,
+    "Saved for backward": node.total_saved_bytes && `${metric(node.saved_bytes, "B")}, and ${metric(node.total_saved_bytes, "B")} with children`,
     Calls: node.calls && count(node.calls),
     "NaN or Inf": node.first_fault != null && `first in step ${count(node.first_fault)}`,
   };

@@ -15,3 +15,8 @@ function duration(time_ns) {
   const [unit, size] = [["s", 1e9], ["ms", 1e6]].find(([, size]) => time_ns >= size) ?? ["µs", 1e3];
   return `${Number((time_ns / size).toPrecision(3))} ${unit}`;
 }
+
+function metric(number, unit) {
+  const power = Math.min(Math.floor(Math.log10(Math.max(number, 1) * 1.0005) / 3), 6);
+  return `${Number((number / 1000 ** power).toPrecision(3))} ${" kMGTPE"[power].trim()}${unit}`;
+}

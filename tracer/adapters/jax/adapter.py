@@ -19,6 +19,7 @@ from tracer.adapters.jax.checks import Watch
 from tracer.adapters.jax.evaluation import evaluate
 from tracer.adapters.jax.jitted import Jitted
 from tracer.adapters.jax.layout import Layout, Wants
+from tracer.adapters.jax.numbers import Numbers
 from tracer.adapters.jax.program import Program, capture
 from tracer.adapters.jax.reporting import Report, device_of
 from tracer.checks import Checks, wants_note
@@ -64,12 +65,13 @@ class JaxAdapter(Adapter):
         self._recorded: weakref.WeakSet[Program] = weakref.WeakSet()
         self._record_names: set[str] = set()
         self._pending: deque[_Pending] = deque()
+        self._numbers = Numbers()
         self._lock = threading.RLock()
 
     # Arrays, as a function under `@tracer.node` or a debugger meets them
 
     def output(self, call: Call, position: int, index: int, tensor: Any) -> None:
-        level = call.step.plan.level
+        level = call.step.plan.reading_level
         array = self.to_array(tensor) if level >= STATISTICS else None
         if array is None and level >= STATISTICS:
             self._core.writer.skip("abstract or non-numeric JAX")
@@ -80,6 +82,15 @@ class JaxAdapter(Adapter):
     def to_array(self, tensor: Any) -> NDArray[Any] | None:
         is_readable = not isinstance(tensor, jax.core.Tracer) and not tensor.is_deleted()
         return np.asarray(tensor) if is_readable and marks.is_numeric(jax.typeof(tensor)) else None
+
+    def number(self, tensor: Any) -> Later[float | None] | None:
+        if isinstance(tensor, jax.core.Tracer) or tensor.is_deleted() or not marks.is_numeric(jax.typeof(tensor)):
+            return None
+        self._numbers.take_ready()
+        return self._numbers.expect(tensor)
+
+    def end_step(self, step: Step) -> None:
+        self._numbers.take_ready()
 
     def form(self, tensor: Any) -> Form:
         return tensor.shape, tensor.dtype.name, "abstract" if isinstance(tensor, jax.core.Tracer) else device_of(tensor)
@@ -202,7 +213,7 @@ class JaxAdapter(Adapter):
         has_filters = settings.include or settings.exclude
         wants = Wants(
             statistics=step.plan.level >= STATISTICS,
-            tensors=step.plan.level >= TENSORS or bool(observers),
+            tensors=step.plan.reading_level >= TENSORS or bool(observers),
             inputs=any(observer.wants_inputs for observer in observers),
             ops=settings.nodes == "op",
             checks=core.features.checking,
@@ -297,6 +308,7 @@ class JaxAdapter(Adapter):
 
     def fetch(self) -> bool:
         self._drain(0)
+        self._numbers.take_all()
         return True
 
     def apply(self) -> None:

@@ -57,7 +57,7 @@ class Report:
         core, step, layout = self._core, self._step, self._layout
         rows = self._readings.rows
         device = jax.default_backend() if rows is None else device_of(rows)
-        tensors = {p: np.asarray(x) for p, x in self._tensors().items()} if step.plan.level >= TENSORS else {}
+        tensors = {p: np.asarray(x) for p, x in self._tensors().items()} if step.plan.reading_level >= TENSORS else {}
         for slot, probe, iteration, guard in layout.entries:
             if probe.phase == INPUT or (guard and not self._ran(guard)):
                 continue

@@ -19,6 +19,7 @@ from tracer.adapters.torch.hooks.loaders import install_loader_hook
 from tracer.adapters.torch.hooks.module_calls import ModuleCalls
 from tracer.adapters.torch.hooks.modules import ModuleHooks
 from tracer.adapters.torch.hooks.training import TrainingHooks
+from tracer.adapters.torch.metrics.events import Metrics
 from tracer.adapters.torch.ops.follower import OpFollower
 from tracer.adapters.torch.parts import Parts
 from tracer.adapters.torch.patch import Removable
@@ -29,6 +30,7 @@ from tracer.core.assembly import Core
 from tracer.core.calls import Call, Step
 from tracer.core.gaps import Mark
 from tracer.core.nodes import Form, Node
+from tracer.core.scalars import Number
 
 Install = Callable[[], list[Removable]]
 _MAX_SEARCHED_OPS = 200
@@ -59,14 +61,16 @@ class TorchAdapter(Adapter):
         self._parts = parts = Parts(core, watched_name)
         self.models = parts.models
         self._checker = Checker(parts, checks)
-        self._ops = OpFollower(parts, self._checker)
-        boundaries = Boundaries(core, self._ops, self._checker)
+        self._metrics = Metrics(parts)
+        self._ops = OpFollower(parts, self._checker, self._metrics.costs)
+        boundaries = Boundaries(core, self._ops, self._checker, self._metrics)
         self.modules: ModuleHooks = ModuleHooks(
             core, parts.passes, partial(ModuleCalls, parts, boundaries, calls_of_new_run)
         )
         self._graph_records = Records(core, parts.models)
         self._for_counting_steps: list[Install] = [
             TrainingHooks(parts, boundaries, self.modules).install,
+            self._metrics.gradient_norms.install,
             CudaGraphs(core, parts.values, parts.measurer).install,
         ]
         self._for_nodes: list[Install] = [
@@ -85,10 +89,12 @@ class TorchAdapter(Adapter):
         self._install(self._for_nodes, features.tracing)
         self._install(self._for_checks, features.checking)
         self._checker.choose_rules()
+        self._metrics.apply()
         self.modules.follow_plan()
         self._follow_skipping()
         self._graph_records.apply()
-        if not (features.observing or (features.tracing and features.settings.level) or self._parts.values.captured):
+        has_values = features.tracing and (features.settings.level or features.histograms)
+        if not (features.observing or has_values or self._parts.values.captured):
             self._parts.parameters.forget_all()
             self._parts.gradients.remove_leaf_hooks()
 
@@ -121,6 +127,9 @@ class TorchAdapter(Adapter):
 
     def to_array(self, tensor: torch.Tensor) -> NDArray[Any] | None:
         return tensors.array_of(tensor)
+
+    def number(self, tensor: torch.Tensor) -> Number | None:
+        return self._parts.values.number(tensor)
 
     def form(self, tensor: torch.Tensor) -> Form:
         return tensors.form_of(tensor)
@@ -169,16 +178,20 @@ class TorchAdapter(Adapter):
         self.modules.follow_plan()
         if self._core.sampler.is_skipping != self._was_skipping:
             self._follow_skipping()
+        elif self._core.features.costs:  # the step before may have had the dispatch mode on
+            self._ops.apply()
         direct.use_threads(torch.get_num_threads())
         parts.gradients.begin_step()
         parts.measurer.begin_step()
         parts.parameters.begin_step()
         parts.recomputation.begin_step()
         self._checker.begin_step()
+        self._metrics.begin_step()
 
     def end_step(self, step: Step) -> None:
         self._parts.gradients.release(step)
         self._checker.run(Rule.end_step)
+        self._metrics.end_step(step)
         self._parts.clocks.end_step(step)
         self._core.fetch(self._parts.inbox.exchange)
 

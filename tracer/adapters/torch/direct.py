@@ -20,6 +20,8 @@ has_threads = False
 log_entry: Callable[..., bool] = lambda *_: False  # noqa: E731
 log_exit: Callable[..., Any] = lambda *_: False  # noqa: E731
 can_log = False
+sample_tensors: Callable[..., bytes | None] = lambda *_: None  # noqa: E731
+norm_of_tensors: Callable[[list[Any]], float | None] = lambda tensors: None  # noqa: E731
 
 if statistics.KERNEL != "numpy" and (_exchange := getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)):
     from tracer.core import _kernel
@@ -31,5 +33,6 @@ if statistics.KERNEL != "numpy" and (_exchange := getattr(torch.Tensor, "__dlpac
     has_threads = take_cpu_tensors(True)
     record, classify, note_time = _kernel.record_tensor, _kernel.classify_tensor, _kernel.note_time
     record_gradient, use_threads = _kernel.record_gradient, _kernel.use_threads
+    sample_tensors, norm_of_tensors = _kernel.sample_tensors, _kernel.norm_of_tensors
     log_entry, log_exit = _kernel.log_entry, _kernel.log_exit
     can_log = time.get_clock_info("perf_counter").implementation == "clock_gettime(CLOCK_MONOTONIC)"  # as the kernel's

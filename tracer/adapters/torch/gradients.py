@@ -144,7 +144,7 @@ class Gradients:
                 own_step, node, position, BACKWARD, index, gradient, self.divisor
             ):
                 return
-            reading = reading or self._values.read(gradient, step.plan.level, self.divisor, call is not None)
+            reading = reading or self._values.read(gradient, step.plan, self.divisor, call is not None)
             if step.plan.is_observed and gradient is not None:
                 self._core.observers.tensor(own_step, node, call, BACKWARD, index, gradient)
             if self.provisional:

@@ -40,6 +40,10 @@ try:
     """Both `backward` and `grad` call this as (roots, gradients, retain, create, inputs, _, accumulate_grad=)."""
     FAILED_CALL_CODE = torch.nn.Module._call_impl.__code__
     """This calls a forward hook itself only after the module has raised."""
+    CLIP_TO_NORM = torch.nn.utils.clip_grad, "_clip_grads_with_norm_"
+    """`clip_grad_norm_` looks this up at each call, so a patch works even if the program has imported that by name."""
+    norms_of: Callable[..., Any] = torch._foreach_norm
+    divide_each: Callable[..., None] = torch._foreach_div_
     LOADER_FETCH = torch.utils.data.dataloader._BaseDataLoaderIter, "__next__"
     without_autocast: Callable[[], contextlib.AbstractContextManager[None]] = _c._DisableAutocast
     HAS_GLOBAL_HOOK = torch.nn.modules.module, "_has_any_global_hook"
@@ -51,7 +55,7 @@ try:
     """For code that Dynamo does not trace."""
     if hasattr(torch.compiler, "_is_compiling_flag"):  # in older releases, reading this saves two Python calls
         is_in_compiler = partial(getattr, torch.compiler, "_is_compiling_flag")
-    getattr(*ENGINE), getattr(*HAS_GLOBAL_HOOK), is_in_compiler()
+    getattr(*ENGINE), getattr(*CLIP_TO_NORM), getattr(*HAS_GLOBAL_HOOK), is_in_compiler()
     _exclude_key: Callable[[Any, bool], None] = _c._dispatch_tls_set_dispatch_key_excluded
     _CONJUGATE, _NEGATIVE, _ZERO_TENSOR, _JIT_TRACER = (
         _c._parse_dispatch_key(name) for name in ("Conjugate", "Negative", "ZeroTensor", "Tracer")
@@ -118,6 +122,12 @@ def may_break_graph(context: Any) -> bool:
     return not (tx.one_graph or tx.error_on_graph_break or tx.export)
 
 
+def never_compile_caller(context: Any) -> None:
+    """For a function that Dynamo is tracing: the one that has called it will run eagerly after a graph break."""
+    tx = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
+    _frames.set_code_exec_strategy(tx.parent.f_code, _SKIP)
+
+
 def children_so_far(module: torch.nn.Module) -> Any:
     """Like `children_of`, for a module on the heap, which may be only half built."""
     owner = vars(module).get("_actual_script_module", module)  # what `torch.jit.trace` returns keeps them there
@@ -127,6 +137,12 @@ def children_so_far(module: torch.nn.Module) -> Any:
 def shard_of(tensor: torch.Tensor) -> torch.Tensor:
     """A DTensor's local part, with no collective call; any other tensor itself."""
     return getattr(tensor, "_local_tensor", tensor)
+
+
+def is_sharded(tensor: torch.Tensor) -> bool:
+    """True for a parameter, or a result, of which FSDP or a DTensor gives each rank only a part."""
+    is_flat = getattr(tensor, "_is_flat_param", False) or getattr(tensor, "_fsdp_flattened", False)
+    return is_flat or not all(placement.is_replicate() for placement in getattr(tensor, "placements", ()))
 
 
 def write_count_of(tensor: torch.Tensor) -> tuple[int, int, int]:
@@ -177,6 +193,41 @@ def saved_tensor_names(node: GraphNode) -> Iterator[str]:
         parts = raw if isinstance(raw, tuple) else [raw]
         if raw is not None and not any(getattr(part, "unpack_hook", None) for part in parts):
             yield name
+
+
+def saved_values(node: GraphNode) -> Callable[[str], Any]:
+    """The result gives what the node has saved under a name. It gives None for all if reading one would run a hook,
+    or if one is freed or overwritten, which the backward pass will tell the program."""
+    tensors = [name.removeprefix("_raw") for name in dir(node) if name.startswith("_raw_saved_")]
+    names = [name for name in dir(node) if name.startswith("_saved_")]
+    try:
+        with unseen():
+            is_plain = set(tensors) <= set(saved_tensor_names(node))
+            return {name.removeprefix("_saved_"): getattr(node, name) for name in names if is_plain}.get
+    except RuntimeError:
+        return lambda name: None
+
+
+def saved_tensors_of(node: GraphNode) -> list[torch.Tensor]:
+    """What an autograd node keeps in memory, read without running any hook. For a node under a checkpoint, these are
+    the inputs of that checkpoint."""
+    found = []
+    for name in (name for name in dir(node) if name.startswith("_raw_saved_")):
+        with contextlib.suppress(RuntimeError):  # an earlier pass has freed them
+            raw = getattr(node, name)
+            for saved in raw if isinstance(raw, tuple) else [raw]:
+                found += [] if saved is None else _checkpoint_inputs(saved.unpack_hook) or [saved.data]
+    return [tensor for tensor in found if isinstance(tensor, torch.Tensor)]
+
+
+def _checkpoint_inputs(unpack_hook: Any) -> list[Any]:
+    for cell in getattr(unpack_hook, "__closure__", None) or ():
+        frame = cell.cell_contents
+        if type(frame).__name__ == "_CheckpointFrame":
+            if hasattr(frame, "saved_args"):
+                return [saved.data for saved in frame.saved_args if hasattr(saved, "unpack_hook")]
+            return saved_tensors_of(frame.input_saver.grad_fn)  # in older releases, a node of its own has them
+    return []
 
 
 def count_global_hooks() -> int:
@@ -284,6 +335,17 @@ def set_dispatch_modes(modes: list[Any]) -> None:
         _c._pop_torch_dispatch_stack(None)
     for mode in modes:
         _c._push_on_torch_dispatch_stack(mode)
+
+
+@contextlib.contextmanager
+def only_mode(mode: Any) -> Iterator[Any]:
+    """Our own ops run under `mode`, and pass by the program's modes."""
+    others = dispatch_modes()
+    set_dispatch_modes([mode])
+    try:
+        yield mode
+    finally:
+        set_dispatch_modes(others)
 
 
 def are_modes_called() -> bool:

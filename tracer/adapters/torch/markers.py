@@ -8,6 +8,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.fx.node import has_side_effect
 
 from tracer.adapters.torch import internals
+from tracer.guard import current_session
 
 KEY = "nodetrace"
 """In a marker's `meta`, its `Mark`; or the name of an op inside which calls cannot be marked."""
@@ -45,6 +46,24 @@ def leave_graph() -> None:
     """Has the optimizer's hooks run eagerly. PyTorch's own optimizers break the graph at their `step` anyway."""
     if is_dynamo_compiling():
         internals.comptime()(_break_if_allowed)
+
+
+def log_outside_graph() -> None:
+    """For `tracer.log` in a compiled function. While a run is armed, it ends the graph, as `print` does."""
+    if is_dynamo_compiling():
+        internals.comptime()(_break_to_log)
+
+
+def _break_to_log(context: Any) -> None:
+    session = current_session()
+    if not (session and session.core.features.is_armed):
+        return
+    if internals.may_break_graph(context):
+        internals.never_compile_caller(context)
+        context.graph_break("tracer.log stores its numbers")
+    session.core.scalars.refuse(
+        "its numbers", "fullgraph=True allows no graph break. Return them, and log them outside"
+    )
 
 
 def _break_if_allowed(context: Any) -> None:

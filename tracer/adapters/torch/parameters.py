@@ -8,21 +8,22 @@ from torch.nn.parameter import Parameter, is_lazy
 
 from tracer.adapters.torch import direct, internals
 from tracer.adapters.torch.device.measuring import Batch
+from tracer.adapters.torch.frozen import LEAST_ELEMENTS, FrozenReading
 from tracer.adapters.torch.gradients import Gradients, Target, transient
 from tracer.adapters.torch.models import Member, Model, Models, child_ids
 from tracer.adapters.torch.values import Values
 from tracer.core.assembly import Core
 from tracer.core.calls import Step
 from tracer.core.nodes import Node
+from tracer.core.settings import STATISTICS, TENSORS
 from tracer.protocol.tables import FORWARD
 
 
 class Slot:
     """An attribute that holds a parameter. Not even a weak reference to it is kept: `swap_tensors` forbids them."""
 
-    __slots__ = ("attribute", "body", "gradient_step", "handle", "hooks", "is_tied", "node", "owner", "targets")
-
-    def __init__(self, owner: Member, attribute: str, node: Node) -> None:
+    def __init__(self, owner: Member, attribute: str, node: Node, frozen: FrozenReading) -> None:
+        self.frozen = frozen
         self.owner = owner
         self.attribute = attribute
         self.node = node
@@ -54,6 +55,8 @@ class Parameters:
         self._values = values
         self._gradients = gradients
         self._slots: dict[Model, dict[Member, dict[str, Slot]]] = {}
+        self._frozen: dict[Node, FrozenReading] = {}
+        """These outlast the slots, which are made anew after a long stretch of steps that are passed over."""
         self._read: set[Model] = set()
         self._optimizers: set[int] = set()
         self._lazy: list[Slot] = []
@@ -120,7 +123,7 @@ class Parameters:
         for slot, needs_value in unread:
             if step.plan.reads and (tensor := slot.tensor()) is not None and not internals.is_wrapped(tensor):
                 if needs_value:
-                    self._record(step, slot.node, next(step.positions), tensor)
+                    self._record(step, slot, next(step.positions), tensor)
                 if slot.gradient_step != step.number and tensor.is_leaf:
                     self._gradients.record(slot.targets, tensor.grad)
 
@@ -136,9 +139,13 @@ class Parameters:
         for model in list(self._slots):
             self.forget(model)
 
-    def _note_strays(self, optimizer: Any) -> None:
+    def nodes_by_id(self) -> dict[int, Node]:
+        """By the `id` of each parameter that has been read."""
         tables = (named for slots in self._slots.values() for named in slots.values())
-        owned = {id(slot.tensor()) for named in tables for slot in named.values()}
+        return {id(slot.tensor()): slot.node for named in tables for slot in named.values()}
+
+    def _note_strays(self, optimizer: Any) -> None:
+        owned = self.nodes_by_id()
         trained = (p for group in optimizer.param_groups for p in group["params"])
         if strays := [p for p in trained if id(p) not in owned and p.grad is not None]:
             self._core.notes.once(
@@ -150,7 +157,8 @@ class Parameters:
     def _add(self, owned: dict[str, Slot], member: Member, attribute: str) -> Slot:
         names = self._core.names
         site = names.site(f"{member.site.name}.{attribute}", "parameter", member.site.module, None)
-        owned[attribute] = Slot(member, attribute, names.node(site))
+        node = names.node(site)
+        owned[attribute] = Slot(member, attribute, node, self._frozen.setdefault(node, FrozenReading(node.index)))
         return owned[attribute]
 
     def _visit(self, slot: Slot, tensor: torch.Tensor, step: Step, position: int, batch: Batch | None = None) -> None:
@@ -168,7 +176,7 @@ class Parameters:
             self._unread.append((slot, internals.is_wrapped(tensor)))
             if internals.is_wrapped(tensor):
                 return
-        self._record(step, node, position, tensor, batch)
+        self._record(step, slot, position, tensor, batch)
         if internals.gradient_hooks_of(tensor) is not slot.hooks or internals.address_of_impl(tensor) != slot.body:
             slot.unhook()
             internals.drop_empty_hook_table(tensor)
@@ -179,9 +187,14 @@ class Parameters:
                 slot.handle = tensor.register_hook(transient(hook))
                 slot.hooks, slot.body = internals.gradient_hooks_of(tensor), internals.address_of_impl(tensor)
 
-    def _record(self, step: Step, node: Node, position: int, tensor: torch.Tensor, batch: Batch | None = None) -> None:
-        core = self._core
-        reading = self._values.read(tensor, step.plan.level, 1.0, False, batch)
+    def _record(self, step: Step, slot: Slot, position: int, tensor: torch.Tensor, batch: Batch | None = None) -> None:
+        core, node = self._core, slot.node
+        read = partial(self._values.read, tensor, step.plan, 1.0, False, batch)
+        may_reuse = step.plan.level >= STATISTICS and step.plan.reading_level < TENSORS and not self._values.captured
+        if may_reuse and type(tensor) is Parameter and not tensor.requires_grad and tensor.numel() >= LEAST_ELEMENTS:
+            reading = slot.frozen.read(tensor, read)
+        else:
+            reading = read()
         core.writer.value(step, node, position, FORWARD, 0, reading)
         if step.plan.is_observed:
             core.observers.tensor(step, node, None, FORWARD, 0, tensor)

@@ -22,6 +22,7 @@ MAX_DENSE_ELEMENTS = 1 << 28
 PLAIN = (torch.Tensor, torch.nn.Parameter)
 _KERNEL_DTYPES = {getattr(torch, name): (code, name) for name, code in statistics.DTYPE_CODES.items()}
 _measure = statistics.measure
+_GLANCE_ELEMENTS = 64
 
 Reading = tuple[Form, bytes | None, NDArray[Any] | None]
 
@@ -123,6 +124,25 @@ def storage_of(tensor: torch.Tensor) -> Any:
     ):
         return None
     return tensor.untyped_storage()
+
+
+def readable(tensor: torch.Tensor | None) -> torch.Tensor | None:
+    """The tensor, or this rank's shard of it, if that has elements in ordinary memory."""
+    local = None if tensor is None else internals.shard_of(tensor)
+    if local is None or type(local) not in PLAIN or local.layout != torch.strided or local.is_meta:
+        return None
+    storage = storage_of(local)
+    has_memory = storage is not None and storage.nbytes() and not internals.is_zero_tensor(local)
+    return local if has_memory and local.numel() else None
+
+
+def glance_at(tensor: torch.Tensor) -> bytes | None:
+    """The statistics of a few evenly spaced elements of a plain CPU tensor; None for any other."""
+    known = _KERNEL_DTYPES.get(tensor.dtype) if tensor.is_cpu and "cpu" not in accelerator.TYPES else None
+    if not (known and tensor.is_contiguous() and (layout := _layout(tensor))):
+        return None
+    stride = tensor.numel() // _GLANCE_ELEMENTS | 1
+    return _measure(layout[0], known[0], (tensor.numel() // stride,), (stride,), 1.0)
 
 
 def _layout(tensor: torch.Tensor) -> tuple[int, Shape, Shape | None] | None:

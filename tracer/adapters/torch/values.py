@@ -14,7 +14,7 @@ from tracer.adapters.torch.device.fixed_rows import FixedRows
 from tracer.adapters.torch.device.measuring import Batch, Measurer, when_known
 from tracer.adapters.torch.device.measuring import Scale as Scale
 from tracer.core.assembly import Core
-from tracer.core.calls import Call, Reading, Step
+from tracer.core.calls import Call, Plan, Reading, Step
 from tracer.core.gaps import Mask, measure_outside
 from tracer.core.later import Later
 from tracer.core.settings import STATISTICS, TENSORS
@@ -59,13 +59,13 @@ class Values:
         if last and last.call.parent is call and last.tensor() is tensor and last.state == _state_of(tensor):
             reading = last.reading
         else:
-            reading = self.read(tensor, step.plan.level, 1.0, True)
+            reading = self.read(tensor, step.plan, 1.0, True)
         if call.parent and isinstance(reading[1], Later) and (state := _state_of(tensor)):
             self._last_output = _Output(call, weakref.ref(tensor), state, reading)
         self._core.writer.value(step, call.node, position, FORWARD, index, reading)
 
     def read(
-        self, tensor: Tensor, level: int, scale: Scale, may_have_gaps: bool, batch: Batch | None = None
+        self, tensor: Tensor, plan: Plan, scale: Scale, may_have_gaps: bool, batch: Batch | None = None
     ) -> Reading:
         """An array in the reading is valid only until the program goes on.
 
@@ -73,18 +73,33 @@ class Values:
         """
         if self.captured:
             return tensors.form_of(tensor), self.captured.statistics(tensors.on_device(tensor), scale), None
-        core, gaps = self._core, None
+        core, level, gaps = self._core, plan.reading_level, None
         if may_have_gaps and core.gaps.marks and level >= STATISTICS and not tensor.is_nested:
             gaps = core.gaps.mask_for(tensor.shape)
         if gaps is None and type(scale) is float and (reading := tensors.read_plain(tensor, level, scale)):
             return reading
         if level >= STATISTICS and (local := tensors.on_device(tensor)) is not None:
-            statistics = self._measurer.statistics(local, gaps if local.shape == tensor.shape else None, scale, batch)
-            return tensors.form_of(local), statistics, self._measurer.array(local) if level >= TENSORS else None
+            gaps = gaps if local.shape == tensor.shape else None
+            statistics = self._measurer.statistics(local, gaps, scale, batch)
+            return tensors.form_of(local), statistics, self._elements_on_device(local, plan)
         if not isinstance(scale, Later):
             return self._read_at_once(tensor, level, scale, gaps)
         form, unscaled, array = self._read_at_once(tensor, level, 1.0, gaps)
         return form, unscaled and _divided_later(unscaled, scale), array
+
+    def _elements_on_device(self, tensor: Tensor, plan: Plan) -> Later[Any] | None:
+        if plan.level >= TENSORS:
+            return self._measurer.array(tensor)
+        return self._measurer.exponents(tensor) if plan.histograms and tensor.is_floating_point() else None
+
+    def numbers(self, vector: Tensor) -> Later[list[float] | None]:
+        """The values of a short vector of our own, without waiting for its device."""
+        if tensors.on_device(vector) is not None:
+            return self._measurer.numbers(vector)
+        found = Later[list[float] | None]()
+        with internals.unseen():
+            found.set(vector.tolist())
+        return found
 
     def measure_batch(self, batch: Batch) -> None:
         self._measurer.measure_batch(batch)
@@ -94,15 +109,16 @@ class Values:
         return (self.captured or self._measurer).of_totals(rows, scale)
 
     def scale_of(self, scale: Tensor) -> Scale:
-        return self._number(scale) or 1.0
+        return self.number(scale) or 1.0
 
     def add_loss(self, step: Step, loss: Any, scale: Scale | None) -> None:
         if self.captured:
-            self.captured.losses.append((self._number(loss), scale))
+            self.captured.losses.append((self.number(loss), scale))
         else:
-            add_loss(step, self._number(loss), scale)
+            add_loss(step, self.number(loss), scale)
 
-    def _number(self, tensor: Any) -> Scale | None:
+    def number(self, tensor: Any) -> Scale | None:
+        """The value of a tensor of one element, without waiting for its device."""
         if not isinstance(tensor, Tensor) or tensor.numel() != 1:
             return None
         if (local := tensors.on_device(tensor)) is not None:

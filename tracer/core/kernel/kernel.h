@@ -39,10 +39,13 @@ int worst(const Tensor *x);
 Statistics statistics_without_gil(const Tensor *x, double divisor);
 int worst_without_gil(const Tensor *x);
 
+/* torch.c */
+int describe_in_any_order(PyObject *tensor, Tensor *x);
+
 /* events.c */
 void name_event_attributes(void);
 
-extern PyMethodDef EVENT_METHODS[], TORCH_METHODS[], XLA_METHODS[];
+extern PyMethodDef EVENT_METHODS[], TORCH_METHODS[], UPDATE_METHODS[], XLA_METHODS[];
 
 /* Takes over the reference. -1 after an error. */
 static inline int64_t integer(PyObject *value) {

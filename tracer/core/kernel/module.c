@@ -82,7 +82,7 @@ PyMODINIT_FUNC PyInit__kernel(void) {
     name_event_attributes();
     PyObject *module = PyModule_Create(&MODULE);
     if (module && (PyModule_AddFunctions(module, EVENT_METHODS) || PyModule_AddFunctions(module, TORCH_METHODS) ||
-                   PyModule_AddFunctions(module, XLA_METHODS)))
+                   PyModule_AddFunctions(module, UPDATE_METHODS) || PyModule_AddFunctions(module, XLA_METHODS)))
         Py_CLEAR(module);
     return module;
 }

@@ -76,6 +76,15 @@ static int describe(PyObject *tensor, int any_order, DLTensor *t, Tensor *x) {
     return 0;
 }
 
+/* As `describe`, and false for a tensor that repeats its elements, since `x` would have each of them once. */
+int describe_in_any_order(PyObject *tensor, Tensor *x) {
+    DLTensor t;
+    if (!describe(tensor, 1, &t, x)) return 0;
+    for (int axis = 0; t.strides && axis < t.axes; axis++)
+        if (t.shape[axis] > 1 && !t.strides[axis]) return 0;
+    return 1;
+}
+
 static int has_form(const DLTensor *t, int dtype, PyObject *form) {
     PyObject *shape = PyTuple_GetItem(form, 0);
     if (PyTuple_Size(shape) != t->axes || PyUnicode_Compare(PyTuple_GetItem(form, 2), CPU) ||

@@ -7,7 +7,6 @@ from torch import Tensor
 
 from tracer.adapters.torch import tensors
 from tracer.adapters.torch.checks.errors import ErrorNotes
-from tracer.adapters.torch.checks.model_state import ModelState
 from tracer.adapters.torch.checks.rule import Found, Rule, RuleContext
 from tracer.adapters.torch.checks.rules.call_shapes import CallShapes
 from tracer.adapters.torch.checks.rules.collapsed_rate import CollapsedRate
@@ -26,6 +25,7 @@ from tracer.adapters.torch.checks.rules.unmoved_parameters import UnmovedParamet
 from tracer.adapters.torch.checks.rules.zeroed_gradients import ZeroedGradients
 from tracer.adapters.torch.checks.silent import SilentRule
 from tracer.adapters.torch.checks.tracking import Tracker
+from tracer.adapters.torch.model_state import ModelState
 from tracer.adapters.torch.op_calls import OpCall
 from tracer.adapters.torch.operators import Operator
 from tracer.adapters.torch.parts import Parts

@@ -9,9 +9,10 @@ from torch.nn import Module
 
 from tracer.adapters.torch import internals, tensors
 from tracer.adapters.torch.checks.evidence import tensors_of
-from tracer.adapters.torch.checks.samples import readable, sample_of
+from tracer.adapters.torch.checks.samples import sample_of
 from tracer.adapters.torch.op_calls import OpCall
 from tracer.adapters.torch.operators import Operator
+from tracer.adapters.torch.tensors import readable
 
 _UNIFORM = ("rand", "rand_like", "uniform")
 _THRESHOLDS = ("gt", "ge", "lt", "le", "floor")

@@ -11,7 +11,7 @@ from tracer.adapters.torch import tensors
 from tracer.adapters.torch.checks import evidence
 from tracer.adapters.torch.checks.evidence import Saved, tensors_of
 from tracer.adapters.torch.checks.mixture import Mixture
-from tracer.adapters.torch.checks.model_state import ModelState
+from tracer.adapters.torch.model_state import ModelState
 from tracer.adapters.torch.op_calls import OpCall
 from tracer.adapters.torch.operators import Operator
 from tracer.checks import describing, origins

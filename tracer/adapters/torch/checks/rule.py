@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
-from tracer.adapters.torch.checks.model_state import ModelState
 from tracer.adapters.torch.checks.tracking import Tracker
+from tracer.adapters.torch.model_state import ModelState
 from tracer.adapters.torch.op_calls import OpCall
 from tracer.adapters.torch.operators import Operator
 from tracer.adapters.torch.passes import BackwardPasses

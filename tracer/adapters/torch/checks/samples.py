@@ -6,32 +6,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
 
 from tracer.adapters.torch import internals, tensors
 from tracer.adapters.torch.backward_timing import walk_graph
 from tracer.adapters.torch.checks.origins import written_by
 from tracer.adapters.torch.node_threads import graph_nodes
 from tracer.adapters.torch.operators import Operator
-
-
-def parameters_in(optimizer: Optimizer) -> list[Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+from tracer.adapters.torch.tensors import readable
 
 
 def leaves_of(roots: Iterable[object]) -> list[Tensor]:
     """The tensors whose `.grad` a backward pass from `roots` adds to."""
     return [leaf.variable for group in walk_graph(graph_nodes(roots))[1].values() for leaf in group]
-
-
-def readable(tensor: Tensor | None) -> Tensor | None:
-    """The tensor, or this rank's shard of it, if that has elements in ordinary memory."""
-    local = None if tensor is None else internals.shard_of(tensor)
-    if local is None or type(local) not in tensors.PLAIN or local.layout != torch.strided or local.is_meta:
-        return None
-    storage = tensors.storage_of(local)
-    has_memory = storage is not None and storage.nbytes() and not internals.is_zero_tensor(local)
-    return local if has_memory and local.numel() else None
 
 
 def sample_of(tensor: Tensor | None, count: int = 256) -> Tensor | None:

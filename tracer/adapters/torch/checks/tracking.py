@@ -9,9 +9,9 @@ import torch
 from tracer.adapters.torch import direct, internals, tensors
 from tracer.adapters.torch.checks.evidence import Saved, tensors_of
 from tracer.adapters.torch.checks.flags import Flags
-from tracer.adapters.torch.checks.model_state import ModelState
 from tracer.adapters.torch.checks.origins import Origins, written_by
 from tracer.adapters.torch.device.measuring import Measurer
+from tracer.adapters.torch.model_state import ModelState
 from tracer.adapters.torch.op_calls import OpCall
 from tracer.adapters.torch.operators import Operator
 from tracer.adapters.torch.tensors import worst_in

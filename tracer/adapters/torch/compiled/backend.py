@@ -125,7 +125,13 @@ class Installation:
         if core.sampler.is_skipping:
             return None
         self._called = None if thread.running_call else weakref.ref(callback)
-        if core.observers.all or level >= TENSORS or (level >= STATISTICS and core.gaps.marks):
+        step = core.steps.current
+        if (
+            core.observers.all
+            or (step and step.plan.histograms)
+            or level >= TENSORS
+            or (level >= STATISTICS and core.gaps.marks)
+        ):
             return Variant.TENSORS
         return Variant.STATISTICS if level >= STATISTICS else Variant.NOTHING
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from tracer.adapters.torch import accelerator, internals, tensors
 from tracer.adapters.torch.device import totals
 from tracer.adapters.torch.device.choice import KernelChoice
+from tracer.adapters.torch.device.histogram import count_exponents
 from tracer.adapters.torch.device.inbox import Inbox, Rows, Take, Write
 from tracer.core import twin
 from tracer.core.assembly import Core
@@ -104,6 +105,25 @@ class Measurer:
         take = partial(set_number, number)
         self._guarded(tensor.device, take, self._inbox.expect, tensor.device, 1, partial(write_number, tensor), take)
         return number
+
+    def numbers(self, vector: Tensor) -> Later[list[float] | None]:
+        """The values that a short vector has now."""
+        found, count = Later[list[float] | None](), len(vector)
+
+        def take(rows: Rows | None) -> None:
+            found.set(None if rows is None else [number for row in rows for number in row][:count])
+
+        def queue() -> None:
+            rows = torch.nn.functional.pad(vector.double(), (0, -count % totals.WIDTH)).view(-1, totals.WIDTH)
+            self._inbox.expect(vector.device, len(rows), partial(write_rows, rows), take)
+
+        self._guarded(vector.device, take, queue)
+        return found
+
+    def exponents(self, tensor: Tensor) -> Later[list[float] | None] | None:
+        found: list[Later[list[float] | None]] = []
+        self._queue(tensor, lambda _: None, lambda: found.append(self.numbers(count_exponents(tensor))))
+        return found[0] if found else None
 
     def copy_rows(self, rows: Tensor, takers: list[Take]) -> None:
         """For rows of totals in the device's own memory. Each taker gets one."""

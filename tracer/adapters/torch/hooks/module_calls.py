@@ -111,7 +111,7 @@ class ModuleCalls:
             self._boundaries.after_call(call, module, result)
         if call.parent is None:
             self.repeated.end(call)
-            self.after_outermost(call)
+            self.after_outermost(call, result)
         if call.began_ns:
             thread.makers.mark(call.end_sequence, call.parent)
         thread.tracer_ns = perf_counter_ns() - paused_ns
@@ -139,10 +139,10 @@ class ModuleCalls:
         except Exception as error:
             self._core.faults.report("values", error)
 
-    def after_outermost(self, call: Call) -> None:
+    def after_outermost(self, call: Call, result: object = None) -> None:
         self._gradients.after_forward()
         self._parts.parameters.after_model(call.step)
-        self._boundaries.after_outermost()
+        self._boundaries.after_outermost(call, result)
 
     def renew_for(self, module: Module, frame: FrameType) -> None:
         """Begins the new run that an outermost call of `module` would begin."""
@@ -182,6 +182,9 @@ class ModuleCalls:
             return None
         self._boundaries.before_outermost(member, args, frame)
         step = self._step_for(member, module)
+        is_training = module.training and is_grad_enabled()
+        if member.model.has_parameters and self._boundaries.before_model(step, member, is_training, args, frame):
+            self._switch.follow_plan()
         step.note_recording()
         if step.plan.timing:
             self._parts.clocks.before_outermost(thread, step, itertools.chain(module.parameters(), args))

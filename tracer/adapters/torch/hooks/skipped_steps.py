@@ -8,6 +8,7 @@ from torch.nn import Module
 
 from tracer.adapters.torch import internals
 from tracer.adapters.torch.hooks.switch import HookSwitch
+from tracer.adapters.torch.metrics.evaluation import is_called_to_generate
 from tracer.adapters.torch.models import Member, Models
 from tracer.core.assembly import Core
 from tracer.core.calls import Step
@@ -45,12 +46,17 @@ class SkippedSteps:
             return True
         self._switch.note_thread()
         member = self._models.known(module, None)
-        if not (member and member.model.has_parameters and (member.model.has_trained or not training)):
+        is_known = member and member.model.has_parameters and (member.model.has_trained or not training)
+        if not (member and is_known) or self._core.features.wants_first_calls:
             return False
         self._steps.begin_if_due(member.site, training)
         if not self._switch.is_idle:  # that step is recorded
             return False
-        self._steps.at_model_call(member.site, training=training, graph=graph, can_repeat=not member.has_parameters)
+        step = self._steps.at_model_call(
+            member.site, training=training, graph=graph, can_repeat=not member.has_parameters
+        )
+        if not training and is_called_to_generate(frame):
+            step.note_generation()
         self._last_called = member
         if training or internals.children_of(module):
             self._switch.remove_idle_hook_during(frame)

@@ -81,7 +81,8 @@ class TrainingHooks:
             if is_compiling() or not core.features.works(FEATURE):
                 return run_backward(roots, *args, **kwargs)
             is_final = kwargs.get("accumulate_grad", False)
-            may_skip = self._switch.is_idle and is_final and not passes.running and self._scale is None
+            is_idle = self._switch.is_idle and not core.features.keeping_batches
+            may_skip = is_idle and is_final and not passes.running and self._scale is None
             if may_skip and self._guarded(self._skipped_steps.before_backward, roots):
                 passes.enter(entry_code)
                 try:
@@ -130,6 +131,7 @@ class TrainingHooks:
             step.note_recording()
             for root in this.roots:
                 self._parts.values.add_loss(step, root, scale)
+        self._boundaries.after_loss(step, this.roots, this.is_final)
 
     def _start_clock(self, this: _Pass) -> None:
         step = self._core.steps.current
@@ -190,14 +192,18 @@ class TrainingHooks:
         if is_compiling():
             markers.leave_graph()
             return None
-        if self._switch.is_idle and len(args) == 1 and not kwargs:
+        if self._switch.is_idle and len(args) == 1 and not (kwargs or self._core.features.keeping_batches):
             return None
-        arguments = self._guarded(self._begin_update, optimizer, args, kwargs)
+        arguments = self._guarded(self._begin_update, optimizer, args, kwargs, sys._getframe(1))
         self._core.deferred.raise_now()
         return arguments
 
-    def _begin_update(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
+    def _begin_update(
+        self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any], hook_caller: FrameType
+    ) -> Arguments | None:
         steps = self._core.steps
+        if not _is_inner_update(hook_caller):
+            self._boundaries.expect_update()
         steps.before_update()
         if steps.current:
             self._parts.parameters.before_update(steps.current, optimizer)
@@ -210,11 +216,15 @@ class TrainingHooks:
             self._core.deferred.raise_now()
 
     def _end_update(self, optimizer: Optimizer, has_closure: bool, hook_caller: FrameType) -> None:
-        if _is_inner_update(hook_caller) or (not has_closure and self._skipped_steps.after_update(id(optimizer))):
+        if _is_inner_update(hook_caller):
             return
-        self._core.steps.after_update(id(optimizer))
-        self._switch.install_idle_hook_if_due()
-        self._boundaries.after_update(optimizer)
+        steps = self._core.steps
+        if has_closure or not self._skipped_steps.after_update(id(optimizer)):
+            steps.after_update(id(optimizer))
+            self._switch.install_idle_hook_if_due()
+            self._boundaries.after_update(optimizer)
+        if steps.current:
+            self._boundaries.note_update(steps.current, optimizer)
 
 
 def _is_inner_update(hook_caller: FrameType) -> bool:

@@ -12,10 +12,11 @@ import torch
 
 from tracer.adapters.torch.checks.checker import Checker
 from tracer.adapters.torch.internals import GraphNode, next_sequence, running_graph_node
+from tracer.adapters.torch.metrics.costs import Costs
 from tracer.adapters.torch.op_calls import OpCall, ThreadOps
 from tracer.adapters.torch.operators import Operator
 from tracer.adapters.torch.ops.mode import FEATURE as FEATURE
-from tracer.adapters.torch.ops.mode import OpMode
+from tracer.adapters.torch.ops.mode import Handler, OpMode
 from tracer.adapters.torch.parts import Parts
 from tracer.checks import wants_note
 from tracer.core import source
@@ -25,9 +26,10 @@ from tracer.core.threads import ThreadState
 
 
 class OpFollower:
-    """The handler of the dispatch mode, which is installed only for op nodes and for checked mode."""
+    """The handler of the dispatch mode, which is installed only for op nodes, checked mode and costs."""
 
-    def __init__(self, parts: Parts, checker: Checker) -> None:
+    def __init__(self, parts: Parts, checker: Checker, costs: Costs) -> None:
+        self._costs = costs
         self._parts = parts
         self._core = parts.core
         self._features = parts.core.features
@@ -46,7 +48,10 @@ class OpFollower:
         self._wants_nodes = features.settings.nodes == "op"
         is_wanted = features.tracing and (features.checking or self._wants_nodes) and features.works(FEATURE)
         is_skipped = core.sampler.is_skipping and core.steps.has_model
-        self.mode.use(self._run if is_wanted and not is_skipped else None, is_wanted)
+        handler: Handler | None = self._run if is_wanted and not is_skipped else None
+        if core.steps.current and core.steps.current.plan.costs and features.works(FEATURE):
+            handler = partial(self._costs.run_op, handler)
+        self.mode.use(handler, is_wanted or features.costs)
 
     @contextlib.contextmanager
     def replaying(self, is_updating: bool) -> Iterator[None]:

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from torch.optim import Optimizer
 
 from tracer.adapters.torch.checks.rule import Found, RuleContext
-from tracer.adapters.torch.checks.samples import parameters_in, rate_of
+from tracer.adapters.torch.checks.samples import rate_of
 from tracer.adapters.torch.checks.silent import SilentRule
+from tracer.adapters.torch.model_state import parameters_in
 
 COLLAPSED_RATE = 5e-4
 """Of the highest rate so far. Three decays by a factor of 10 stay above it."""

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from tracer.adapters.torch import internals, tensors
 from tracer.adapters.torch.checks.rule import Found, RuleContext
-from tracer.adapters.torch.checks.samples import readable
 from tracer.adapters.torch.checks.silent import Schedule, SilentRule
 from tracer.adapters.torch.op_calls import OpCall
 from tracer.adapters.torch.operators import Operator
+from tracer.adapters.torch.tensors import readable
 from tracer.checks import describing
 from tracer.protocol.alarms import short_line
 

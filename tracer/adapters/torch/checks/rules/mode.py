@@ -14,8 +14,8 @@ from tracer.adapters.torch import internals, owners, tensors
 from tracer.adapters.torch.checks.effects import Effects
 from tracer.adapters.torch.checks.evidence import tensors_of
 from tracer.adapters.torch.checks.rule import Found, RuleContext
-from tracer.adapters.torch.checks.samples import parameters_in
 from tracer.adapters.torch.checks.silent import Schedule, SilentRule
+from tracer.adapters.torch.model_state import parameters_in
 from tracer.adapters.torch.models import Model
 from tracer.adapters.torch.op_calls import OpCall
 from tracer.adapters.torch.operators import Operator

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from tracer.adapters.torch import internals, tensors
 from tracer.adapters.torch.checks.rule import Found, Rule, RuleContext
-from tracer.adapters.torch.checks.samples import parameters_in
+from tracer.adapters.torch.model_state import parameters_in
 from tracer.checks import describing, origins, place_of
 from tracer.checks.alarms import Alarm, Place, Violation
 from tracer.checks.origins import Status, Tag

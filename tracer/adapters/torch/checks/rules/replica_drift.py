@@ -10,8 +10,9 @@ from torch.optim import Optimizer
 
 from tracer.adapters.torch import internals, tensors
 from tracer.adapters.torch.checks.rule import Found, RuleContext
-from tracer.adapters.torch.checks.samples import parameters_in, sample_of
+from tracer.adapters.torch.checks.samples import sample_of
 from tracer.adapters.torch.checks.silent import Schedule, SilentRule
+from tracer.adapters.torch.model_state import parameters_in
 from tracer.checks.alarms import code_at
 from tracer.core import heap
 from tracer.core.statistics import Statistics, measure_array

@@ -11,8 +11,9 @@ from torch.optim import Optimizer
 
 from tracer.adapters.torch import internals
 from tracer.adapters.torch.checks.rule import Found, RuleContext
-from tracer.adapters.torch.checks.samples import norm_of, parameters_in, sample_of
+from tracer.adapters.torch.checks.samples import norm_of, sample_of
 from tracer.adapters.torch.checks.silent import Schedule, SilentRule
+from tracer.adapters.torch.model_state import parameters_in
 from tracer.checks.alarms import Place, Violation
 from tracer.protocol.alarms import short_line
 

@@ -9,8 +9,9 @@ from torch.optim import Optimizer
 
 from tracer.adapters.torch import internals
 from tracer.adapters.torch.checks.rule import Found, RuleContext
-from tracer.adapters.torch.checks.samples import parameters_in, rate_of, sample_of
+from tracer.adapters.torch.checks.samples import rate_of, sample_of
 from tracer.adapters.torch.checks.silent import Schedule, SilentRule
+from tracer.adapters.torch.model_state import parameters_in
 from tracer.core import heap
 
 UNMOVED_SHARE = 0.75

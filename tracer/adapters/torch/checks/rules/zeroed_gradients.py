@@ -7,8 +7,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from tracer.adapters.torch.checks.rule import Found, RuleContext
-from tracer.adapters.torch.checks.samples import memory_of, norm_of, parameters_in, sample_of, written_memory
+from tracer.adapters.torch.checks.samples import memory_of, norm_of, sample_of, written_memory
 from tracer.adapters.torch.checks.silent import Schedule, SilentRule
+from tracer.adapters.torch.model_state import parameters_in
 from tracer.adapters.torch.op_calls import OpCall
 from tracer.adapters.torch.operators import Operator
 from tracer.checks.alarms import Place

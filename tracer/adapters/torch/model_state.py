@@ -3,14 +3,19 @@
 from collections.abc import Iterable, Iterator
 
 from torch import Tensor
+from torch.optim import Optimizer
 
 from tracer.adapters.torch import internals, tensors
 from tracer.adapters.torch.models import Models
 from tracer.core.nodes import Site
 
 
+def parameters_in(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
 class ModelState:
-    """Gives alarms the names of parameters and buffers. Each call walks through all models, so it is slow."""
+    """Gives the names of parameters and buffers. Each call walks through all models, so it is slow."""
 
     def __init__(self, models: Models) -> None:
         self._models = models
@@ -39,6 +44,19 @@ class ModelState:
         members = (member for model in self._models.alive() for member in model.members.values()) if wanted else ()
         sites = [member.site for member in members if wanted.issubset(member.site.parameter_ids)]
         return min(sites, key=lambda site: (len(site.parameter_ids), -len(site.name)), default=None)
+
+    def owners_of(self, parameters: Iterable[Tensor]) -> list[Site]:
+        """For each model that has some of them, the innermost module that has all of those."""
+        wanted, owners = set(map(id, parameters)), []
+        for model in self._models.alive():
+            sites = [member.site for member in model.members.values()]
+            own = wanted.intersection(sites[0].parameter_ids)
+            holders = [site for site in sites if own and own.issubset(site.parameter_ids)]
+            owners += sorted(holders, key=lambda site: (len(site.parameter_ids), len(site.name)))[:1]
+        return owners
+
+    def parameters(self) -> list[Tensor]:
+        return [tensor for kind, _, tensor in self if kind == "parameter"]
 
     def training_parameters(self) -> list[Tensor]:
         """Those that take gradients, of the modules that are in train mode."""

@@ -1,0 +1,104 @@
+"""The facts about a whole run that `collector show`, the report and a notebook all give, in the same words."""
+
+import math
+from functools import cached_property
+from typing import Any
+
+import pandas as pd
+
+from analysis import costs, timing, training, units
+from analysis.selection import Filters
+from analysis.source import Source
+
+_STEPS = """
+    SELECT count(DISTINCT step) AS count, median(duration_ns) AS median_ns,
+        arg_min(loss, step) AS first_loss, arg_max(loss, step) AS last_loss,
+        count(DISTINCT step) FILTER (level > 0) AS recorded,
+        coalesce(sum(dropped_rows), 0)::BIGINT AS dropped_rows,
+        coalesce(sum(skipped_tensors), 0)::BIGINT AS skipped_tensors
+    FROM steps
+"""
+_MEMORY = dict(
+    parameter_bytes="parameters",
+    gradient_bytes="gradients",
+    optimizer_state_bytes="optimizer state",
+    saved_bytes="saved for the backward pass",
+)
+
+
+class Overview:
+    """Each part is read when it is first needed."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+
+    @cached_property
+    def steps(self) -> pd.DataFrame:
+        """One row. Its losses are those of single steps."""
+        return self._source.sql(_STEPS)
+
+    @cached_property
+    def losses(self) -> pd.DataFrame:
+        return training.summary(self._source)
+
+    @cached_property
+    def kinds(self) -> pd.DataFrame:
+        return training.kinds(self._source)
+
+    @cached_property
+    def scalars(self) -> pd.DataFrame:
+        return training.last_scalars(self._source)
+
+    @cached_property
+    def costs(self) -> pd.DataFrame:
+        return costs.by_node(self._source)
+
+    @cached_property
+    def cost_totals(self) -> dict[str, Any] | None:
+        return costs.totals(self._source, self.costs)
+
+    @cached_property
+    def timings(self) -> dict[str, pd.DataFrame]:
+        """A timing summary for each kind of step that has one, with `flops_per_s` if the run has costs."""
+        found = {}
+        for kind in self.kinds.kind if len(self.kinds) > 1 else [None]:
+            times = timing.timing_summary(self._source, Filters(during=kind))
+            name = kind or next(iter(self.kinds.kind), "training")
+            if len(times):
+                found[name] = times.merge(costs.rates(self._source, name), how="left") if len(self.costs) else times
+        return found
+
+    def loss_lines(self) -> list[str]:
+        """Such as "10 updates of 3 steps: loss 5.9 to 5.04, and 1.97 to 1.68 for one step". There is none where each
+        step is an update of the only model, since the steps then say all."""
+        steps, lines = self.steps.iloc[0], []
+        for row in self.losses.to_dict("records"):
+            is_named = isinstance(row["trains"], str)
+            if not is_named and row["updates"] == steps["count"]:
+                continue
+            line = f"{row['trains']}: " * is_named + f"{row['updates']:,} update{'s' * (row['updates'] > 1)}"
+            line += f" of {row['micro_batches']:,} steps" * (row["micro_batches"] > 1)
+            if loss := loss_range(row):
+                line += f", {loss}"
+                if row["micro_batches"] > 1 and not is_named:
+                    line += f" for a whole update, and {steps.first_loss:.4g} to {steps.last_loss:.4g} for one step"
+            lines.append(line)
+        return lines
+
+    def cost_lines(self) -> list[str]:
+        totals = self.cost_totals
+        if totals is None:
+            return []
+        sizes = [f"{words} {units.size(totals[name])}" for name, words in _MEMORY.items() if name in totals]
+        lines = [f"memory: {', '.join(sizes)}"]
+        if "step_flops" in totals:
+            lines.append(
+                f"a step has {units.flops(totals['step_flops'])}, done at {units.flops(totals['flops_per_s'])}/s"
+            )
+        return lines
+
+
+def loss_range(row: Any) -> str:
+    """Empty if there is no loss."""
+    first, last = row["first_loss"], row["last_loss"]
+    return "" if math.isnan(first) and math.isnan(last) else f"loss {first:.4g} to {last:.4g}"
