@@ -80,6 +80,10 @@ bench-compiled:
 bench-silent *args:
     ./dev run python benchmarks/silent_cost.py "$@"
 
+# Level 1000 on a LoRA fine-tune of distilgpt2, with and without reading the frozen weights in every step
+bench-lora *args:
+    ./dev run python benchmarks/lora.py "$@"
+
 # The statistics kernel against x.sum()
 bench-kernel:
     ./dev run python benchmarks/kernel.py

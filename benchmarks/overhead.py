@@ -38,6 +38,8 @@ OURS: dict[str, dict[str, Any]] = {
     "level 1000, budget=0.01": dict(level=1000, budget=0.01),
     "level 1000 on ops": dict(level=1000, nodes="op"),
     "checked mode": dict(checked=True),
+    "costs": dict(costs=True),
+    "timing and costs": dict(timing=True, costs=True),
 }
 LABELS = ["plain", *OURS, *other_tools.FLOORS, *other_tools.CLOSE, *other_tools.SLOW]
 SHORT_BLOCK_S = 0.05
@@ -78,10 +80,11 @@ class Mode:
 HEADING = f"  {'':26}{'median [95% interval]':27}{'quartiles':18}{'totals':>7}{'pairs':>7}{'sender':>8}{'stored':>9}"
 
 
-def switch(level: int = 0, timing: bool = False, checked: bool = False, **options: Any) -> None:
+def switch(level: int = 0, timing: bool = False, checked: bool = False, costs: bool = False, **options: Any) -> None:
     tracer.configure(**dict(nodes=None, budget=None) | options)
     tracer.set_node_timing(timing)
     tracer.set_checked_mode(checked)
+    tracer.set_node_costs(costs)
     tracer.set_trace_level(level)
 
 
@@ -177,7 +180,8 @@ def time_close(name: str, args: argparse.Namespace, store: str, endpoint: str) -
     stretches = [measure_sender(mode, SHARES["sender"] * args.seconds / len(ours)) for mode in ours]
     assert tracer.finish()
     run = analysis.open_run(store, name)
-    assert set(run.notes().topic) <= {"over budget", "away", "compiled timing"}, list(run.notes().message)
+    expected = "over budget|away|compiled timing|compiled silent bugs|no FLOPs"
+    assert run.notes().topic.str.match(expected).all(), list(run.notes().message)
     for mode, stretch in zip(ours, stretches, strict=True):
         rows = run.steps(steps=stretch)
         mode.stored = (rows.overhead_ns + rows.sender_ns).sum() / rows.duration_ns.sum() * mode.ratio.median

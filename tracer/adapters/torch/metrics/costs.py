@@ -116,6 +116,7 @@ class Costs:
             self._write(step, count.shapes, rows, flops)
 
     def forget(self) -> None:
+        """For when costs are switched off."""
         self._known, self._last_shapes, self._count = {}, _UNKNOWN, None
 
     def _write(self, step: Step, shapes: Hashable, rows: list[Row], flops: int) -> None:

@@ -58,7 +58,11 @@ class Evaluation:
             self._candidates |= {internals.sequence_of(node): (site, at) for at, node in nodes if node is not None}
             return
         named = result.get("loss") if isinstance(result, Mapping) else None
-        at = 0 if (site.op or "").endswith("Loss") and isinstance(result, Tensor) else self._loss_outputs.get(site, len(numbers))
+        at = (
+            0
+            if (site.op or "").endswith("Loss") and isinstance(result, Tensor)
+            else self._loss_outputs.get(site, len(numbers))
+        )
         loss = named if isinstance(named, Tensor) else next(iter(numbers[at:]), None)
         if loss is not None and not step.trained:
             self._losses[f"eval_loss/{call.node.name}" if self._losses else "eval_loss"] = self._values.number(loss)

@@ -16,7 +16,7 @@ def fit(steps, spoil=lambda step, x, y: None, accumulate=1):
     """A classifier on three clusters. Returns the batches."""
     torch.manual_seed(0)
     model, seen = nn.Sequential(nn.Linear(8, 16), nn.ReLU(), nn.Linear(16, 3)), []
-    optimizer, centres = torch.optim.Adam(model.parameters(), 0.01), 2 * torch.randn(3, 8)
+    optimizer, centres = torch.optim.Adam(model.parameters(), 0.01), 4 * torch.randn(3, 8)
     for step in range(steps):
         y = torch.randint(3, (32,))
         x = centres[y] + torch.randn(32, 8)
