@@ -17,7 +17,7 @@ from tracer.protocol import endpoints, paths
 from tracer.protocol.text import printable
 
 Directory = str | os.PathLike[str] | None
-_COLUMNS = ["id", "name", "state", "start", "steps", "ranks", "size_bytes", "host", "dir"]
+_COLUMNS = ["id", "name", "state", "start", "steps", "ranks", "size_bytes", "host", "dir", "outcome"]
 
 
 def open_run(dir: Directory = None, run: str | None = None) -> Run:
@@ -25,6 +25,10 @@ def open_run(dir: Directory = None, run: str | None = None) -> Run:
 
     With no `dir`, looks in TRACER_DIR if that is set, or else in ./traces and in the daemon's store.
     """
+    return Run(choose(dir, run))
+
+
+def choose(dir: Directory, run: str | None) -> Source:
     found = sources(dir, likely_id=run)
     if not found:
         places = " or ".join(map(str, stores(dir)))
@@ -32,7 +36,7 @@ def open_run(dir: Directory = None, run: str | None = None) -> Run:
     source = found[-1] if run is None else find(found, run)
     if dir is None:
         print(printable(f"run {source.id} in {source.dir}"), file=sys.stderr)
-    return Run(source)
+    return source
 
 
 def list_runs(dir: Directory = None) -> pd.DataFrame:
@@ -121,4 +125,4 @@ def describe(source: Source) -> dict[str, object]:
     start = pd.Timestamp(info.start_ns, tz="UTC") if info.start_ns else pd.NaT
     size_bytes = source.retrying(lambda: sum(file.stat().st_size for file in paths.run_files(source.dir, source.id)))
     row = [source.id, info.name, info.state, start, steps, len(info.ranks), size_bytes, info.host, str(source.dir)]
-    return dict(zip(_COLUMNS, row, strict=True))
+    return dict(zip(_COLUMNS, [*row, info.outcome], strict=True))

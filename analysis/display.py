@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from analysis.overview import Overview
+from analysis.overview import Overview, ending_of
 from analysis.report import contents
 from analysis.source import Source
 from analysis.units import duration
@@ -16,12 +16,11 @@ if TYPE_CHECKING:
     from analysis.run import Run
 
 _ROWS = 5
-_ALARMS = "SELECT arg_min(message, step) AS message FROM alarms GROUP BY rank, alarm_id ORDER BY min((step, position))"
 
 
 def as_html(run: "Run") -> str:
     info, facts = run.info, contents.summary(run)
-    summary = [info.state + (f" ({info.reason})" if info.reason else ""), f"{facts['steps']:,} steps"]
+    summary = [ending_of(info), f"{facts['steps']:,} steps"]
     summary += [f"{len(info.ranks)} ranks"] * (len(info.ranks) > 1)
     if facts["steps"]:
         summary += [f"median {duration(facts['median_ns'])}", f"level {facts['level']}"]
@@ -33,10 +32,15 @@ def as_html(run: "Run") -> str:
         f"<p><b>Run {_text(run.name or run.id)}</b>: {_text(', '.join(summary))}<br>",
         f"<small>{_text(f'{run.id} in {run.dir}')}<br>{_text(shlex.join(info.command))}</small></p>",
     ]
-    alarms = ["\n".join(map(_text, message.split("\n"))) for message in run.sql(_ALARMS).message]
-    parts += _section("Alarms", [f"<pre>{alarm}</pre>" for alarm in alarms], "run.alarms()")
+    parts += _section("Where the ranks are", list(map(_text, overview.trouble_lines())), "collector where")
+    alarms = [
+        _prefix(overview, rank) + "<pre>" + "\n".join(map(_text, message.split("\n"))) + "</pre>"
+        for rank, message in zip(overview.alarms["rank"], overview.alarms.message, strict=True)
+    ]
+    parts += _section("Alarms", alarms, "run.alarms()")
     findings = [
-        f"{_text(row.message)}<br><small>{_text(row.evidence)}<br>Next: {_text(row.next_step)}</small>"
+        f"{_prefix(overview, row.rank)}{_text(row.message)}<br>"
+        f"<small>{_text(row.evidence)}<br>Next: {_text(row.next_step)}</small>"
         for row in run.findings().itertuples()
     ]
     parts += _section("Findings", findings, "run.findings()") or ["<p>No findings.</p>"]
@@ -47,9 +51,15 @@ def as_html(run: "Run") -> str:
         times = timing[["forward_self_ns", "backward_self_ns"]].map(lambda ns: "" if pd.isna(ns) else duration(ns))
         table = pd.concat([timing.node.map(printable), timing.share.map("{:.0%}".format), times], axis=1)
         parts.append(table.set_axis([title, "share", "forward", "backward"], axis=1).to_html(index=False, border=0))
-    parts += _section("Notes", list(map(_text, run.notes().drop_duplicates("topic").message)), "run.notes()")
+    notes = [_prefix(overview, note.ranks) + _text(note.message) for note in overview.notes.itertuples()]
+    parts += _section("Notes", notes, "run.notes()")
     # These classes keep MathJax from reading a name such as $x$ as a formula.
     return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
+
+
+def _prefix(overview: Overview, ranks: Any) -> str:
+    words = overview.on_ranks(ranks).strip()
+    return words and f"{words.capitalize()}: "
 
 
 def _section(title: str, items: list[str], call: str) -> list[str]:

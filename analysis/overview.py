@@ -6,9 +6,12 @@ from typing import Any
 
 import pandas as pd
 
-from analysis import costs, timing, training, units
+from analysis import causes, costs, timing, training, units
+from analysis.info import RunInfo
 from analysis.selection import Filters
 from analysis.source import Source
+from analysis.where import Where, memory_before_kill, memory_errors, read_where
+from tracer.protocol.places import listed_ranks
 
 _STEPS = """
     SELECT count(DISTINCT step) AS count, median(duration_ns) AS median_ns,
@@ -18,6 +21,7 @@ _STEPS = """
         coalesce(sum(skipped_tensors), 0)::BIGINT AS skipped_tensors
     FROM steps
 """
+_MOST_PLACES = 8
 _MEMORY = dict(
     parameter_bytes="parameters",
     gradient_bytes="gradients",
@@ -68,6 +72,36 @@ class Overview:
                 found[name] = times.merge(costs.rates(self._source, name), how="left") if len(self.costs) else times
         return found
 
+    @cached_property
+    def where(self) -> Where:
+        return read_where(self._source)
+
+    @cached_property
+    def alarms(self) -> pd.DataFrame:
+        return causes.alarms(self._source, self.where.first)
+
+    @cached_property
+    def notes(self) -> pd.DataFrame:
+        return causes.notes(self._source)
+
+    @cached_property
+    def memory_errors(self) -> list[list[tuple[str, str]]]:
+        return memory_errors(self._source)
+
+    def trouble_lines(self) -> list[str]:
+        """Where the ranks are or were, if the run hangs or has not completed, and the memory of a killed rank."""
+        if not self.where.has_trouble or all(place["phase"] is None for place in self.where.places):
+            return []
+        killed = [place for place in self.where.places if place["state"] == "killed"][:1]
+        memory = (memory_before_kill(self._source, place) for place in killed)
+        return [*self.where.lines(_MOST_PLACES), *filter(None, memory)]
+
+    def on_ranks(self, ranks: Any) -> str:
+        """Such as " on rank 1", for a rank or a list of them. It is empty in a run of one rank."""
+        listed = [ranks] if pd.api.types.is_scalar(ranks) else list(ranks)
+        known = [int(rank) for rank in listed if not pd.isna(rank)]
+        return "" if len(self.where.places) < 2 else f" on {listed_ranks(known)}" if known else " over all ranks"
+
     def loss_lines(self) -> list[str]:
         """Such as "10 updates of 3 steps: loss 5.9 to 5.04, and 1.97 to 1.68 for one step". There is none where each
         step is an update of the only model, since the steps then say all."""
@@ -96,6 +130,12 @@ class Overview:
                 f"a step has {units.flops(totals['step_flops'])}, done at {units.flops(totals['flops_per_s'])}/s"
             )
         return lines
+
+
+def ending_of(info: RunInfo) -> str:
+    """Such as "crashed (ValueError), outcome: failed"."""
+    reason = f" ({info.reason})" if info.reason else ""
+    return f"{info.state}{reason}" + f", outcome: {info.outcome}" * (info.outcome != "live")
 
 
 def loss_range(row: Any) -> str:

@@ -9,9 +9,10 @@ from analysis.source import Source
 # the loop has counted all the same. In a run without any update, each training step counts as one.
 NUMBERED_STEPS = """(
     WITH marked AS (
-        SELECT step, rank, loss, duration_ns, train_step IS NOT NULL AS is_training,
-            coalesce(kind::VARCHAR, if(is_training, 'training', 'evaluation')) AS step_kind,
-            is_training AND coalesce(
+        SELECT step, rank, loss, duration_ns,
+            coalesce(kind::VARCHAR, if(train_step IS NULL, 'evaluation', 'training')) AS step_kind,
+            step_kind = 'training' AS is_training,
+            train_step IS NOT NULL AND coalesce(
                 updates > lag(updates, 1, 0) OVER in_order OR max(updates) OVER (PARTITION BY rank) = 0
                     OR lead(loss_scale IGNORE NULLS) OVER in_order < loss_scale,
                 false

@@ -83,7 +83,7 @@ def _send(endpoint, load, rank, first_row, results):
             if index % 4 == 0:
                 outbox.put("system", encode([dict(step=index, time_ns=time.time_ns())]), b"")
         exchange(0)
-    outbox.put("runs", encode([provenance.last_row("finished", None)]), b"")
+    outbox.put("runs", encode([provenance.last_row(provenance.Ending())]), b"")
     link.seal = dict(outbox.last)
     while not covers(link.sealed, link.seal):
         exchange(0.25)

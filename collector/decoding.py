@@ -17,6 +17,7 @@ MAX_BATCH_NAME_CHARACTERS = 64 << 20
 """Of the `node` column once it is spelled out."""
 
 SCHEMAS = {name: table.arrow_schema(pa) for name, table in TABLES.items()}
+_PLACE = TABLES["places"].columns
 
 
 def decode_header(frame: memoryview) -> dict[str, Any]:
@@ -151,6 +152,22 @@ def _is_taken(value: Any) -> bool:
     return isinstance(value, list) and len(value) == 2 and all(map(_count(1 << 63), value))
 
 
+def _is_place(value: Any) -> bool:
+    """One comes with each ping, so this is quicker than making a table of it."""
+    kinds = {"string": str, "bool": bool, "int32": int, "int64": int, "list<int64>": list}
+    return (
+        isinstance(value, dict)
+        and all(_count(1 << 63)(value.get(name)) for name in ("time_ns", "since_ns", "step"))
+        and all(value.get(name) is None or type(value[name]) is kinds[kind] for name, kind in _PLACE.items())
+        and all(type(size) is int for name in ("batch_shape", "usual_batch_shape") for size in value.get(name) or ())
+    )
+
+
+def plain_place(place: dict[str, Any]) -> dict[str, Any]:
+    """With each column of `places`, and nothing else."""
+    return {name: place.get(name) for name in _PLACE}
+
+
 _STREAM = dict(run=_spelled(messages.RUN_ID), stream=_spelled(messages.STREAM_ID), rank=_count(1 << 31))
 _FIELDS: dict[str, dict[str, Any]] = {
     "info": {},
@@ -166,6 +183,8 @@ _FIELDS: dict[str, dict[str, Any]] = {
         seat=_optional(_spelled(messages.JOIN_KEY)),
         blocked=_optional(_is_switch),
         taken=_optional(_is_taken),
+        place=_optional(_is_place),
     ),
+    "place": dict(_STREAM, place=_is_place, wants_all=_is_switch),
     "batch": dict(_STREAM, table=lambda value: isinstance(value, str) and value in TABLES, seq=_count(1 << 62)),
 }

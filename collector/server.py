@@ -10,8 +10,9 @@ from typing import Any
 
 import zmq
 
-from collector.decoding import decode_header
+from collector.decoding import decode_header, plain_place
 from collector.listening import Listeners, Peer
+from collector.places import LivePlaces
 from collector.refusals import Refusal, Refusals
 from collector.runs import OpenRun
 from collector.store import writers
@@ -41,6 +42,7 @@ class Server:
         self._host = socket.gethostname()
         self._store: writers.OpenStore | None = None
         """None until it is opened, and again from when it is deleted until a sender needs it."""
+        self._places: LivePlaces | None = None
         self._runs: dict[str, OpenRun] = {}
         self._stream_count = 0
         self._troubles = Troubles(directory, log)
@@ -62,6 +64,7 @@ class Server:
 
     def open_store(self) -> writers.OpenStore:
         self._store = writers.OpenStore(self.directory)
+        self._places = LivePlaces(self.directory, self._store.writer.number)
         for error in seal_leftovers(self._store.writer):
             self._troubles.failed(error)
         return self._store
@@ -80,6 +83,8 @@ class Server:
                     run.add_own_row("runs", stream.rank, state="crashed", reason="killed")
                     stream.end()
             self._close(run)
+        if self._places:
+            self._places.write(everything=True)
 
     def _stop(self, number: int, frame: object) -> None:
         self._stopping = True
@@ -111,8 +116,12 @@ class Server:
             if header["type"] == "batch":
                 stream.take(header, frames[1:])
                 self._log_gap(stream)
+                if stream.has_ended and self._places:
+                    self._places.drop(stream.run.id, stream.rank)
                 return False
             stream.hear(header)
+            if header.get("place") and self._places and not stream.has_ended:
+                self._places.take(stream.run.id, stream.rank, plain_place(header["place"]))
             self._send_status(stream, echo=header.get("echo"))
             return bool(header["seal"])
         except Refusal as refusal:
@@ -134,6 +143,8 @@ class Server:
         if question["type"] == "join":
             proposed = ranks.Assignment(question["run"], question["rank"], question["stream"])
             return ranks.assign_rank(self.directory, question["join"], proposed)._asdict()
+        if question["type"] == "place":
+            return dict(places=self._take_place(question))
         if question["type"] == "ranks":
             return dict(ranks=control.heard_ranks(self.directory))
         if question["type"] == "set":
@@ -143,6 +154,14 @@ class Server:
             return dict(number=control.post_order(self.directory, **order))
         counts = dict(runs=len(self._runs), senders=self._stream_count, refusals=self.refusals.counts)
         return dict(counts, trouble=self._troubles.current)
+
+    def _take_place(self, message: dict[str, Any]) -> list[dict[str, Any]]:
+        """From a rank's watcher, which may ask for the places of all ranks."""
+        run = message["run"]
+        if not (self._places and (run in self._runs or paths.table_files(self.directory, "runs", run))):
+            return []
+        self._places.take(run, message["rank"], plain_place(message["place"]))
+        return self._places.of_all_ranks(run) if message["wants_all"] else []
 
     def _stream(self, header: dict[str, Any]) -> Stream:
         run = self._runs.get(header["run"])
@@ -188,6 +207,8 @@ class Server:
     def _tend(self) -> None:
         began_at = time.monotonic()
         self._leave_deleted_store()
+        if self._places:
+            self._places.write()
         is_full = sum(run.pending_bytes for run in self._runs.values()) > _MAX_PENDING_BYTES
         for run in sorted(self._runs.values(), key=_turn):
             if (now := time.monotonic()) - began_at > _WRITE_FOR_S:
@@ -237,7 +258,7 @@ class Server:
     def _close_store(self) -> None:
         if self._store:
             self._store.close()
-        self._store = None
+        self._store = self._places = None
 
     def _close(self, run: OpenRun) -> bool:
         is_closed = run.close()

@@ -55,7 +55,8 @@ METHODS = dict(
 )
 RESULTS = {
     analysis.Run: "id dir name info " + " ".join(METHODS),
-    RunInfo: "name state reason start_ns ranks command cwd host versions git_commit kernel format_version",
+    RunInfo: "name state reason start_ns ranks command cwd host versions git_commit kernel format_version"
+    " outcome previous_attempt",
     Diff: "labels rtol first growth only_a only_b shared changed slower setup differs plot",
     Divergence: "step phase node output position rank step_b train_step difference evidence",
     Graph: "title nodes parameters buffers node children walk",
@@ -67,6 +68,7 @@ RESULTS = {
 }
 COMMANDS = dict(
     serve="--dir --listen --http",
+    where="--dir --json",
     runs="--dir --json",
     show="--top --dir --json",
     diff="--rtol --atol --ranks --dir --dir-b --json",

@@ -140,6 +140,7 @@ def configure(
     budget: float | None = _UNCHANGED,
     histograms: int | None = _UNCHANGED,
     keep_batches: bool | None = _UNCHANGED,
+    stall_after: int | None = _UNCHANGED,
     when_full: Literal["drop", "block"] | None = _UNCHANGED,
     memory_limit: int | str | None = _UNCHANGED,
     spool_limit: int | str | None = _UNCHANGED,

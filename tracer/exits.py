@@ -11,6 +11,8 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
+from tracer.core.provenance import Ending
+
 
 class _Held(threading.local):
     """For each thread, though Python runs signal handlers only on the main one."""
@@ -45,10 +47,11 @@ def is_terminating() -> bool:
 
 
 class Exits:
-    def __init__(self, end: Callable[[str, str | None], object], flush: Callable[[], object]) -> None:
-        """`end` takes the run's last state and the reason for it. Both callbacks guard against their own faults."""
+    def __init__(self, end: Callable[[Ending], object], flush: Callable[[], object]) -> None:
+        """Both callbacks guard against their own faults."""
         self._end = end
         self._flush = flush
+        self._was_signalled = False
         atexit.register(self._at_exit)
         # A multiprocessing child leaves by os._exit, and runs only these.
         self._finalizer: multiprocessing.util.Finalize | None = None
@@ -73,13 +76,21 @@ class Exits:
         # At a prompt, an uncaught exception did not end the program.
         error = sys.exception() or (None if hasattr(sys, "ps1") else getattr(sys, "last_value", None))
         if isinstance(error, Exception):
-            self._end("crashed", type(error).__name__)
+            self._end(Ending("crashed", type(error).__name__, "stopped" if self._was_signalled else "failed", error))
+        elif isinstance(error, KeyboardInterrupt):
+            self._end(Ending(reason="interrupted", outcome="stopped", error=error))
+        elif self._was_signalled:
+            self._end(Ending(outcome="stopped"))
+        elif isinstance(error, SystemExit) and error.code:  # only a multiprocessing child's exit handler sees it
+            status = error.code if isinstance(error.code, int) else 1
+            self._end(Ending(reason=f"exit status {status}", outcome="failed", error=error))
         else:
-            self._end("finished", "interrupted" if isinstance(error, KeyboardInterrupt) else None)
+            self._end(Ending(awaits_status=True))
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
         global _is_terminating
         if signal.getsignal(number) != self._on_signal:
+            self._was_signalled = True
             if not _held.depth:
                 self._flush()  # a later handler (Lightning's) calls ours, and ends the program in its own way
             return
@@ -89,7 +100,7 @@ class Exits:
             return
         with holding_signals():  # a launcher and a scheduler may each send one
             try:
-                self._end("finished", "terminated")
+                self._end(Ending(reason="terminated", outcome="stopped"))
             finally:
                 signal.signal(number, signal.SIG_DFL)
                 os.kill(os.getpid(), number)

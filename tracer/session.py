@@ -18,10 +18,12 @@ from tracer.core import descriptors, notebook, statistics
 from tracer.core.assembly import Core
 from tracer.core.calls import Step
 from tracer.core.orders import Orders
+from tracer.core.provenance import Ending
 from tracer.core.settings import Settings
 from tracer.core.steps import StepListener
 from tracer.exits import Exits, holding_signals, is_terminating
 from tracer.guard import guard
+from tracer.protocol import place_file
 from tracer.transport.sender import Sender, SenderOutput
 
 _DESTINATION = ("dir", "collector", "run")
@@ -29,6 +31,7 @@ _FRAMEWORKS = dict(torch="PyTorch", pytensor="PyTensor", jax="JAX")
 _NOTHING: dict[str, Any] = dict(
     level=0, timing=False, checked=False, record=False, costs=False, histograms=0, keep_batches=False
 )
+_AS_ASKED = Ending()
 _LEAST_STORING_S = 2
 _NEVER_OPENED = "the run is lost: the program left no file descriptors to open it with. Raise `ulimit -n`."
 _lock = threading.RLock()
@@ -53,7 +56,7 @@ class Session(StepListener):
         self.settings = settings
         """The program's own. The core's have the orders of `collector set` over them."""
         self.core = self._new_core(settings)
-        self._cell_events = {"pre_run_cell": notebook.next_cell, "post_run_cell": self._after_cell}
+        self._cell_events = {"pre_run_cell": self._before_cell, "post_run_cell": self._after_cell}
         self._shell = notebook.shell()
         for event, callback in self._cell_events.items() if self._shell else ():
             self._shell.events.register(event, callback)
@@ -87,7 +90,7 @@ class Session(StepListener):
             self.core.scalars.log(numbers)
 
     def _watch_exits(self) -> Exits:
-        return Exits(lambda state, reason: finish(None, state, reason), lambda: self.flush(None))
+        return Exits(lambda ending: finish(None, ending), lambda: self.flush(None))
 
     def _has_nothing_to_store(self) -> bool:
         return self.core.steps.current is None or not self.core.features.is_armed
@@ -105,14 +108,14 @@ class Session(StepListener):
             return is_whole and is_stored
         return False
 
-    def end_run(self, timeout_s: float | None, state: str = "finished", reason: str | None = None) -> bool:
+    def end_run(self, timeout_s: float | None, ending: Ending = _AS_ASKED) -> bool:
         """The sender closes whatever happens before that, since it alone can save the rows."""
         began_at, is_whole, is_stored = time.monotonic(), False, False
         try:
             with guard(core=self.core):
                 self._open_run_at_last()
-                if state == "crashed":
-                    self.checks.blame(sys.exception() or getattr(sys, "last_value", None))
+                if ending.state == "crashed":
+                    self.checks.blame(ending.error)
                 if self.sender:
                     self.sender.stop_dropping()
         finally:
@@ -123,7 +126,7 @@ class Session(StepListener):
             finally:
                 with guard(core=self.core):
                     left_s = _left_s(timeout_s, began_at)
-                    is_stored = sender.close(state, reason, left_s) if sender else self._has_nothing_to_store()
+                    is_stored = sender.close(ending, left_s) if sender else self._has_nothing_to_store()
         return is_whole and is_stored
 
     def detach(self) -> None:
@@ -240,7 +243,12 @@ class Session(StepListener):
             self._is_waiting_to_open = False
             self.core.notes.once("never opened", _NEVER_OPENED)
 
+    def _before_cell(self, info: object) -> None:
+        notebook.next_cell(info)
+        self.core.threads.place.set_phase(place_file.LOOP)
+
     def _after_cell(self, result: object) -> None:
+        self.core.threads.place.set_phase(place_file.IDLE)
         with guard(core=self.core):
             self.checks.blame(getattr(result, "error_in_exec", None))
             self.core.settle(final=False)
@@ -256,7 +264,7 @@ def apply(settings: Settings, arm: bool, debug: Debug) -> Session:
         return current
 
 
-def finish(timeout_s: float | None, state: str = "finished", reason: str | None = None) -> bool:
+def finish(timeout_s: float | None, ending: Ending = _AS_ASKED) -> bool:
     global current
     with holding_signals(), _lock:
         session, current = current, None
@@ -264,7 +272,7 @@ def finish(timeout_s: float | None, state: str = "finished", reason: str | None 
         if session is None:
             return True
         try:
-            return session.end_run(timeout_s, state, reason)
+            return session.end_run(timeout_s, ending)
         finally:
             with guard(core=session.core):
                 session.detach()
@@ -315,6 +323,8 @@ def _after_fork() -> None:
         _abandoned.append(session)  # closing an inherited socket would hang, so it must never be collected
         session.core.features.close()
         with guard(core=session.core):
+            if session.sender:
+                session.sender.leave_to_parent()
             session.detach()
         with guard(core=session.core):
             session.core.apply(session.core.settings)

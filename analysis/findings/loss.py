@@ -76,6 +76,10 @@ _FIRST_BAD = """
             AND (nan_count > 0 OR now.nan_count = 0)
     ), phase = 'forward' AND nan_count = 0 AND (coalesce(rms = 0, false) OR node IN (FROM absorbed)), position LIMIT 1
 """
+_RANKS_WITH_A_BAD_ACTIVATION = """
+    SELECT DISTINCT rank FROM values WHERE step = $step AND (nan_count > 0 OR (phase = 'backward' AND inf_count > 0))
+        AND node NOT IN (SELECT node FROM nodes WHERE kind = 'parameter')
+"""
 # Steps that do not train have no loss, so the model's output stands in. A NaN that training has there too is padding.
 _NAN_OUTPUTS = """
     WITH bad AS (
@@ -90,7 +94,7 @@ _NAN_OUTPUTS = """
 
 def not_finite(survey: Survey) -> Iterator[Finding]:
     bad = survey.steps[survey.steps.bad_loss | survey.steps.bad_gradient]
-    for at in bad.head(1).to_dict("records"):
+    for at in _on_first_rank(survey, bad).to_dict("records"):
         what = "The loss" if at["bad_loss"] else "A parameter's gradient"
         evidence = f"{bad.step.nunique():,} of {survey.steps.step.nunique():,} training steps have a NaN or an Inf."
         yield _from_its_origin(survey, at["step"], at["rank"], f"{what} stops being finite", evidence)
@@ -98,6 +102,15 @@ def not_finite(survey: Survey) -> Iterator[Finding]:
     for first in survey.rows(_NAN_OUTPUTS):
         evidence = f"It has one in {first.steps:,} of the steps that do not train, such as validation."
         yield _from_its_origin(survey, first.step, first.rank, f"The output of {first.node} has a NaN", evidence)
+
+
+def _on_first_rank(survey: Survey, bad: pd.DataFrame) -> pd.DataFrame:
+    """The first of these steps, on the rank that had the NaN before an all-reduce gave it to the others."""
+    first: pd.DataFrame = bad[bad.step == bad.step.min()]
+    if len(first) < 2:
+        return first
+    own = {row.rank for row in survey.rows(_RANKS_WITH_A_BAD_ACTIVATION, step=int(first.step.iloc[0]))}
+    return first.assign(is_own=first["rank"].isin(own)).sort_values(["bad_loss", "is_own"], ascending=False).head(1)
 
 
 def _from_its_origin(survey: Survey, step: int, rank: int, what: str, evidence: str) -> Finding:

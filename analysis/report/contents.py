@@ -20,11 +20,6 @@ _STEPS = """
         coalesce(sum(dropped_rows), 0)::BIGINT AS dropped_rows
     FROM steps
 """
-_ALARMS = """
-    SELECT kind, phase, node, min(step) AS step, max(count) AS count, list(DISTINCT rank ORDER BY rank) AS ranks,
-        first(message ORDER BY step, rank) AS message
-    FROM alarms GROUP BY kind, phase, node, file, line ORDER BY min(step), min(time_ns)
-"""
 # A row holds until the next one. The latest shape would often be that of a short last batch of validation.
 _SHAPES = """
     WITH held AS (
@@ -51,7 +46,11 @@ def remarks(run: "Run") -> list[Remark]:
     nodes, values, timings, steps = (
         not run.sql(f'SELECT 1 FROM "{table}" LIMIT 1').empty for table in ("nodes", "values", "timings", "steps")
     )
-    if info.state == "crashed":
+    if info.state == "crashed" and info.outcome == "completed":
+        found.append(
+            Remark("The run has completed, but its last rows are not here.", "`collector deliver` sends them.")
+        )
+    elif info.state == "crashed":
         how = f"crashed ({info.reason})" if info.reason else "fell silent without ending"
         found.append(Remark(f"The run {how}.", "The report has what was stored until then.", is_grave=True))
     if info.state == "live" and not (nodes or steps):
@@ -70,9 +69,15 @@ def summary(run: "Run") -> Row:
     return run.sql(_STEPS).to_dict("records")[0]  # type: ignore[return-value]
 
 
-def alarms(run: "Run") -> list[Row]:
-    """A row for each cause, whichever ranks had it."""
-    return records(run.sql(_ALARMS))
+def alarms(overview: Overview) -> list[Row]:
+    """A row for each cause, whichever ranks had it. The first cause is first."""
+    causes: dict[object, Row] = {}
+    for row in records(overview.alarms):
+        cause = causes.setdefault(
+            tuple(row[name] for name in ("kind", "phase", "node", "file", "line")), dict(row, ranks=[])
+        )
+        cause.update(count=max(cause["count"] or 1, row["count"] or 1), ranks=sorted({*cause["ranks"], row["rank"]}))
+    return list(causes.values())
 
 
 def tree(run: "Run", overview: Overview, alarms: list[Row], findings: list[Row]) -> list[Row]:

@@ -15,6 +15,7 @@ from analysis.errors import NotFound
 from analysis.report import pages, series
 from analysis.run import Run
 from analysis.source import Source
+from analysis.where import read_where
 from tracer.protocol import paths
 
 _HOST = re.compile(r"(localhost|127\.0\.0\.1|\[::1\])(:\d+)?", re.IGNORECASE)
@@ -75,7 +76,9 @@ def _answer(store: Path, target: str) -> tuple[str, bytes]:
     run = Run(source)
     if match[2] == "history":
         return _JSON, pages.to_json(series.histories(run, parse_qs(url.query).get("node", [""])[0]))
-    taken = _snapshot(source, (run.info.state, *paths.run_files(store, run.id)))
+    where = read_where(source)
+    trouble = tuple(where.lines()) if where.has_trouble else ()
+    taken = _snapshot(source, (run.info.state, trouble, *paths.run_files(store, run.id)))
     if match[2] == "data":
         return _JSON, pages.to_json(dict(taken.data, sections=taken.sections))
     return _HTML, pages.live_page(taken)

@@ -40,11 +40,11 @@ class Snapshot:
 
 @one_database()
 def snapshot(run: Run) -> Snapshot:
-    info, alarms, findings = run.info, contents.alarms(run), contents.records(run.findings())
     overview = Overview(Source(run.dir, run.id))
+    info, alarms, findings = run.info, contents.alarms(overview), contents.records(run.findings())
     nodes = contents.tree(run, overview, alarms, findings)
     facts = dict(run=run, info=info, steps=contents.summary(run), remarks=contents.remarks(run), node_count=len(nodes))
-    facts.update(alarms=alarms, findings=findings, notes=contents.records(run.notes().drop_duplicates("topic")))
+    facts.update(alarms=alarms, findings=findings, notes=contents.records(overview.notes))
     facts.update(overview=overview, node_names={node["node"] for node in nodes})
     data = dict(state=info.state, ranks=len(info.ranks), nodes=nodes, curves=series.curves(run))
     for topic, rows in dict(alarms=alarms, findings=findings).items():

@@ -20,6 +20,7 @@ from collector.commands import (
     set,
     show,
     status,
+    where,
 )
 from collector.commands.terminal import complain
 
@@ -32,7 +33,7 @@ app = typer.Typer(
 )
 for command in (
     *(serve.serve, runs.runs, show.show, diff.diff, report.report, export.export, graph.graph, replay.replay),
-    *(audit.audit, set.set, status.status, prune.prune, deliver.deliver),
+    *(where.where, audit.audit, set.set, status.status, prune.prune, deliver.deliver),
 ):
     app.command()(command)
 app.command(context_settings=dict(allow_interspersed_args=False, ignore_unknown_options=True))(check.check)

@@ -18,16 +18,16 @@ def runs(dir: DirOption = None, json: JsonOption = False) -> None:
     for store, rows in found.fillna({"name": ""}).groupby("dir", sort=False):
         say(f"runs in {store}")
         print_table(
-            ["run", "name", "state", "started", "steps", "ranks", "size"],
+            ["run", "name", "state", "outcome", "started", "steps", "ranks", "size"],
             (
                 [
-                    *(row["id"], row["name"], row["state"]),
+                    *(row["id"], row["name"], row["state"], row["outcome"]),
                     "" if pd.isna(row["start"]) else _local_time(row["start"]),
                     *(f"{row['steps']:,}", str(row["ranks"]), size(row["size_bytes"])),
                 ]
                 for row in rows.to_dict("records")
             ),
-            left=["run", "name", "state", "started"],
+            left=["run", "name", "state", "outcome", "started"],
         )
 
 

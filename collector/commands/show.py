@@ -25,7 +25,7 @@ _OVERHEAD = """
         FROM steps
     )
 """
-_MOST_KEEPING = 10
+_MOST_KEEPING, _MOST_ALARMS = 10, 200
 _TIMES = {
     "self ms": "self_ns",
     "forward ms": "forward_ns",
@@ -50,28 +50,29 @@ def show(
 
 
 def _show(opened: "Run", overview: "Overview", json: bool, top: int) -> None:
-    notes = opened.notes().drop_duplicates("topic")
-    counted = opened.alarms().sort_values("count", kind="stable").groupby(["rank", "alarm_id"], sort=False)
-    alarms = counted.head(1).assign(count=counted["count"].transform("max"))
+    alarms, notes = overview.alarms, overview.notes
     findings, overhead = opened.findings(), opened.sql(_OVERHEAD)
     if json:
         facts = dict(id=opened.id, dir=opened.dir, **dataclasses.asdict(opened.info))
         tables = dict(timing=opened.timing_summary(), alarms=alarms, findings=findings, notes=notes)
         tables |= dict(losses=overview.losses, kinds=overview.kinds, scalars=overview.scalars, costs=overview.costs)
         facts |= dict(steps=records(overview.steps)[0], overhead=records(overhead)[0], cost_totals=overview.cost_totals)
+        facts |= dict(where=overview.where.as_json(), out_of_memory=list(map(dict, overview.memory_errors)))
         facts |= dict(timing_by_kind={kind: records(rows) for kind, rows in overview.timings.items()})
         print_json(dict(facts, **{name: records(rows) for name, rows in tables.items()}))
         return
     _print_heading(opened, overview)
     _print_overhead(overhead.astype(float).to_dict("records")[0])
     say()
-    for alarm in alarms.to_dict("records"):
+    _print_trouble(overview)
+    for alarm in alarms[:_MOST_ALARMS].to_dict("records") if top else alarms.to_dict("records"):
         repeats = f", in {alarm['count']:,} steps or more" * (alarm["count"] > 1)
-        say(f"alarm {alarm['alarm_id']} ({alarm['kind']}{repeats})")
+        say(f"alarm {alarm['alarm_id']}{overview.on_ranks(alarm['rank'])} ({alarm['kind']}{repeats})")
         for line in [*alarm["message"].split("\n"), ""]:
             say(line)
+    _print_rest(len(alarms), top and _MOST_ALARMS, "alarms")
     for finding in findings.to_dict("records"):
-        say(f"finding ({finding['kind']}): {finding['message']}")
+        say(f"finding ({finding['kind']}){overview.on_ranks(finding['rank'])}: {finding['message']}")
         say(f"  evidence  {finding['evidence']}")
         say(f"  next      {finding['next_step']}")
         say()
@@ -80,16 +81,29 @@ def _show(opened: "Run", overview: "Overview", json: bool, top: int) -> None:
     _print_timings(overview, top)
     if not notes.empty:
         say()
-    for message in notes.message:
-        say(f"note: {message}")
+    for message, ranks in zip(notes.message, notes.ranks, strict=True):
+        say(f"note{overview.on_ranks(ranks)}: {message}")
+
+
+def _print_trouble(overview: "Overview") -> None:
+    lines = overview.trouble_lines()
+    for line in [*lines, ""] if lines else ():
+        say(line)
+    for (headline, place), *details in overview.memory_errors:
+        say(f"{headline}: {place}")
+        for label, text in details:
+            say(f"  {label:10}{text}")
+        say()
 
 
 def _print_heading(run: "Run", overview: "Overview") -> None:
-    from analysis.overview import loss_range
+    from analysis.overview import ending_of, loss_range
 
     info, steps, kinds = run.info, overview.steps.to_dict("records")[0], overview.kinds.to_dict("records")
-    say(f"run {run.id}{f' ({run.name})' if run.name else ''}: {info.state}{f' ({info.reason})' if info.reason else ''}")
+    say(f"run {run.id}{f' ({run.name})' if run.name else ''}: {ending_of(info)}")
     say(f"  {shlex.join(info.command)}")
+    if info.previous_attempt:
+        say(f"  restarted after run {info.previous_attempt}")
     facts, loss_lines = [f"{steps['count']:,} step{'s' * (steps['count'] != 1)}"], overview.loss_lines()
     if 0 < steps["recorded"] < steps["count"]:
         facts.append(f"{steps['recorded']:,} of them recorded")

@@ -20,8 +20,8 @@ def record_tensor(
 def record_gradient(direct_pass: object, otherwise: object, targets: object, gradient: object, /) -> None:
     """Does what `Gradients.record` would in the usual case, and in any other calls `otherwise(targets, gradient)`."""
 
-def note_time(log: object, clock: object, thread: object, call: object, /, *ignored: object) -> None:
-    """Appends `(call, clock(), thread.tracer_ns)` to `log`."""
+def note_time(log: object, clock: object, thread: object, call: object, next_node: int, /, *ignored: object) -> None:
+    """Appends `(call, clock(), thread.tracer_ns)` to `log`, and puts the index `next_node` into the job's place."""
 
 def log_entry(log: tuple[object, ...], callee: object, frame: object, /) -> bool:
     """Appends the event to an `EventLog`, given as its `state`, if it is the expected one. Returns whether it was."""
@@ -38,5 +38,8 @@ def sample_tensors(tensors: list[Any], strides: list[int], before: bytes = ..., 
 
 def norm_of_tensors(tensors: list[Any], /) -> float | None:
     """The 2-norm of all their elements, or None as above."""
+
+def report_exit_status(file: int, offset: int, pipe: int, /) -> None:
+    """If the process exits with a status above 0, writes that into the file, and waits for the pipe to close."""
 
 def xla_handlers() -> tuple[object, object]: ...

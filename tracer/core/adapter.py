@@ -4,6 +4,7 @@ import abc
 import contextlib
 import weakref
 from collections.abc import Hashable, Iterable, Iterator
+from types import FrameType
 from typing import Any
 
 from numpy.typing import NDArray
@@ -14,6 +15,9 @@ from tracer.core.later import Later
 from tracer.core.leaves import leaves
 from tracer.core.nodes import Form, Node
 from tracer.core.steps import StepListener
+
+Stack = list[tuple[FrameType, int]]
+"""Frames with their lines, the innermost first."""
 
 
 class Adapter(StepListener, abc.ABC):
@@ -49,6 +53,13 @@ class Adapter(StepListener, abc.ABC):
 
     def tick(self) -> None:
         """Comes about twice a second, on the sender's thread."""
+
+    def read_stack(self, stack: Stack) -> dict[str, Any]:
+        """The columns of a place that this framework can tell from a stack. It may be called on another thread."""
+        return {}
+
+    def runs_ahead_of_a_device(self) -> bool:
+        return False
 
     def renamed(self, model: Any) -> None:
         """`watch` has given a model a name."""

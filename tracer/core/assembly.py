@@ -19,10 +19,12 @@ from tracer.core.rows import Output, RowBuffer
 from tracer.core.sampling import Sampler
 from tracer.core.scalars import Scalars
 from tracer.core.settings import Settings
+from tracer.core.stacks import Stacks
 from tracer.core.steps import StepListener, Steps
 from tracer.core.threads import Threads
 from tracer.core.writer import RowWriter
 
+PLACES = "the job's place"
 _TICK_EVERY_NS = 400_000_000
 
 
@@ -43,10 +45,13 @@ class Core(StepListener):
         self.gaps = Gaps()
         self.budget = Budget(self.notes)
         self.steps: Steps = Steps(self.rows, self.notes, self.threads, self.budget)
-        self.sampler = Sampler(self.features, self.steps, self.budget, self.gaps, self.names, self.notes)
+        self.sampler = Sampler(
+            self.features, self.steps, self.budget, self.gaps, self.names, self.notes, self.threads.place
+        )
         self.adapters = Adapters()
         self.writer = RowWriter(self.rows, output, self.steps, self.notes)
         self.scalars = Scalars(self.rows, self.steps, self.adapters, self.notes)
+        self.stacks = Stacks(self.threads, self.steps, self.adapters, self.features, self.rows, self.notes)
         self.observers = Observers(self.adapters, self.threads, self.deferred)
         self.recorder = Recorder(self.names, self.adapters, self.writer, self.observers, self.faults)
         self._are_hooks_stale = False
@@ -96,6 +101,7 @@ class Core(StepListener):
         if now_ns > self._tick_at_ns:
             self._tick_at_ns = now_ns + _TICK_EVERY_NS
             self.steps.keep_quiet(0)  # so that listeners, the sender and the budget hear of a step now and then
+            self.faults.call(PLACES, self.stacks.look)
             for adapter in self.adapters:
                 adapter.tick()
 

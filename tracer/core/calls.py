@@ -104,7 +104,10 @@ class Step:
 
     @property
     def kind(self) -> str:
-        return "training" if self.trained else "generation" if self.is_generation else "evaluation"
+        """A step that an error has cut short is of the kind that it began as."""
+        if self.trained or self.has_training_call:
+            return "training"
+        return "generation" if self.is_generation else "evaluation"
 
     def note_generation(self) -> None:
         self.is_generation = True

@@ -4,8 +4,8 @@ import contextlib
 import errno
 import os
 
-_SPARE = 20
-"""A little more than a sender and the start of a private collector take together."""
+_SPARE = 24
+"""A little more than a sender, its watcher and the start of a private collector take together."""
 
 
 def is_shortage(error: BaseException) -> bool:

@@ -31,6 +31,8 @@ class CallOrder:
         events.pop()  # the entry that was added to end the last calls
         self.expected = [(callees[number - 1], is_entry, number) for is_entry, number in events]
         self.running_after = [number if is_entry else self.calls[number - 1][1] for is_entry, number in events]
+        nodes = [root.node, *(call.node for call in calls)]
+        self.nodes_after = [nodes[number].index for number in self.running_after]
         indices = {event: index for index, event in enumerate(events)}
         self.entries, self.exits = (
             np.array([indices[is_entry, number] for number in range(1, len(calls) + 1)]) for is_entry in (True, False)
@@ -67,7 +69,7 @@ class EventLog:
         self._events = bytearray(EVENT.itemsize * len(order.expected))
         self._sequences: list[int] = []
         place = order.expected, calls, self._events, self._sequences, thread, step
-        self.state: tuple[object, ...] = *place, *autograd, autograd[1](), wrapped, wants_outputs
+        self.state: tuple[object, ...] = *place, *autograd, autograd[1](), wrapped, wants_outputs, order.nodes_after
 
     @property
     def is_complete(self) -> bool:

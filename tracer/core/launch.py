@@ -18,7 +18,8 @@ from tracer.protocol.ranks import TIMED_RUN_ID, Join, new_run_id, this_process
 
 _STORE_TIMEOUT = timedelta(seconds=10)
 _SLURM_STEP = ("SLURM_CLUSTER_NAME", "SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT")
-_RENDEZVOUS = ("TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT", "MASTER_ADDR", "MASTER_PORT", "WORLD_SIZE")
+_RESTART_COUNT = "TORCHELASTIC_RESTART_COUNT"
+_RENDEZVOUS = ("TORCHELASTIC_RUN_ID", _RESTART_COUNT, "MASTER_ADDR", "MASTER_PORT", "WORLD_SIZE")
 _runs_opened: Counter[tuple[int, str | None]] = Counter()
 
 
@@ -96,13 +97,36 @@ def _torchrun_facts(ordinal: int) -> str:
                 variables["MASTER_ADDR"], int(variables["MASTER_PORT"]), timeout=_STORE_TIMEOUT, wait_for_workers=False
             )
             return _agree(store, ordinal)
-    return ascii(facts + [variables.get(name) for name in _SLURM_STEP])
+    # Each agent counts only its own restarts, so the count is left out. A rank that comes again begins the next run.
+    return ascii([variables.get(name) for name in (*_RENDEZVOUS, *_SLURM_STEP) if name != _RESTART_COUNT])
 
 
 def _agree(store: Any, ordinal: int) -> str:
-    """The first rank to ask sets the run's id in torch's key-value store. No rank waits for another."""
-    name = f"nodetrace/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{ordinal}"
-    return str(store.compare_set(name, "", new_run_id()).decode())
+    """The first rank to ask sets the run's id in torch's key-value store. No rank waits for another.
+
+    The store outlasts an elastic restart, and the agents' counts of restarts differ. So a rank begins the next run if
+    the current one has had that rank already, or has had its agent at another count.
+    """
+    name, (rank, size) = f"nodetrace/{ordinal}", _rank_and_size(is_named=False)
+    own = {f"rank/{rank}": this_process(), "size": str(size), f"agent/{agent()}": os.environ.get(_RESTART_COUNT, "0")}
+    run = store.compare_set(name, "", new_run_id()).decode()
+    while any(store.compare_set(f"{name}/{run}/{key}", "", value).decode() != value for key, value in own.items()):
+        run = store.compare_set(name, run, new_run_id()).decode()
+    return str(run)
+
+
+def agent() -> str | None:
+    """Equal for all processes that one agent of torchrun starts, in any attempt; None without torchrun."""
+    if "TORCHELASTIC_RUN_ID" not in os.environ:
+        return None
+    folders = os.environ.get("TORCHELASTIC_ERROR_FILE", "").split(os.sep)[:-3]  # it ends in attempt/rank/error.json
+    return hashlib.sha256(ascii([socket.gethostname(), folders or _parent()]).encode()).hexdigest()[:16]
+
+
+def attempt_facts() -> dict[str, Any]:
+    """The columns of `runs` by which a reader finds the attempt before this one."""
+    ordinal = _runs_opened[os.getpid(), None]
+    return dict(agent=f"{agent()}/{ordinal}") if agent() else {}
 
 
 def _process_group() -> Any:

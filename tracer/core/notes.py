@@ -24,6 +24,9 @@ class Notes:
         self._current_step = current_step
         self._topics: set[str] = set()
 
+    def has_said(self, topic: str) -> bool:
+        return topic in self._topics
+
     def once(self, topic: str, message: str, is_said: bool = True) -> None:
         if topic not in self._topics:
             self._topics.add(topic)

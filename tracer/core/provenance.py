@@ -7,11 +7,23 @@ import socket
 import subprocess
 import sys
 import time
+from typing import NamedTuple
 
 from tracer.core.rows import Row
 from tracer.protocol.tables import FORMAT_VERSION
 
 _PACKAGES = ("numpy", "torch", "jax", "flax", "pytensor", "pymc", "transformers", "lightning", "accelerate")
+
+
+class Ending(NamedTuple):
+    """How a rank's run ends."""
+
+    state: str = "finished"
+    reason: str | None = None
+    outcome: str = "completed"
+    error: BaseException | None = None
+    awaits_status: bool = False
+    """True if the process is exiting, and nothing has told with which status."""
 
 
 def first_row(name: str | None, kernel: str) -> Row:
@@ -40,8 +52,14 @@ def loaded_versions(*packages: str) -> list[str]:
     return [f"{package}=={getattr(sys.modules[package], '__version__', '?')}" for package in loaded]
 
 
-def last_row(state: str, reason: str | None) -> Row:
-    return dict(state=state, reason=reason, time_ns=time.time_ns(), format_version=FORMAT_VERSION)
+def last_row(ending: Ending) -> Row:
+    return dict(
+        state=ending.state,
+        reason=ending.reason,
+        outcome=ending.outcome,
+        time_ns=time.time_ns(),
+        format_version=FORMAT_VERSION,
+    )
 
 
 def _git_commit() -> str | None:

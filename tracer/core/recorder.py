@@ -12,6 +12,7 @@ from tracer.core.observers import Observers
 from tracer.core.rows import Row
 from tracer.core.threads import ThreadState
 from tracer.core.writer import RowWriter
+from tracer.protocol.place_file import NO_NODE
 
 
 class Recorder:
@@ -44,6 +45,8 @@ class Recorder:
         step.calls.append(call)
         if not node.announced and step.plan.is_followed:
             call.facts = self._describe(call, inputs)
+            thread.place.file.add_node(node.index, node.name, call.facts["file"], call.facts["line"])
+        thread.place.enter(node.index)
         return call
 
     def start(self, thread: ThreadState, call: Call, paused_ns: int, inputs: object = None) -> None:
@@ -66,6 +69,7 @@ class Recorder:
     def end(self, thread: ThreadState, call: Call, result: object, paused_ns: int) -> None:
         node, step, parent = call.node, call.step, call.parent
         thread.running_call, call.frame = parent, None
+        thread.place.enter(parent.node.index if parent else NO_NODE)
         position = call.position = next(step.positions)
         if not node.announced and call.facts:
             self._writer.announce(node, step, position, call.facts)

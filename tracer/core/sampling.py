@@ -6,6 +6,7 @@ from tracer.core.features import Features
 from tracer.core.gaps import Gaps
 from tracer.core.nodes import Names
 from tracer.core.notes import Notes
+from tracer.core.place import CurrentPlace
 from tracer.core.settings import STATISTICS, TENSORS
 from tracer.core.steps import StepListener, Steps
 
@@ -15,7 +16,14 @@ class Sampler(StepListener):
     changes in the middle of a step, that step gets a new plan at once."""
 
     def __init__(
-        self, features: Features, steps: Steps, budget: Budget, gaps: Gaps, names: Names, notes: Notes
+        self,
+        features: Features,
+        steps: Steps,
+        budget: Budget,
+        gaps: Gaps,
+        names: Names,
+        notes: Notes,
+        place: CurrentPlace,
     ) -> None:
         self.is_skipping = False
         """True if the current step is passed over, and nothing else wants its nodes."""
@@ -25,6 +33,7 @@ class Sampler(StepListener):
         self._gaps = gaps
         self._names = names
         self._notes = notes
+        self._place = place
         self._had_tensors = features.settings.level >= TENSORS
         self._unsampled_training = 0
         self._step_with_costs = -1
@@ -100,4 +109,5 @@ class Sampler(StepListener):
         is_followed = reads or timing or costs or features.checking
         plan = Plan(level, timing, features.observing, reads, statistics_only, is_followed, histograms, costs)
         step.follow(plan, is_sampled)
+        self._place.set_followed(is_followed)
         self.is_skipping = features.tracing and not is_followed and (features.wants_first_calls or not is_sampled)

@@ -140,6 +140,7 @@ class Settings:
     budget: float | None = _option(None, _share, "the share of step time for tracing, such as 0.01", _read_number)
     histograms: int = _option(0, whole_number, "store histograms of exponents in each n-th step", _read_integer)
     keep_batches: bool = _option(False, _switch, "store the batches at which the loss spikes", _read_switch)
+    stall_after: int = _option(10, whole_number, "seconds before a slow step may be reported; 0: never", _read_integer)
     when_full: str = _option("drop", _one_of("drop", "block"), "drop rows, or block, once memory and spool are full")
     memory_limit: int = _option(256 << 20, _size, "memory for rows that no collector has yet (default 256MB)")
     spool_limit: int = _option(8 << 30, _size, "disk for rows past the memory limit (default 8GB)")

@@ -7,13 +7,18 @@ import sys
 from types import CodeType, FrameType
 
 _INSTALLED = re.compile(r"/(site|dist)-packages/|/lib/python3\.\d+/|^<")
-_libraries: tuple[str, ...] = (os.path.dirname(os.path.dirname(__file__)) + os.sep, "<frozen ", contextlib.__file__)
+_OURS = (os.path.dirname(os.path.dirname(__file__)) + os.sep, "<frozen ", contextlib.__file__)
+_libraries: tuple[str, ...] = _OURS
 
 
 def add_library(package_file: str) -> None:
     """Lines in this package are not the user's."""
     global _libraries
     _libraries += (os.path.dirname(package_file) + os.sep,)
+
+
+def is_ours(file: str) -> bool:
+    return file.startswith(_OURS)
 
 
 def is_library(file: str) -> bool:

@@ -70,6 +70,12 @@ class Steps:
         """That of the current step, or 0 before the first."""
         return self.current.number if self.current else 0
 
+    def number_of_next_batch(self) -> int:
+        """The step that a batch is for, if the program fetches it now."""
+        step = self.current
+        is_over = step is not None and (step.trained or (bool(step.entries) and not step.has_training_call))
+        return self.number() + is_over
+
     def note_model(self) -> None:
         self.has_model = True
 
@@ -88,6 +94,7 @@ class Steps:
         finally:
             self.settle(final=True)
             vars(self).update(own)
+            self._threads.place.expect_step(self.number())
 
     @property
     def is_unseen(self) -> bool:
@@ -160,6 +167,7 @@ class Steps:
             self._write(step, now_ns, self._threads.take_cost_ns(), 0)
             self._quiet_steps -= 1
             step.number += 1
+            self._threads.place.begin_step(step.number)
             step.start_ns, step.wait_ns = now_ns, self._wait_ns(self.last_event_ns, now_ns)
             step.is_written = step.has_backward = False
             step.optimizers.clear()
@@ -317,6 +325,7 @@ class Steps:
                 self._end(previous, start_ns)
             previous.calls, previous.producers = [], None
         self.current = step = Step(following if number is None else number, start_ns)
+        thread.place.begin_step(step.number)
         step.began_unseen, step.began_training, step.follows_training = began_unseen, training, follows_training
         step.idle_since_ns = self.last_event_ns if follows_training and not began_unseen else None
         if is_quiet:

@@ -10,6 +10,7 @@ from typing import Any, Protocol
 
 from tracer.core.calls import Call
 from tracer.core.makers import Makers
+from tracer.core.place import CurrentPlace
 
 
 class Log(Protocol):
@@ -27,9 +28,21 @@ class ThreadState:
     with `thread.resume(paused_ns)`. One such pair inside another counts once.
     """
 
-    __slots__ = ("__weakref__", "_counted_ns", "ignores_hooks", "log", "makers", "ops", "running_call", "tracer_ns")
+    __slots__ = (
+        "__weakref__",
+        "_counted_ns",
+        "ignores_hooks",
+        "log",
+        "makers",
+        "ops",
+        "place",
+        "running_call",
+        "tracer_ns",
+    )
 
-    def __init__(self) -> None:
+    def __init__(self, place: CurrentPlace) -> None:
+        self.place = place
+        """The process has one, which shows the latest event of any thread."""
         self.running_call: Call | None = None
         self.log: Log | None = None
         """While it is open, the step does not yet know of the calls in it."""
@@ -82,8 +95,8 @@ class ThreadState:
 
 
 class _Local(threading.local):
-    def __init__(self, everyone: set[weakref.ref[ThreadState]]) -> None:
-        self.state = ThreadState()
+    def __init__(self, everyone: set[weakref.ref[ThreadState]], place: CurrentPlace) -> None:
+        self.state = ThreadState(place)
         everyone.add(weakref.ref(self.state, everyone.discard))
 
 
@@ -91,8 +104,9 @@ class Threads:
     """Gives each thread its `ThreadState`."""
 
     def __init__(self) -> None:
+        self.place = CurrentPlace()
         self._everyone: set[weakref.ref[ThreadState]] = set()
-        self.local = _Local(self._everyone)
+        self.local = _Local(self._everyone, self.place)
         """`local.state` is `current` without the cost of a property, for code that runs for each node."""
 
     @property
@@ -109,7 +123,7 @@ class Threads:
 
     def forget_calls(self) -> None:
         """For when the hooks are removed, so that the calls in progress will not report their end."""
-        self.local = _Local(self._everyone)
+        self.local = _Local(self._everyone, self.place)
 
     @contextlib.contextmanager
     def hiding_calls(self) -> Iterator[None]:

@@ -1,4 +1,5 @@
-"""The control files of a store: the orders of `collector set`, and the ranks that each collector hears.
+"""The control files of a store: the orders of `collector set`, and the ranks that each collector hears, with
+their places.
 
 They are files so that an order outlasts a restart, and reaches every collector that shares the store.
 """
@@ -11,6 +12,7 @@ from typing import Any, TypedDict
 
 from tracer.protocol import files, paths
 from tracer.protocol.messages import RUN_ID, Order, encode, is_order
+from tracer.protocol.places import Place
 
 FRESH_FOR_S = 15
 
@@ -61,6 +63,28 @@ def heard_ranks(root: Path) -> list[RankStatus]:
                     # A stream whose collector was replaced is on two lists for a while.
                     found[rank["stream"]] = max(rank, found.get(rank["stream"], rank), key=_progress)
     return sorted(found.values(), key=lambda rank: (rank["run"], rank["rank"]))
+
+
+def write_places(root: Path, run: str, writer: int, places: list[Place]) -> None:
+    path = paths.control_dir(root) / run / f"places-w{writer}.json"
+    if places:
+        _write(path, places)
+    else:
+        path.unlink(missing_ok=True)
+        path.parent.rmdir()  # it stays while it has other files
+
+
+def read_places(root: Path, run: str, writer: int) -> list[Place]:
+    return list(_read(paths.control_dir(root) / run / f"places-w{writer}.json") or [])
+
+
+def live_places(root: Path, run: str) -> dict[int, Place]:
+    """The latest that any collector has heard of each rank that has not ended. `seconds` are as of that moment."""
+    listed = (place for path in (paths.control_dir(root) / run).glob("places-w*.json") for place in _read(path) or [])
+    return {
+        place["rank"]: place | dict(state="live", ended_ns=None, seconds=(place["time_ns"] - place["since_ns"]) / 1e9)
+        for place in sorted(listed, key=lambda place: place["heard_ns"])
+    }
 
 
 def _progress(rank: RankStatus) -> tuple[bool, list[int]]:

@@ -57,6 +57,11 @@ def spool_dir(root: Path) -> Path:
     return root / "_spool"
 
 
+def watcher_stream(stream: str) -> str:
+    """The id under which a stream's watcher reports its end, and so the name of the watcher's spool."""
+    return stream.translate(str.maketrans("0123456789abcdef", "fedcba9876543210"))
+
+
 def ledger_dir(root: Path) -> Path:
     return root / "_live" / "_ledgers"
 

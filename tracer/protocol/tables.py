@@ -90,6 +90,9 @@ TABLES = {
                 versions="list<string>",
                 git_commit="string",
                 kernel="string",
+                outcome="string",
+                agent="string",
+                spool="string",
             ),
             Priority.FACTS,
         ),
@@ -116,6 +119,14 @@ TABLES = {
             | dict(update="int64", node="string", module="string", ddp_group="int32", is_constant="bool")
             | dict(fingerprint="float64", norm="float64", gradient_fingerprint="float64")
             | dict(file="string", line="int32", code="string"),
+            Priority.FACTS,
+        ),
+        Table(
+            "places",
+            _STEP
+            | dict(event="string", time_ns="int64", since_ns="int64", phase="string", node="string", file="string")
+            | dict(line="int32", in_collective="bool", is_host_ahead="bool", is_stalled="bool", excuse="string")
+            | dict(error="string", batch_shape="list<int64>", usual_batch_shape="list<int64>", rss_bytes="int64"),
             Priority.FACTS,
         ),
         Table("evidence", _STEP | dict(alarm_id="int64", name="string") | _CHUNK, Priority.MEASUREMENTS),

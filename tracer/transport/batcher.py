@@ -16,7 +16,7 @@ from tracer.transport.introduction import Introduction
 from tracer.transport.outbox import Outbox
 
 _MAX_JSON_ROWS = 10_000
-_ALWAYS_KEPT = ("runs", "notes", "nodes", "graphs", "rewrites")
+_ALWAYS_KEPT = ("runs", "notes", "nodes", "places", "graphs", "rewrites")
 """They are few, and without them nobody could open the run, or learn what it lacks."""
 _RECORDS = {name: np.dtype(table.record_dtype()) for name, table in TABLES.items() if table.packed}
 

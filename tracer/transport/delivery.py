@@ -58,8 +58,15 @@ def deliver_spool(directory: Path, endpoint: str | None, store: Path | None, for
     spool = Spool.load(directory.absolute())
     outbox = Outbox(spool, 0, 0)
     outbox.adopt_spool()
+    return deliver(outbox, endpoint, store, force)
+
+
+def deliver(
+    outbox: Outbox, endpoint: str | None, store: Path | None, force: bool, patience_s: float | None = None
+) -> tuple[str, str]:
+    """Sends the last rows of a stream. The label of the outbox's spool says whose they are, and where they go."""
+    spool, label = outbox.spool, outbox.spool.label
     outbox.has_last_row = True
-    label = spool.label
     stream = Stream(label["run"], label["stream"], label["rank"], label.get("join"), label.get("seat"))
     if stream.join:
         stream.join.pop("process", None)  # a rank that has ended by now may have run beside this one
@@ -92,7 +99,7 @@ def deliver_spool(directory: Path, endpoint: str | None, store: Path | None, for
         while not ("sealed" in heard and covers(link.sealed, link.seal)):
             link.exchange(0.2)
             is_turned_away = link.connection.is_turned_away
-            if is_turned_away or time.monotonic() - link.heard_at > _PATIENCE_S:
+            if is_turned_away or time.monotonic() - link.heard_at > (patience_s or _PATIENCE_S):
                 cause = heard.get("trouble") or heard.get("refusal") or "does not answer"
                 cause = f"{keys.TOKEN_VARIABLE} is missing or wrong" if is_turned_away else cause.rstrip(".")
                 own = f" Its run went to {_own_store(label)}." if label.get("store") else ""

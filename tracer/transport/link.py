@@ -51,6 +51,8 @@ class Link:
         """True until a batch goes out, so that a collector need not search the store for this stream."""
         self.report: Callable[[], dict[str, Any]] = dict
         """What else each ping says."""
+        self.place: Callable[[], dict[str, Any] | None] = lambda: None
+        """Where the job is. Unlike a change in `report`, one in this does not bring the next ping forward."""
         self.connection = Connection(endpoint)
         self._outbox = outbox
         self._on_status = on_status
@@ -116,7 +118,7 @@ class Link:
     def _ping(self, seal: Marks) -> None:
         echo = dict(epoch=self._epoch, sent=self._outbox.sent_marks())
         report = self.report()
-        facts = dict(fresh=self.is_fresh, seat=self.stream.seat, seal=seal, echo=echo)
+        facts = dict(fresh=self.is_fresh, seat=self.stream.seat, seal=seal, echo=echo, place=self.place())
         header = messages.header("ping", **self.stream.address(), **facts, **report)
         self.connection.socket.send(header, zmq.NOBLOCK)
         self._reported = report

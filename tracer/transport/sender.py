@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import subprocess
 import threading
 import time
 from collections.abc import Callable
@@ -12,7 +13,7 @@ from numpy.typing import NDArray
 
 from tracer.core import descriptors, provenance
 from tracer.core.assembly import Core
-from tracer.core.launch import Launch, find_launch
+from tracer.core.launch import Launch, attempt_facts, find_launch
 from tracer.core.orders import Orders
 from tracer.core.rows import Output, Row
 from tracer.core.system import SystemSampler
@@ -28,6 +29,7 @@ from tracer.transport.link import Link, Stream
 from tracer.transport.local_copy import LocalCopy
 from tracer.transport.outbox import Outbox
 from tracer.transport.spool import Spool
+from tracer.transport.watched import Watcher
 
 _DRAIN_EVERY_S = 0.25
 _DRAIN_WHILE_SKIPPING_EVERY_S = 0.5
@@ -62,11 +64,13 @@ class Sender(Output):
         self._splits = 0
         self._first_row = provenance.first_row(self._name, core.writer.kernels[-1])
         self._sampler = SystemSampler()
+        self._watcher: Watcher | None = None
         self._destination = Destination(settings, core.notes, self.stream, self._name)
         label = vars(self.stream) | self._destination.label()
         self._home = settings.home
         """As it is now: by default it lies in the working directory, which the program may change."""
         spool = Spool(paths.spool_dir(self._home) / self.stream.stream, label)
+        self._first_row |= attempt_facts() | dict(spool=str(spool.directory))
         self._outbox = Outbox(spool, settings.memory_limit, settings.spool_limit)
         try:
             self._link = Link(self._destination.endpoint, self.stream, self._outbox, self._on_status)
@@ -74,10 +78,12 @@ class Sender(Output):
             self._destination.close()
             raise
         self._link.report = lambda: dict(name=self._name, blocked=self._is_blocked, **orders.report)
+        self._link.place = lambda: core.threads.place.file.place()
         self._batcher = Batcher(core.rows, core.notes, self._outbox, self._link.wake)
         self._workers = 0
         self._local_copy: LocalCopy | None = None
         core.rows.add("runs", self._first_row)
+        self._watcher = self._start_watcher(label | dict(spool=str(spool.directory), first_row=self._first_row))
         self.apply()
         if self._destination.dir:
             self._destination.announce()
@@ -88,6 +94,20 @@ class Sender(Output):
         self._thread = threading.Thread(target=self._run, name="tracer-sender", daemon=True)
         with contextlib.suppress(RuntimeError):  # Python 3.12 starts none once the main thread has ended
             self._thread.start()
+
+    def _start_watcher(self, label: dict[str, Any]) -> Watcher | None:
+        reach = dict(endpoint=self._destination.endpoint, dir_flag=self._destination.dir_flag())
+        try:
+            return Watcher(self._core.threads.place, label | reach)
+        except (OSError, subprocess.SubprocessError) as error:
+            message = f"cannot start the process that reports a hang or a kill of this job: {error}"
+            self._core.notes.once("no watcher", message)
+            return None
+
+    def leave_to_parent(self) -> None:
+        """In a forked child."""
+        if self._watcher:
+            self._watcher.leave_to_parent()
 
     def whereabouts(self) -> tuple[str, Path | None]:
         """The run's id and its store. A daemon tells the store, and a shared run's id, so it gets a moment."""
@@ -146,21 +166,26 @@ class Sender(Output):
             if not is_sealed or splits == self._splits:  # a split adds rows
                 return is_sealed
 
-    def close(self, state: str, reason: str | None, timeout_s: float | None) -> bool:
+    def close(self, ending: provenance.Ending, timeout_s: float | None) -> bool:
         # Each of these runs whatever came before it, a second Ctrl-C too. A socket that is left open would hang the
         # process, once ZeroMQ's context is collected.
         with contextlib.ExitStack() as last_to_first:
+            if self._watcher:
+                last_to_first.callback(self._watcher.stop, ending.awaits_status)
             last_to_first.callback(lambda: leave_spool(self._outbox, self._batcher.introduction, self.stream.run))
             last_to_first.callback(self._destination.close)
             last_to_first.callback(self.drain)
             last_to_first.callback(self._stop_sending)
             with guard(core=self._core):
                 self._add_totals()
+                self._core.stacks.write_last_place(ending.error)
                 if self._local_copy:
-                    self.keep_record(dict(runs=[provenance.last_row(state, reason)]))
+                    self.keep_record(dict(runs=[provenance.last_row(ending)]))
             self.drain()  # so that the outbox has all that the last row must wait for
             self._outbox.has_last_row = True
-            self._core.rows.add("runs", provenance.last_row(state, reason))
+            last_row = provenance.last_row(ending)
+            self._outbox.spool.relabel(ending=last_row)  # where a reader can learn the outcome, if the spool is left
+            self._core.rows.add("runs", last_row)
             if not (is_stored := self.flush(timeout_s)):
                 self._note_unstored()
         return is_stored
@@ -287,10 +312,14 @@ class Sender(Output):
             self._split(status)
         self._destination.hear(status, self._relabel)
         self._orders.receive(status.get("orders", []))
+        if self._watcher and status.get("committed", {}).get("runs") and not self._link.committed.get("runs"):
+            self._watcher.relabel(has_first_row=True)
 
     def _relabel(self, store: str, host: str | None) -> None:
         with self._outbox.changed:
             self._outbox.spool.relabel(**vars(self.stream), store=store, host=host)
+        if self._watcher:
+            self._watcher.relabel(**vars(self.stream), store=store, dir_flag=self._destination.dir_flag())
 
     def _split(self, status: dict[str, Any]) -> None:
         """The collector has come back with a store that lacks what was acknowledged."""

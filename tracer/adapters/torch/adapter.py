@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from numpy.typing import NDArray
 
-from tracer.adapters.torch import direct, internals, tensors
+from tracer.adapters.torch import direct, internals, stacks, tensors
 from tracer.adapters.torch.checks.checker import Checker
 from tracer.adapters.torch.checks.rule import Rule
 from tracer.adapters.torch.compiled.context import Context
@@ -25,7 +25,7 @@ from tracer.adapters.torch.parts import Parts
 from tracer.adapters.torch.patch import Removable
 from tracer.adapters.torch.records import Records
 from tracer.checks import Checks
-from tracer.core.adapter import Adapter
+from tracer.core.adapter import Adapter, Stack
 from tracer.core.assembly import Core
 from tracer.core.calls import Call, Step
 from tracer.core.gaps import Mark
@@ -71,13 +71,13 @@ class TorchAdapter(Adapter):
         self._for_counting_steps: list[Install] = [
             TrainingHooks(parts, boundaries, self.modules).install,
             self._metrics.gradient_norms.install,
+            partial(install_loader_hook, core, self._checker),
             CudaGraphs(core, parts.values, parts.measurer).install,
         ]
         self._for_nodes: list[Install] = [
             self.modules.switch.install,
             Loader(Context(core, parts, self.modules.calls, self._checker, self._ops)).install,
         ]
-        self._for_checks: list[Install] = [partial(install_loader_hook, self._checker)]
         self._installed: dict[Install, list[Removable]] = {}
         self._was_skipping = False
 
@@ -87,7 +87,6 @@ class TorchAdapter(Adapter):
         self.modules.switch.restore_pair()
         self._install(self._for_counting_steps, features.tracing or (features.is_armed and not features.is_closed))
         self._install(self._for_nodes, features.tracing)
-        self._install(self._for_checks, features.checking)
         self._checker.choose_rules()
         self._metrics.apply()
         self.modules.follow_plan()
@@ -115,6 +114,12 @@ class TorchAdapter(Adapter):
     def tick(self) -> None:
         # A traceback that the program keeps also keeps the frames of the failed call, so its end is never seen.
         self.modules.switch.install_idle_hook_if_due()
+
+    def read_stack(self, stack: Stack) -> dict[str, Any]:
+        return stacks.read_stack(self._parts, stack)
+
+    def runs_ahead_of_a_device(self) -> bool:
+        return bool(torch.cuda.is_initialized())
 
     def renamed(self, model: object) -> None:
         if isinstance(model, torch.nn.Module):

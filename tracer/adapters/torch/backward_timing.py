@@ -19,6 +19,7 @@ from tracer.core.assembly import Core
 from tracer.core.calls import Call, Step
 from tracer.core.nodes import Node
 from tracer.core.writer import RowWriter
+from tracer.protocol.place_file import NO_NODE
 from tracer.protocol.tables import BACKWARD
 
 
@@ -43,7 +44,7 @@ class Stopwatch:
 
     def hook(self, roots: Iterable[GraphNode], every_node: bool) -> None:
         """`every_node` is for a pass that runs only a part of the graph."""
-        at_end: Callable[..., None] = self._faults.guard("timing", self.credit)
+        at_end: Callable[..., None] = self._faults.guard("timing", self._end_stretch)
         # Python that runs between two ops finds the caches cold, and takes several times as long as in a loop after.
         if direct.note_time and not (self._device_clock or self._builds_graph or self._step.plan.reads):
             at_end = partial(direct.note_time, self._log, perf_counter_ns, self._caller)
@@ -53,15 +54,21 @@ class Stopwatch:
             threads = [self._node_threads.thread_of(node) for _, node in nodes]
             every_node |= len(set(threads)) > 1  # the numbers of two threads do not tell in which order the nodes run
         calls = [thread.makers.maker_of(sequence) for thread, (sequence, _) in zip(threads, nodes, strict=True)]
-        for (sequence, node), call, next_call in zip(nodes, calls, [*calls[1:], object()], strict=False):
-            if every_node or next_call is not call:
+        if calls and calls[0]:
+            self._caller.place.enter(calls[0].node.index)
+        for (sequence, node), call, next_call in zip(nodes, calls, [*calls[1:], None], strict=False):
+            if every_node or next_call is not call or sequence == nodes[-1][0]:
                 # A leaf accumulates its gradient right after its last consumer has run.
                 last = leaves.get(sequence, [])
-                credit = partial(at_end, call)
+                credit = partial(at_end, call, next_call.node.index if next_call else NO_NODE)
                 ends = [node, *last] if every_node else last or [node]
                 self._handles += [end.register_hook(credit) for end in ends]
 
-    def credit(self, call: Call | None, *_: object) -> None:
+    def _end_stretch(self, call: Call | None, next_node: int, *_: object) -> None:
+        self._caller.place.enter(next_node)
+        self.credit(call)
+
+    def credit(self, call: Call | None) -> None:
         """The time since the last credit belongs to `call`."""
         if self._device_clock:
             self._device_clock.mark(call, BACKWARD)

@@ -121,6 +121,8 @@ class Gradients:
             if prepare and not internals.is_wrapped(gradient) and not internals.is_legacy_batched(gradient):
                 gradient = prepare(gradient)
             self._write(step, targets, None, gradient)
+            if targets[-1][2]:  # the backward pass of that call is next
+                thread.place.enter(targets[-1][0].index)
         except Exception as error:
             core.faults.report("values", error)
         thread.resume(paused_ns)

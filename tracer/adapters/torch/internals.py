@@ -45,6 +45,9 @@ try:
     norms_of: Callable[..., Any] = torch._foreach_norm
     divide_each: Callable[..., None] = torch._foreach_div_
     LOADER_FETCH = torch.utils.data.dataloader._BaseDataLoaderIter, "__next__"
+    FETCH_CODE = LOADER_FETCH[0].__next__.__code__
+    after_all_nodes: Callable[[Any], None] = torch.autograd.Variable._execution_engine.queue_callback
+    """Inside a backward pass: has a function called when all its nodes have run, before those that are queued later."""
     without_autocast: Callable[[], contextlib.AbstractContextManager[None]] = _c._DisableAutocast
     HAS_GLOBAL_HOOK = torch.nn.modules.module, "_has_any_global_hook"
     GLOBAL_HOOKS: tuple[dict[int, Any], ...] = (

@@ -7,15 +7,30 @@ typedef struct {
 } Event;
 
 /* The items of EventLog.state. */
-enum { EXPECTED, CALLS, EVENTS, SEQUENCES, THREAD, STEP, NEXT_SEQUENCE, GRAD_MODE, HAS_GRAD, WRAPPED, WANTS_OUTPUTS };
+enum { EXPECTED, CALLS, EVENTS, SEQUENCES, THREAD, STEP, NEXT_SEQUENCE, GRAD_MODE, HAS_GRAD, WRAPPED, WANTS_OUTPUTS, NODES_AFTER };
 
-static PyObject *TRACER_NS, *RUNNING_CALL, *FRAME, *PARENT, *POSITIONS, *POSITION, *SEQUENCE, *END_SEQUENCE;
+static PyObject *TRACER_NS, *RUNNING_CALL, *FRAME, *PARENT, *POSITIONS, *POSITION, *SEQUENCE, *END_SEQUENCE, *PLACE, *CELLS;
 
 void name_event_attributes(void) {
     TRACER_NS = PyUnicode_InternFromString("tracer_ns"), RUNNING_CALL = PyUnicode_InternFromString("running_call");
     FRAME = PyUnicode_InternFromString("frame"), PARENT = PyUnicode_InternFromString("parent");
     POSITIONS = PyUnicode_InternFromString("positions"), POSITION = PyUnicode_InternFromString("position");
     SEQUENCE = PyUnicode_InternFromString("sequence"), END_SEQUENCE = PyUnicode_InternFromString("end_sequence");
+    PLACE = PyUnicode_InternFromString("place"), CELLS = PyUnicode_InternFromString("cells");
+}
+
+/* As CurrentPlace.enter: the first two cells of place_file.py. False after an error. */
+int set_place(PyObject *thread, int64_t node_index, int64_t since_ns) {
+    PyObject *place = PyObject_GetAttr(thread, PLACE), *cells = place ? PyObject_GetAttr(place, CELLS) : NULL;
+    Py_buffer view;
+    const int is_done = cells && !PyObject_GetBuffer(cells, &view, PyBUF_WRITABLE);
+    if (is_done) {
+        ((int64_t *)view.buf)[0] = node_index, ((int64_t *)view.buf)[1] = since_ns;
+        PyBuffer_Release(&view);
+    }
+    Py_XDECREF(cells);
+    Py_XDECREF(place);
+    return is_done;
 }
 
 /* Takes over the reference to `value`. False after an error. */
@@ -45,7 +60,9 @@ static int append(PyObject *log, PyObject *call, PyObject *sequence_name, int64_
         return 0;
     }
     Py_DECREF(sequence);
-    Event *event = (Event *)PyByteArray_AsString(events) + PyList_Size(PyTuple_GetItem(log, SEQUENCES)) - 1;
+    const Py_ssize_t at = PyList_Size(PyTuple_GetItem(log, SEQUENCES)) - 1;
+    if (!set_place(thread, PyLong_AsLongLong(PyList_GetItem(PyTuple_GetItem(log, NODES_AFTER), at)), began_ns)) return 0;
+    Event *event = (Event *)PyByteArray_AsString(events) + at;
     event->program_ns = began_ns - integer(PyObject_GetAttr(thread, TRACER_NS));
     event->position = position;
     event->real_ns = now_ns();

@@ -81,8 +81,8 @@ PyMODINIT_FUNC PyInit__kernel(void) {
     make_signs();
     name_event_attributes();
     PyObject *module = PyModule_Create(&MODULE);
-    if (module && (PyModule_AddFunctions(module, EVENT_METHODS) || PyModule_AddFunctions(module, TORCH_METHODS) ||
-                   PyModule_AddFunctions(module, UPDATE_METHODS) || PyModule_AddFunctions(module, XLA_METHODS)))
-        Py_CLEAR(module);
+    PyMethodDef *const others[] = {EVENT_METHODS, EXIT_METHODS, TORCH_METHODS, UPDATE_METHODS, XLA_METHODS};
+    for (size_t at = 0; module && at < sizeof others / sizeof *others; at++)
+        if (PyModule_AddFunctions(module, others[at])) Py_CLEAR(module);
     return module;
 }

@@ -164,6 +164,7 @@ static PyObject *record_gradient(PyObject *self, PyObject *const *args, Py_ssize
         if ((is_done = is_of_step(call, step) && is_routine(step, node, BACKWARD, index, gradient, &x))) {
             Row row = {.position = backward_position(call, step), .phase = BACKWARD, .output = PyLong_AsLong(index)};
             add_row(PyTuple_GetItem(pass, 0), step, node, &row, &x, PyTuple_GetItem(pass, 2));
+            if (!PyErr_Occurred() && call != Py_None) set_place(PyTuple_GetItem(pass, 3), integer(PyObject_GetAttr(node, INDEX)), began_ns);
             if (!PyErr_Occurred()) count_time(PyTuple_GetItem(pass, 3), began_ns);
         }
         Py_DECREF(pass);
@@ -177,7 +178,8 @@ static PyObject *record_gradient(PyObject *self, PyObject *const *args, Py_ssize
 }
 
 static PyObject *note_time(PyObject *self, PyObject *const *args, Py_ssize_t count) {
-    if (count < 4) return PyErr_Format(PyExc_TypeError, "note_time() takes at least 4 arguments");
+    if (count < 5) return PyErr_Format(PyExc_TypeError, "note_time() takes at least 5 arguments");
+    if (!set_place(args[2], PyLong_AsLongLong(args[4]), now_ns())) return NULL;
     PyObject *entry = Py_BuildValue("ONN", args[3], PyObject_CallNoArgs(args[1]), PyObject_GetAttr(args[2], TRACER_NS));
     int has_failed = !entry || PyList_Append(args[0], entry);
     Py_XDECREF(entry);

@@ -18,7 +18,7 @@ from tracer.adapters.torch.metrics.events import Metrics
 from tracer.adapters.torch.models import Member
 from tracer.adapters.torch.ops.follower import FEATURE, OpFollower
 from tracer.checks import place_of, wants_note
-from tracer.core.assembly import Core
+from tracer.core.assembly import PLACES, Core
 from tracer.core.calls import Call, Step
 from tracer.core.settings import STATISTICS
 
@@ -68,6 +68,8 @@ class Boundaries:
 
     def call_failed(self, call: Call, args: object, frame: FrameType) -> None:
         error = sys.exception()
+        if error:
+            self._core.faults.call(PLACES, self._core.stacks.note_failure, error, call.node.index)
         if error and wants_note(error):
             note, inputs = self._checker.common.note_error_of_call, (args, frame.f_locals.get("kwargs"))
             self._core.faults.call("error notes", note, error, place_of(call, frame=frame), inputs)

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from functools import partial
 from types import FrameType
 from typing import Any, NamedTuple, TypeVar
 
@@ -17,7 +18,10 @@ from tracer.adapters.torch.hooks.modules import ModuleHooks
 from tracer.adapters.torch.node_threads import graph_nodes
 from tracer.adapters.torch.parts import Parts
 from tracer.adapters.torch.patch import Patch, Removable
+from tracer.adapters.torch.stacks import is_distributed
 from tracer.adapters.torch.values import Scale
+from tracer.core.assembly import PLACES
+from tracer.protocol.place_file import BACKWARD, LOOP, REDUCING, UPDATE
 
 _T = TypeVar("_T")
 FEATURE = "step counting"
@@ -44,6 +48,7 @@ class TrainingHooks:
         self._parts = parts
         self._core = parts.core
         self._passes = parts.passes
+        self._place = parts.core.threads.place
         self._boundaries = boundaries
         self._switch = modules.switch
         self._skipped_steps = modules.skipped_steps
@@ -75,12 +80,25 @@ class TrainingHooks:
     # Backward passes
 
     def _wrap_engine(self, run_backward: Callable[..., Any]) -> Callable[..., Any]:
-        core, passes = self._core, self._passes
+        core, passes, place = self._core, self._passes, self._place
 
         def traced_backward(roots: Any, *args: Any, **kwargs: Any) -> Any:
             if is_compiling() or not core.features.works(FEATURE):
                 return run_backward(roots, *args, **kwargs)
+            before = place.set_phase(BACKWARD)
             is_final = kwargs.get("accumulate_grad", False)
+            if is_final and not passes.running and is_distributed():
+                core.faults.call(PLACES, self._mark_reducing, roots)
+            try:
+                return follow_backward(is_final, roots, *args, **kwargs)
+            except BaseException as error:
+                core.faults.call(PLACES, core.stacks.note_failure, error)
+                raise
+            finally:
+                place.set_phase(*before)
+
+        @internals.never_compiled
+        def follow_backward(is_final: bool, roots: Any, *args: Any, **kwargs: Any) -> Any:
             is_idle = self._switch.is_idle and not core.features.keeping_batches
             may_skip = is_idle and is_final and not passes.running and self._scale is None
             if may_skip and self._guarded(self._skipped_steps.before_backward, roots):
@@ -112,6 +130,16 @@ class TrainingHooks:
 
         entry_code = traced_backward.__code__
         return traced_backward
+
+    def _mark_reducing(self, roots: Any) -> None:
+        """DDP waits for its gradients in C++, after all nodes have run. No frame of Python's shows that."""
+
+        def at_start(_: object) -> None:
+            handle.remove()
+            internals.after_all_nodes(partial(self._place.set_phase, REDUCING))
+
+        for root in graph_nodes(roots)[:1]:
+            handle = root.register_prehook(self._core.faults.guard(PLACES, at_start))
 
     def _before_backward(self, this: _Pass) -> None:
         steps, thread = self._core.steps, self._core.threads.current
@@ -192,6 +220,7 @@ class TrainingHooks:
         if is_compiling():
             markers.leave_graph()
             return None
+        self._place.set_phase(UPDATE)
         if self._switch.is_idle and len(args) == 1 and not (kwargs or self._core.features.keeping_batches):
             return None
         arguments = self._guarded(self._begin_update, optimizer, args, kwargs, sys._getframe(1))
@@ -219,6 +248,7 @@ class TrainingHooks:
         if _is_inner_update(hook_caller):
             return
         steps = self._core.steps
+        self._place.set_phase(LOOP)
         if has_closure or not self._skipped_steps.after_update(id(optimizer)):
             steps.after_update(id(optimizer))
             self._switch.install_idle_hook_if_due()

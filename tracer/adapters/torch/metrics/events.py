@@ -65,6 +65,9 @@ class Metrics:
     def before_model(self, step: Step, member: Member, is_training: bool, args: Any, frame: FrameType) -> bool:
         """At the outermost call of a module with parameters. Returns whether the step's costs are to be measured."""
         features = self._features
+        first = args[0] if args and type(args[0]) is Tensor else next(iter(_inputs(args, frame).values()), None)
+        if first is not None and type(first) is Tensor and not first.is_nested:
+            self._core.threads.place.note_batch(first.shape, is_training)
         if not is_training and (self._continues_generation or evaluation.is_called_to_generate(frame)):
             step.note_generation()
         if features.keeping_batches and (torch.is_grad_enabled() or self._core.steps.train_steps):
