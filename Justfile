@@ -116,6 +116,10 @@ bench-gradcheck *args:
 gradcheck-ops *args:
     ./dev run python benchmarks/op_db.py "$@"
 
+# How soon `collector where` names a rank that hangs, and how long it takes for 256 ranks
+bench-where *args:
+    ./dev run python benchmarks/where.py "$@"
+
 # Kill the collector 100 times under three senders and a reader; about four minutes
 soak *args:
     ./dev run python benchmarks/soak.py "$@"

@@ -15,7 +15,7 @@ from tracer.adapters.numpy import NumpyAdapter
 from tracer.checks import Checks
 from tracer.checks.alarms import Debug
 from tracer.core import descriptors, notebook, statistics
-from tracer.core.assembly import Core
+from tracer.core.assembly import PLACES, Core
 from tracer.core.calls import Step
 from tracer.core.orders import Orders
 from tracer.core.provenance import Ending
@@ -117,6 +117,7 @@ class Session(StepListener):
                 if ending.state == "crashed":
                     self.checks.blame(ending.error)
                 if self.sender:
+                    self.core.faults.call(PLACES, self.core.stacks.write_last_place, ending.error)
                     self.sender.stop_dropping()
         finally:
             sender, self.sender = self.sender, None

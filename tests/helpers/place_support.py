@@ -29,7 +29,7 @@ def wait_for_place(store="traces", ranks=1, **wanted):
         return found and len(found["ranks"]) == ranks and wanted.items() <= found["ranks"][0].items() and found
 
     try:
-        return wait_until(matching, 90)
+        return wait_until(matching, 60)
     except AssertionError:
         raise AssertionError(f"{wanted} never came: {where(store)}") from None
 

@@ -13,7 +13,7 @@ from tracer.checks.alarms import Alarm
 from tracer.checks.functions import FunctionOrigins
 from tracer.core import statistics, twin
 from tracer.core.adapter import Adapter
-from tracer.core.assembly import Core
+from tracer.core.assembly import PLACES, Core
 from tracer.core.calls import Call, Step
 from tracer.core.gaps import measure_outside
 from tracer.core.nodes import Form, Site
@@ -65,8 +65,9 @@ class NumpyAdapter(Adapter):
         result = error = None
         try:
             result = function(*args, **kwargs)
-        except Exception as raised:
+        except BaseException as raised:
             error = raised
+            core.faults.call(PLACES, core.stacks.note_failure, error)
             raise
         finally:
             paused_ns = thread.program_ns()

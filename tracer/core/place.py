@@ -47,6 +47,7 @@ class CurrentPlace:
             if took_ns > cells[cell.LONGEST_STEP_NS]:
                 cells[cell.LONGEST_STEP_NS], cells[cell.USUAL_STEP_NS] = took_ns, self.usual_step_ns()
         self._steps += 1
+        cells[cell.PHASE_CHANGES] = 0
         cells[cell.STEP], cells[cell.STEP_BEGAN_NS], cells[SINCE_NS] = number, now_ns, now_ns
         self.thread_id = threading.get_ident()
 
@@ -66,6 +67,7 @@ class CurrentPlace:
         cells = self.cells
         before = cells[cell.PHASE], cells[NODE]
         cells[cell.PHASE], cells[NODE], cells[SINCE_NS] = phase, node_index, perf_counter_ns()
+        cells[cell.PHASE_CHANGES] += 1
         return before
 
     def note_batch(self, shape: Sequence[int], is_training: bool) -> None:

@@ -18,7 +18,7 @@ NODE, SINCE_NS, ENDING, PHASE, STEP, IS_FOLLOWED, STEP_BEGAN_NS, HEARTBEAT_NS = 
 STALL_AFTER_S, TIMED_STEPS, USUAL_STEP_NS, LONGEST_STEP_NS, EXCUSED_NS, STALLED_STEP = range(8, 14)
 """EXCUSED_NS is when the job was last seen at work that may take long, such as compiling. Only the watcher writes
 STALLED_STEP, which holds the STEP_BEGAN_NS of the step that it last reported."""
-BATCH_STEP, BATCH_AXES, BATCH_SIZES = range(14, 17)
+PHASE_CHANGES, BATCH_STEP, BATCH_AXES, BATCH_SIZES = range(14, 18)
 MAX_BATCH_AXES = 8
 CELLS = BATCH_SIZES + MAX_BATCH_AXES
 NO_NODE = -1
@@ -90,6 +90,7 @@ class PlaceFile:
         place = dict(step=cells[STEP], phase="forward" if node and cells[PHASE] in (LOOP, UPDATE) else phase, node=node)
         place |= dict(file=file, line=line, in_collective=cells[PHASE] == REDUCING, excuse=None, batch_shape=shape)
         place |= dict(time_ns=now_ns + offset_ns, since_ns=cells[SINCE_NS] + offset_ns)
+        place["phase_changes"] = -1 if cells[PHASE] == DATA else cells[PHASE_CHANGES]
         place["is_stalled"] = cells[STALLED_STEP] == cells[STEP_BEGAN_NS]
         with contextlib.suppress(ValueError):  # there is no look yet, or it is being written
             look = json.loads(self._memory[_LOOK_AT:_LINES_AT].partition(b"\n")[0])

@@ -9,8 +9,6 @@ Place = dict[str, Any]
 """The columns of `places`, and the rank's `state`: an outcome, or "live"."""
 
 OUTCOMES = ("live", "completed", "stopped", "failed", "killed")
-ORDER = ("data", "untraced", "forward", "backward", "update", "outside", "idle")
-"""The phases, in the order in which a step passes through them."""
 WAITS_AFTER_S = 2.0
 """A live rank that has been in one place for less than this is at work."""
 
@@ -53,9 +51,10 @@ def _stands_still(place: Place) -> bool:
     return bool(place["state"] != "live" or (place["seconds"] or 0) >= WAITS_AFTER_S)
 
 
-def _progress(place: Place) -> tuple[int, int, int]:
-    phase = ORDER.index(place["phase"]) if place["phase"] in ORDER else 0
-    return place["step"] or 0, phase, place["since_ns"] or 0
+def _progress(place: Place) -> tuple[int, ...]:
+    """Outside a model, a later line of the training loop is taken to come later. The clocks of hosts decide last."""
+    line = None if place["node"] else place["line"]
+    return tuple(number or 0 for number in (place["step"], place["phase_changes"], line, place["since_ns"]))
 
 
 def spot_of(place: Place) -> tuple[object, ...]:

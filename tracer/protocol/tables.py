@@ -126,6 +126,7 @@ TABLES = {
             _STEP
             | dict(event="string", time_ns="int64", since_ns="int64", phase="string", node="string", file="string")
             | dict(line="int32", in_collective="bool", is_host_ahead="bool", is_stalled="bool", excuse="string")
+            | dict(phase_changes="int64")
             | dict(error="string", batch_shape="list<int64>", usual_batch_shape="list<int64>", rss_bytes="int64"),
             Priority.FACTS,
         ),

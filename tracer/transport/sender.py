@@ -178,7 +178,6 @@ class Sender(Output):
             last_to_first.callback(self._stop_sending)
             with guard(core=self._core):
                 self._add_totals()
-                self._core.stacks.write_last_place(ending.error)
                 if self._local_copy:
                     self.keep_record(dict(runs=[provenance.last_row(ending)]))
             self.drain()  # so that the outbox has all that the last row must wait for

@@ -1,6 +1,7 @@
 """What the watcher does: it reports a step that takes too long, and how the job has ended if the job cannot."""
 
 import contextlib
+import os
 import select
 import time
 from pathlib import Path
@@ -44,7 +45,7 @@ class Watch:
         with contextlib.suppress(psutil.Error):
             self._job = psutil.Process(job_pid)
         self._rss_bytes: int | None = None
-        self._stalls = self._excused_ns = self._asked_ns = 0
+        self._stalls = self._excused_ns = self._asked_ns = self._alive_ns = 0
 
     def run(self, gone_at_ns: int | None) -> None:
         while self._cells[cell.ENDING] <= cell.RUNNING and self._is_running():
@@ -66,7 +67,8 @@ class Watch:
                 return False
             if self._job.status() == psutil.STATUS_STOPPED:  # by Ctrl-Z, a scheduler or a debugger
                 self._excused_ns = perf_counter_ns()
-            self._rss_bytes = self._job.memory_info().rss or self._rss_bytes
+            if rss_bytes := self._job.memory_info().rss:
+                self._rss_bytes, self._alive_ns = rss_bytes, perf_counter_ns()
         except psutil.Error:
             return False
         return True
@@ -102,6 +104,12 @@ class Watch:
         label = self._file.label
         if label["join"]:
             return []
+        if not label.get("has_first_row"):  # without it, no reader finds the run
+            facts = dict(run=label["run"], rank=label["rank"], stream=os.urandom(8).hex(), collector=label["endpoint"])
+            outbox = _outbox(Path(label["spool"]).with_name(facts["stream"]), facts, dict(runs=[label["first_row"]]))
+            with contextlib.suppress(OSError, ValueError):
+                delivery.deliver(outbox, None, None, force=True, patience_s=_ASK_FOR_S)
+                label["has_first_row"] = True
         address = {name: label[name] for name in ("run", "stream", "rank")}
         answer = endpoints.ask(label["endpoint"], "place", _ASK_FOR_S, **address, place=place, wants_all=wants_all)
         return list(answer.get("places", [])) if answer else []
@@ -124,7 +132,10 @@ class Watch:
 
     def _report_kill(self, gone_at_ns: int) -> None:
         place = self._file.place(gone_at_ns) | dict(event="end", rss_bytes=self._rss_bytes)
-        last_row = _last_row("crashed", "killed", "killed") | dict(time_ns=place["time_ns"])
+        # Its last sign of life, since the other ranks may fail sooner than we notice that it is gone.
+        alive_ns = max(self._alive_ns, self._cells[cell.SINCE_NS], self._cells[cell.HEARTBEAT_NS])
+        time_ns = max(place["time_ns"] - (gone_at_ns - alive_ns), self._file.label["first_row"]["time_ns"] + 1000)
+        last_row = _last_row("crashed", "killed", "killed") | dict(time_ns=time_ns)
         first_rows = [] if self._file.label.get("has_first_row") else [self._file.label["first_row"]]
         self._deliver(dict(places=[place], runs=[*first_rows, last_row]))
 
@@ -146,15 +157,20 @@ class Watch:
         directory = own.with_name(paths.watcher_stream(own.name))
         facts = {name: label.get(name) for name in ("run", "rank", "join", "collector", "store")}
         facts |= dict(stream=label["stream"] if label["join"] else directory.name, ending=tables["runs"][-1])
-        outbox = Outbox(Spool(directory, facts | dict(place=tables.get("places", [None])[0])), 1 << 24, 1 << 24)
-        for table, rows in tables.items():
-            outbox.put(table, encode(rows), b"", force=True)
+        outbox = _outbox(directory, facts | dict(place=tables.get("places", [None])[0]), tables)
         if not (label["collector"] or own.parents[1].is_dir()):
             return  # the store has been deleted
         try:
             delivery.deliver(outbox, None, None, force=True, patience_s=_PATIENCE_S if label["collector"] else None)
         except (OSError, ValueError):
             delivery.leave_spool(outbox, Introduction(), label["run"])
+
+
+def _outbox(directory: Path, label: dict[str, Any], tables: dict[str, list[dict[str, Any]]]) -> Outbox:
+    outbox = Outbox(Spool(directory, label), memory_limit=1 << 24, spool_limit=1 << 24)
+    for table, rows in tables.items():
+        outbox.put(table, encode(rows), b"", force=True)
+    return outbox
 
 
 def _last_row(state: str, reason: str, outcome: str) -> dict[str, Any]:

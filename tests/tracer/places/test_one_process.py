@@ -130,7 +130,7 @@ def test_work_that_may_take_long_is_no_stall(tmp_path):
     """
     errors = python_with_torch(write_script(tmp_path, code)).stderr
     (report,) = re.findall("this step has taken.*", errors)
-    assert "step 12, outside any model, at train.py:25" in report
+    assert "step 12, outside any model, at train.py:24" in report
     (note,) = analysis.open_run("traces").notes().query("topic.str.startswith('stall')").message
     assert "step 12" in note and where()["first"] is None
 

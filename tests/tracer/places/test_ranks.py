@@ -187,7 +187,7 @@ def test_agents_whose_counts_of_restarts_differ_agree_on_each_run(monkeypatch):
 
 
 def place(rank, state="live", step=6, phase="backward", in_collective=True, seconds=9, ended_ns=0):
-    facts = dict(node=None, file=None, line=None, since_ns=0, is_stalled=False)
+    facts = dict(node=None, file=None, line=None, since_ns=0, phase_changes=int(phase == "backward"), is_stalled=False)
     return facts | dict(
         rank=rank, state=state, step=step, phase=phase, in_collective=in_collective, seconds=seconds, ended_ns=ended_ns
     )
