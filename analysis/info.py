@@ -94,7 +94,10 @@ def _rows_of_runs(source: Source) -> list[dict[str, Any]]:
 
 def _endings(source: Source, rows: list[dict[str, Any]]) -> dict[int, dict[str, Any]]:
     starts = {row["rank"]: row for row in rows if row["state"] == "live"}
-    latest = {row["rank"]: row for row in rows}
+    latest: dict[int, dict[str, Any]] = {}
+    for row in rows:  # a private collector and a watcher both report a kill, and the earlier time is the better one
+        if not (row["reason"] == "killed" == latest.get(row["rank"], {}).get("reason")):
+            latest[row["rank"]] = row
     is_open = any(row["state"] == "live" for row in latest.values())
     places = control.live_places(source.dir, source.id) if is_open else {}
     is_heard = is_open and _is_heard(source)

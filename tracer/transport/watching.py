@@ -131,7 +131,7 @@ class Watch:
             say(f"{text}\n  next           collector where {label['run']}{label['dir_flag']}")
 
     def _report_kill(self, gone_at_ns: int) -> None:
-        place = self._file.place(gone_at_ns) | dict(event="end", rss_bytes=self._rss_bytes)
+        place: Place = self._file.place(gone_at_ns) | dict(event="end", rss_bytes=self._rss_bytes)
         # Its last sign of life, since the other ranks may fail sooner than we notice that it is gone.
         alive_ns = max(self._alive_ns, self._cells[cell.SINCE_NS], self._cells[cell.HEARTBEAT_NS])
         time_ns = max(place["time_ns"] - (gone_at_ns - alive_ns), self._file.label["first_row"]["time_ns"] + 1000)
