@@ -149,6 +149,10 @@ bench-reading *args:
 bench-report *args:
     ./dev run python benchmarks/report.py "$@"
 
+# How soon the live page shows an alarm, and what a poll costs, on a short run and on one of 10M rows
+bench-live *args:
+    ./dev run python benchmarks/live_page.py "$@"
+
 # One tensor of 3 GB, there and back
 bench-tensor *args:
     ./dev run python benchmarks/large_tensor.py "$@"

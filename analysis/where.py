@@ -95,6 +95,8 @@ def _at_work(places: list[Place]) -> str:
 
 def memory_errors(source: Source) -> list[list[tuple[str, str]]]:
     """For the last out-of-memory error of the first few ranks, a headline and details, each with its label."""
+    if not source.files("places"):  # an open page asks each second, and a query costs more than all the rest
+        return []
     query = """
         FROM places WHERE event = 'out of memory'
         QUALIFY row_number() OVER (PARTITION BY rank ORDER BY time_ns DESC) = 1

@@ -6,7 +6,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import pandas as pd
 
 from analysis.overview import Overview
+from analysis.report import series
 from analysis.selection import nearest_node
+from analysis.source import Source
 
 if TYPE_CHECKING:
     from analysis.run import Run
@@ -17,6 +19,7 @@ _STEPS = """
     SELECT count(DISTINCT step) AS steps, median(duration_ns) AS median_ns, max(level) AS level,
         (max(start_ns + duration_ns) - min(start_ns))::DOUBLE AS elapsed_ns,
         arg_min(loss, step) AS first_loss, arg_max(loss, step) AS last_loss, count(loss) AS losses,
+        coalesce(max(step), -1) AS last_step,
         coalesce(sum(dropped_rows), 0)::BIGINT AS dropped_rows
     FROM steps
 """
@@ -31,7 +34,7 @@ _SHAPES = """
     FROM held GROUP BY node, output, dtype, shape, device WINDOW tensor AS (PARTITION BY node, output)
     QUALIFY row_number() OVER (tensor ORDER BY sum(length) DESC, min(step)) = 1 ORDER BY output
 """
-_FAULTS = 'SELECT node, min(step) AS step FROM "values" WHERE nan_count > 0 OR inf_count > 0 GROUP BY node'
+_FAULTS = f'SELECT node, min(step) AS step FROM "values" WHERE {series.FAULTS} > 0 GROUP BY node'
 
 
 class Remark(NamedTuple):
@@ -80,8 +83,9 @@ def alarms(overview: Overview) -> list[Row]:
     return list(causes.values())
 
 
-def tree(run: "Run", overview: Overview, alarms: list[Row], findings: list[Row]) -> list[Row]:
+def tree(run: "Run", alarms: list[Row], findings: list[Row], overview: Overview | None = None) -> list[Row]:
     """A row for each node, in execution order. Gives each alarm and finding the `owner` that shows it in the tree."""
+    overview, masks = overview or Overview(Source(run.dir, run.id)), series.masks(run)
     columns = ["node", "parent", "kind", "op", "file", "line"]
     nodes = {row["node"]: row for row in records(run.nodes().drop_duplicates("node")[columns])}
     inside = f"{run.info.cwd}/"
@@ -100,7 +104,13 @@ def tree(run: "Run", overview: Overview, alarms: list[Row], findings: list[Row])
         nodes.get(row["node"], {}).update(row)
     for row in records(run.sql(_SHAPES)):
         nodes.get(row.pop("node"), {}).setdefault("outputs", []).append(row)
-    for row in records(run.sql(_FAULTS)):
+    for name in masks:
+        nodes.get(name, {})["is_mask"] = True
+    for row in records(run.out_of_range("float16")) if Source(run.dir, run.id).files("histograms") else ():
+        shares = f"{row['underflow']:.2%} would round to 0, and {row['overflow']:.2%} overflow"
+        if row["output"] == 0:
+            nodes.get(row["node"], {}).setdefault("in_float16", []).append(f"{row['phase']}: {shares}")
+    for row in records(run.sql(_FAULTS, dict(masks=masks))):
         nodes.get(row["node"], {})["first_fault"] = row["step"]
     for topic, rows in dict(alarms=alarms, findings=findings).items():
         for row in rows:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import secrets
 import socket
 import subprocess
 import sys
@@ -13,8 +14,8 @@ from collector.commands.terminal import complain
 
 
 @contextlib.contextmanager
-def serving(store: Path, port: int) -> Iterator[str]:
-    """Yields the page's address."""
+def serving(store: Path, port: int) -> Iterator[tuple[str, str]]:
+    """Yields the pages' address, and the token that other users need."""
     try:
         listener = socket.create_server(("127.0.0.1", port))
     except OSError as error:
@@ -42,7 +43,10 @@ def serving(store: Path, port: int) -> Iterator[str]:
         try:
             threading.Thread(target=watch, daemon=True).start()
             os.setpriority(os.PRIO_PROCESS, process.pid, 10)  # at 19, a busy machine would starve it
-            yield address
+            assert process.stdin
+            token = secrets.token_urlsafe(24)
+            os.write(process.stdin.fileno(), f"{token}\n".encode())  # a command line would show in `ps`
+            yield address, token
         finally:
             is_ending.set()
             process.kill()

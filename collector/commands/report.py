@@ -10,6 +10,9 @@ from collector.commands.terminal import DirOption, JsonOption, RunArgument, comp
 def report(
     output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="The HTML file to write.")],
     run: RunArgument = None,
+    compare: Annotated[
+        list[str] | None, typer.Option(metavar="RUN", help="Compare it with this run instead; may be repeated.")
+    ] = None,
     dir: DirOption = None,
     json: JsonOption = False,
 ) -> None:
@@ -19,9 +22,10 @@ def report(
 
     check_output(output)
     opened = analysis.open_run(dir, run)
-    page = pages.report(opened)
+    others = [analysis.open_run(dir, other) for other in compare or ()]
+    page = pages.comparison_page([opened, *others]) if others else pages.report(opened)
     output.write_bytes(page)
-    for remark in contents.remarks(opened):
+    for remark in () if others else contents.remarks(opened):
         complain(f"{remark.what} {remark.advice}")
     if json:
         print_json(dict(run=opened.id, file=output, size_bytes=len(page)))

@@ -43,7 +43,8 @@ def serve(
             address, token = shlex.quote(_reachable(bound)), keys.own_keys().token.spell()
             say(f"export TRACER_COLLECTOR={address} {keys.TOKEN_VARIABLE}={token}")
         if page:
-            say(f"the runs' pages are at {page}")
+            say(f"the runs' pages are at {page[0]}")
+            say(f"other users of this machine need the token: {page[0]}?token={page[1]}")
         server.serve()
         if counts := server.refusals.counts:
             complain("refused in all: " + ", ".join(f"{count:,} {kind}" for kind, count in counts.most_common()))

@@ -13,6 +13,8 @@ from tracer.protocol import paths
 from tracer.protocol.tables import TABLES
 
 COMMIT_AFTER_S = 1.0
+_COMMIT_ALARMS_AFTER_S = 0.1
+"""They are few, and someone may be watching for them."""
 COMMIT_BYTES = 32 << 20
 SEAL_ROWS = 1_000_000
 SEAL_BYTES = 128 << 20
@@ -29,6 +31,7 @@ class TableWriter:
         self._live_dir = paths.live_dir(writer.root, table, run)
         self._sealed_dir = paths.sealed_dir(writer.root, table, run)
         self._opened_at = self._pending_since = self._live_since = time.monotonic()
+        self._commit_after_s = _COMMIT_ALARMS_AFTER_S if table == "alarms" else COMMIT_AFTER_S
         self._pending: list[pa.Table] = []
         self.pending_bytes = 0
         self._live_rows = self._live_bytes = 0
@@ -74,7 +77,7 @@ class TableWriter:
 
     def is_commit_due(self, now: float) -> bool:
         return bool(self._pending) and (
-            self.pending_bytes >= COMMIT_BYTES or now - self._pending_since >= COMMIT_AFTER_S
+            self.pending_bytes >= COMMIT_BYTES or now - self._pending_since >= self._commit_after_s
         )
 
     def is_seal_due(self, now: float) -> bool:

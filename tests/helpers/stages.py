@@ -109,6 +109,8 @@ def findings_page(stage):
 
 @setup
 def report_page(stage):
+    with recording("faster"):
+        train(Net(), 2)
     store_a_run()
     Path.home().mkdir()
     (Path.home() / "traces").symlink_to(Path("traces").absolute())

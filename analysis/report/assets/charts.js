@@ -5,19 +5,31 @@ const color = (name) => getComputedStyle(document.documentElement).getPropertyVa
 const SECONDS = { unit: "s", format: ".3~s", fromZero: true };
 const BYTES = { unit: "B", format: ".3~s", fromZero: true };
 
-// A line is {label, tone, series, y}; with `low` and `high` in place of `y` it is a band.
-function traces({ label, tone, series, y, low, high }, hovertemplate) {
+// A line is {label, tone, series, y}. A user's name for it goes into `caption`, which only the legend shows.
+// With `low` and `high` in place of `y` it is a band.
+function traces({ label, tone, width = 1.5, isSilent, isMinimum, series, y, low, high }, hovertemplate) {
   const shared = { x: series.step, mode: "lines" };
   if (y) {
     const mode = y.filter((number) => number !== null).length < 25 ? "lines+markers" : "lines";
-    const style = { line: { color: color(tone), width: 1.5 }, marker: { size: 4 } };
-    return [{ ...shared, ...style, y, mode, name: label, hovertemplate }];
+    const style = { line: { color: color(tone), width }, marker: { size: 4 } };
+    return [{ ...shared, ...style, y, mode, name: label, ...(isSilent ? { hoverinfo: "skip" } : { hovertemplate }) }];
   }
   const edge = { ...shared, line: { color: `${color(tone)}66`, width: 0.75 } }; // or a narrow spike would not show
   return [
-    { ...edge, y: low, ...(low === series.min ? { name: "least", hovertemplate } : { hoverinfo: "skip" }) },
+    { ...edge, y: low, ...(isMinimum ? { name: "least", hovertemplate } : { hoverinfo: "skip" }) },
     { ...edge, y: high, name: "most", hovertemplate, fill: "tonexty", fillcolor: `${color(tone)}2b` },
   ];
+}
+
+// The part of a line that the zoom shows, so that the y axis fits that part. A line needs two points.
+function withinZoom(line) {
+  const [from, to] = view.zoom ?? [-Infinity, Infinity];
+  const { step } = line.series;
+  let [first, end] = [step.filter((x) => x < from).length, step.filter((x) => x <= to).length];
+  if (end - first < 2) [first, end] = [Math.max(first - 1, 0), end + 1];
+  const cut = (numbers) => numbers?.slice(first, end);
+  const isMinimum = line.low === line.series.min;
+  return { ...line, isMinimum, series: { step: cut(step) }, y: cut(line.y), low: cut(line.low), high: cut(line.high) };
 }
 
 function markers(steps, name, tone, symbol, height) {
@@ -42,12 +54,13 @@ function yAxis({ lines, unit, format, fromZero }) {
 }
 
 // The charts of one subject share their steps, so that a spike in one stands over its trace in the next.
-function xAxis(charts, zoom) {
+function xAxis(charts, unit) {
+  const { zoom } = view;
   const ends = ({ series }) => [series.step[0], series.step.at(-1)];
-  const steps = charts.flatMap(({ lines, marks }) => [...lines.flatMap(ends), ...marks.alarm, ...marks.finding]);
+  const steps = charts.flatMap(({ lines, marks }) => [...lines.flatMap(ends), ...Object.values(marks).flat()]);
   const [first, last] = zoom ?? [Math.min(...steps), Math.max(...steps)];
   const room = zoom ? 0 : Math.max((last - first) / 50, 0.2);
-  const labels = { tickformat: ",d", tickprefix: "step ", showtickprefix: "first", ticklabelstandoff: 4 };
+  const labels = { tickformat: ",d", tickprefix: `${unit} `, showtickprefix: "first", ticklabelstandoff: 4 };
   const ticks = last - first < 6 ? { dtick: 1 } : { nticks: 6 };
   return { ...labels, ...ticks, range: [first - room, last + room], showgrid: false, showline: true };
 }
@@ -61,16 +74,17 @@ function legend({ lines, marks }, faults) {
   const key = (sign, label) => make("span", {}, sign, label);
   const sign = (text, tone) => make("span", { style: `color: var(--${tone})` }, text);
   const swatch = ({ tone, y }) => make("i", { class: y ? null : "band", style: `background: var(--${tone})` });
-  const labelled = lines.filter((line) => line.label && (lines.length > 1 || line.label === line.tone));
-  const keys = labelled.map((line) => key(swatch(line), line.label));
+  const labelled = lines.filter((line) => line.label && (lines.length > 1 || line.caption || line.label === line.tone));
+  const keys = labelled.map((line) => key(swatch(line), line.caption ?? line.label));
   if (faults.length) keys.push(key(sign("✕ ", "alarm"), "NaN or Inf"));
-  for (const [tone, steps] of Object.entries(marks)) if (steps.length) keys.push(key(sign("▼ ", tone), tone));
+  for (const [tone, steps] of Object.entries(marks)) if (steps.length) keys.push(key(sign("▼ ", tone), tone === "chosen" ? `step ${count(steps[0])}` : tone));
   return keys;
 }
 
 function drawChart(figure, chart, xaxis) {
-  const { title, lines, marks, unit = "", format = ".4~g" } = chart;
-  const faults = chart.faults?.step.filter((_, at) => chart.faults.faults[at]) ?? [];
+  const { title, marks, unit = "", format = ".4~g" } = chart;
+  const lines = chart.lines.map(withinZoom);
+  const faults = [chart.faults ?? []].flat().flatMap((series) => series.step.filter((_, at) => series.faults[at]));
   const data = lines.flatMap((line) => traces(line, `%{y:${format}}${unit}`));
   data.push(markers(faults, "NaN or Inf", "alarm", "x", 0.96));
   data.push(...Object.entries(marks).map(([tone, steps]) => markers(steps, tone, tone, "triangle-down", 1.04)));
@@ -86,7 +100,7 @@ function drawChart(figure, chart, xaxis) {
     hovermode: "x unified",
     hoverlabel: { bgcolor: color("panel"), bordercolor: color("line"), font: { color: color("text") } },
     xaxis: { ...axis, ...structuredClone(xaxis) },
-    yaxis: { ...axis, ...yAxis(chart) },
+    yaxis: { ...axis, ...yAxis({ ...chart, lines, fromZero: chart.fromZero && !view.zoom }) },
     yaxis2: { overlaying: "y", range: [0, 1.05], visible: false, fixedrange: true },
     shapes: Object.entries(marks).flatMap(([tone, steps]) => steps.map((step) => rule(tone, step))),
   };
@@ -95,18 +109,15 @@ function drawChart(figure, chart, xaxis) {
   Plotly.react(figure.lastChild, data, layout, { displayModeBar: false, responsive: true, showTips: false, doubleClick: false });
 }
 
-// A drag across one chart zooms all in its holder. The zoom lasts while rows arrive, and until a double click.
-function linkZoom(holder, plot) {
-  const zoom = (range) => {
-    holder.zoom = range;
-    setTimeout(holder.redraw); // once Plotly is done with the gesture
-  };
-  plot.on("plotly_relayout", (change) => "xaxis.range[0]" in change && zoom([0, 1].map((end) => change[`xaxis.range[${end}]`])));
-  plot.on("plotly_doubleclick", () => zoom(null));
+// A drag across one chart zooms all of the page. The zoom lasts until a double click.
+function linkZoom(plot) {
+  plot.on("plotly_relayout", (change) => "xaxis.range[0]" in change && view.setZoom([0, 1].map((end) => change[`xaxis.range[${end}]`])));
+  plot.on("plotly_doubleclick", () => view.setZoom(null));
 }
 
 // Keeps the figures that `holder` has for the same `subject`, and draws into them.
-function drawCharts(holder, subject, charts) {
+function drawCharts(holder, subject, given, unit = "step") {
+  const charts = given.map((chart) => ({ marks: {}, ...chart }));
   const old = new Map([...holder.children].map((figure) => [figure.dataset.key, figure]));
   const figures = charts.map(({ title }) => {
     const key = `${title} of ${subject}`;
@@ -117,11 +128,10 @@ function drawCharts(holder, subject, charts) {
     holder.replaceChildren(...figures);
     for (const figure of figures) if (old.has(figure.dataset.key)) Plotly.Plots.resize(figure.lastChild);
   }
-  holder.redraw = () => drawCharts(holder, subject, charts);
-  const xaxis = xAxis(charts, holder.zoom);
+  const xaxis = xAxis(charts, unit);
   figures.forEach((figure, at) => {
     drawChart(figure, charts[at], xaxis);
-    if (!old.has(figure.dataset.key)) linkZoom(holder, figure.lastChild);
+    if (!old.has(figure.dataset.key)) linkZoom(figure.lastChild);
   });
 }
 
@@ -130,23 +140,4 @@ function coverage(allSeries, ranks) {
   const width = Math.max(1, ...allSeries.map((series) => series.width));
   const parts = [width > 1 && `up to ${count(width)} steps`, ranks > 1 && `all ${count(ranks)} ranks`].filter(Boolean);
   return parts.length && allSeries.length ? `A point covers ${parts.join(" of ")}` : "";
-}
-
-function drawCurves({ curves, alarms, findings, ranks }) {
-  const kinds = {
-    loss: { title: "Loss" },
-    time: { title: "Step time", ...SECONDS },
-    memory: { title: "Process memory", ...BYTES },
-  };
-  const shown = Object.entries(curves).filter(([, series]) => series.step.length > 1);
-  const charts = shown.map(([name, series]) => {
-    const band = { tone: "forward", series, low: series.min, high: series.max };
-    const lines = [{ label: "median", tone: "forward", series, y: series.median }];
-    if (series.width > 1 || ranks > 1) lines.unshift({ ...band, label: "range" });
-    return { lines, faults: series, marks: markedSteps({ alarms, findings }), ...kinds[name] };
-  });
-  byId("course").hidden = !charts.length;
-  drawCharts(byId("curves"), "the run", charts);
-  const covered = coverage(shown.map(([, series]) => series), ranks);
-  byId("curves-note").textContent = `${covered && `${covered}. `}Drag across a chart to zoom in, and double-click to go back.`;
 }

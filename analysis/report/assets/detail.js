@@ -14,6 +14,8 @@ function nodeFacts(node) {
     FLOPs: node.total_flops && `${metric(node.total_flops, "FLOP")} with children${node.flops_per_s ? `; its own at ${metric(node.flops_per_s, "FLOP/s")}` : ""}`,
     "Saved for backward": node.total_saved_bytes && `${metric(node.saved_bytes, "B")}, and ${metric(node.total_saved_bytes, "B")} with children`,
     Calls: node.calls && count(node.calls),
+    "In float16": node.in_float16?.join("\n"),
+    Mask: node.is_mask && "Its output has Inf that does no harm, as an attention mask has.",
     "NaN or Inf": node.first_fault != null && `first in step ${count(node.first_fault)}`,
   };
   const rows = Object.entries(facts).filter(([, text]) => text);
@@ -27,7 +29,7 @@ function nodeMarks(node) {
 }
 
 function nodeCharts(node, history, output, ranks) {
-  const of = (table) => history.filter((series) => series.table === table).sort((a, b) => b.phase.localeCompare(a.phase));
+  const of = (table) => history.filter((series) => series.table === table).sort((a, b) => b.phase?.localeCompare(a.phase));
   const byPhase = (allSeries, column) => allSeries.map((series) => ({ label: series.phase, tone: series.phase, series, y: series[column] }));
   const [timings, values] = [of("timings"), of("values").filter((series) => series.output === output)];
   const charts = values.map((series) => {
@@ -41,6 +43,10 @@ function nodeCharts(node, history, output, ranks) {
     const range = { label: "up to the largest element", tone, series, low: series.rms, high };
     return { title: "Gradient", lines: [range, rms], faults: series, fromZero: true };
   });
+  for (const series of of("updates")) charts.push({ title: "Update ratio", lines: [{ label: "ratio", tone: "forward", series, y: series.ratio }] });
+  const sizes = of("histograms").filter((series) => series.output === output);
+  const bands = sizes.map((series) => ({ tone: series.phase, series, low: series.low, high: series.high }));
+  if (sizes.length) charts.push({ title: "Sizes of the values: the commonest, and their range", lines: [...bands, ...byPhase(sizes, "commonest")] });
   const sparse = values.filter((series) => series.zeros.some((share) => share >= 0.01));
   if (sparse.length) charts.push({ title: "Zeros", format: ".1~%", fromZero: true, lines: byPhase(sparse, "zeros") });
   if (timings.length) {
@@ -52,34 +58,47 @@ function nodeCharts(node, history, output, ranks) {
     }
     charts.push({ title: "Self time", ...SECONDS, lines: [...spikes, ...byPhase(timings, "self")] });
   }
-  return charts.map((chart) => ({ ...chart, marks: markedSteps(node) }));
+  return charts;
 }
 
 class Detail {
   head = make("div", { class: "head" });
   choice = make("select", { "aria-label": "Output" });
+  byRank = make("button", { title: "Draw a line for each rank" }, "By rank");
   charts = make("div", {});
   note = make("p", { class: "quiet" });
 
-  constructor() {
-    byId("detail").append(this.head, this.choice, this.charts, this.note);
+  constructor(onByRank) {
+    byId("detail").append(this.head, make("div", { class: "choices" }, this.choice, this.byRank), this.charts, this.note);
+    this.byRank.onclick = () => {
+      this.byRank.ariaPressed = !this.isByRank;
+      onByRank();
+    };
   }
 
-  show(node, history, ranks) {
-    const outputs = [...new Set(history.map((series) => series.output))].filter(Number.isInteger).sort((a, b) => a - b);
+  get isByRank() {
+    return this.byRank.ariaPressed === "true";
+  }
+
+  // `history` and `ofRanks` are null while they are on their way.
+  show(node, history, ofRanks, run) {
+    const outputs = [...new Set((history ?? []).map((series) => series.output))].filter(Number.isInteger).sort((a, b) => a - b);
     if (this.name !== node.node || this.choice.length !== outputs.length) {
       this.choice.replaceChildren(...outputs.map((output) => new Option(`Output ${output}`, output)));
     }
-    if (this.name !== node.node) this.charts.zoom = null;
-    this.name = node.node;
-    this.choice.hidden = outputs.length < 2;
-    this.choice.onchange = () => this.show(node, history, ranks);
-    this.head.replaceChildren(make("h3", {}, node.node), ...nodeMarks(node), nodeFacts(node));
+    if (this.node !== node) this.head.replaceChildren(make("h3", {}, node.node), ...nodeMarks(node), nodeFacts(node));
+    [this.name, this.node] = [node.node, node];
+    this.choice.hidden = outputs.length < 2 || this.isByRank;
+    this.byRank.hidden = run.ranks < 2;
+    this.choice.onchange = () => this.show(node, history, ofRanks, run);
     const output = Number(this.choice.value);
-    drawCharts(this.charts, `${node.node} ${output}`, nodeCharts(node, history, output, ranks));
-    const covered = coverage(history, ranks);
-    this.note.textContent = history.length
-      ? covered && `${covered}: their largest rms, their mean time and share of zeros, and their extremes as a band.`
-      : "This node has no history. It gets one at level 1000 or with node timing, unless include or exclude leave it out.";
+    const shown = this.isByRank ? ofRanks : history;
+    const charts = this.isByRank ? rankChartsOf(shown ?? [], run.blamed_rank) : nodeCharts(node, shown ?? [], output, run.ranks);
+    const marks = { ...markedSteps(node), chosen: view.step === null ? [] : [view.step] };
+    drawCharts(this.charts, `${node.node} ${output}`, charts.map((chart) => ({ ...chart, marks })));
+    const covered = coverage(shown ?? [], this.isByRank ? 1 : run.ranks);
+    if (shown === null) this.note.textContent = "Its history has not come yet.";
+    else if (shown.length) this.note.textContent = covered && `${covered}: their largest rms, their mean time and share of zeros, and their extremes as a band.`;
+    else this.note.textContent = "This node has no history. It gets one at level 1000 or with node timing, unless include or exclude leave it out.";
   }
 }

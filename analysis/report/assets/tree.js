@@ -122,7 +122,7 @@ class Tree {
     const aria = { role: "treeitem", "aria-level": depth + 1, "aria-expanded": isOpen, "aria-selected": node.node === this.selected };
     const row = make(
       "div",
-      { class: isFound ? "row" : "row context", "data-node": node.node, title: node.node, tabindex: -1, ...aria },
+      { class: `row ${isFound ? "" : "context"} ${this.isRanked ? "ranked" : ""}`, "data-node": node.node, title: node.node, tabindex: -1, ...aria },
       toggle,
       make("bdi", { class: "name" }, name),
       node.alarms ? badge("alarm", "alarm") : isOpen === false && node.holdsAlarm && badge("alarm", "alarm inside"),
@@ -130,6 +130,7 @@ class Tree {
       make("bdi", { class: "op" }, node.kind === "parameter" ? "parameter" : !saysOp && node.op),
       make("span", { class: "shape" }, node.outputs && `[${node.outputs[0].shape.join(", ")}]`),
       this.longest && make("span", { class: "time" }, node.calls && duration(time_ns)),
+      this.isRanked && make("span", { class: "share" }, `${(100 * node.share).toFixed(1)}%`),
       this.longest && make("span", { class: "bar" }, make("i", { style: `width: ${100 * part || 0}%` })),
     );
     row.onclick = ({ target }) => (target === toggle && isOpen !== null ? this.setOpen([node], !isOpen) : this.onChoose(node.node));

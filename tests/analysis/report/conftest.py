@@ -1,6 +1,7 @@
 import os
 import shutil
 
+import psutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
@@ -21,7 +22,7 @@ def browser():
 @pytest.fixture
 def page(browser):
     """Fails the test if the console has errors that the test has not taken from `page.errors`."""
-    page = browser.new_page()
+    page = browser.new_page(viewport=dict(width=1366, height=768))
     page.set_default_timeout(60_000)
     page.errors, page.requested = [], []
     page.on("console", lambda message: message.type in ("error", "warning") and page.errors.append(message.text))
@@ -30,3 +31,12 @@ def page(browser):
     yield page
     page.close()
     assert page.errors == []
+
+
+@pytest.fixture
+def daemon(start_daemon):
+    daemon = start_daemon(options=["--http", "0"])
+    daemon.address = daemon.process.stdout.readline().split()[-1]
+    daemon.address_with_token = daemon.process.stdout.readline().split()[-1]
+    (daemon.pages,) = psutil.Process(daemon.process.pid).children()
+    return daemon

@@ -8,21 +8,12 @@ from urllib.parse import urlsplit
 
 import numpy as np
 import psutil
-import pytest
 from pages import HOSTILE, drawn, row
 from playwright.sync_api import expect
 from support import ROOT, collector, plain, wait_until
 
 import tracer
 from tracer.protocol import paths
-
-
-@pytest.fixture
-def daemon(start_daemon):
-    daemon = start_daemon(options=["--http", "0"])
-    daemon.address = daemon.process.stdout.readline().split()[-1]
-    (daemon.pages,) = psutil.Process(daemon.process.pid).children()
-    return daemon
 
 
 def ask(daemon, path, method="GET", **headers):

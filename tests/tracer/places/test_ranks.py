@@ -66,7 +66,7 @@ for step, x in enumerate(torch.utils.data.DataLoader(Data(), num_workers=fault =
 
 def assert_each_view_begins_with(*words):
     collector("report", "-o", "report.html")
-    report = html.unescape(Path("report.html").read_text()).partition('<section id="where">')[2]
+    report = html.unescape(Path("report.html").read_text()).partition('<section id="places">')[2]
     for text in (collector("where").stdout, collector("show").stdout, report):
         line = next(line for line in text.splitlines() if re.search(r"ranks? \d", line))
         assert all(word in line for word in ("rank 1 (first)", "step 6", *words)), text
