@@ -51,10 +51,12 @@ def structure(pairing: Pairing) -> tuple[list[str], list[str], int, pd.DataFrame
     return only_a, only_b, len(a) - len(only_a), pd.DataFrame(changes, columns=["node", "what", "a", "b"])
 
 
-def slower(pairing: Pairing) -> pd.DataFrame:
-    """The nodes whose quickest quarter in B is well above their slowest quarter in A."""
+def slower(pairing: Pairing, names: dict[str, str] | None = None) -> pd.DataFrame:
+    """The nodes whose quickest quarter in B is well above their slowest quarter in A. `names` takes B's to A's."""
     timed = pairing.steps[pairing.steps.step.isin(pairing.a.sql("SELECT DISTINCT step FROM timings").step)]
     left, right = (source.sql(_TIMES, pairs=steps) for source, steps in _sides(pairing, _sample(timed, _TIMED_STEPS)))
+    if names is not None:
+        right = right[right.node.isin(names)].assign(node=lambda rows: rows.node.map(names).astype(left.node.dtype))
     times = left.merge(right, on=["node", "phase"], suffixes=("", "_b"))
     times = times.assign(ratio=times.self_ns_b / times.self_ns.clip(lower=1), extra=times.self_ns_b - times.self_ns)
     drift = min(max(times.ratio.median(), 1), _MAX_DRIFT)  # a busier machine slows all nodes alike

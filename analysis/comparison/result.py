@@ -1,12 +1,14 @@
 """What a comparison found, as data and as text."""
 
 import math
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import pandas as pd
 
+from analysis.comparison import name_map, table
 from analysis.units import duration
 from tracer.protocol.text import printable
 
@@ -31,6 +33,12 @@ class Divergence:
     difference: float
     """Relative to the tensor's size; infinite if shapes or the counts of NaN and Inf differ."""
     evidence: str
+    node_b: str | None = None
+    """The name in B of the node that has the name `node` in A."""
+    tolerance: float = 0.0
+    """What the difference was held against."""
+    cause: str | None = None
+    """A likely cause, if the evidence shows one."""
 
 
 def divergence_at(
@@ -38,13 +46,14 @@ def divergence_at(
 ) -> Divergence:
     train_step = None if pd.isna(pair["train_step"]) else int(pair["train_step"])
     place = pair["step"], phase, node, output, position, pair["rank"], pair["step_b"], train_step
-    return Divergence(*place, math.inf if math.isnan(difference) else difference, evidence)
+    difference = math.inf if math.isnan(difference) else difference
+    return Divergence(*place, difference, evidence, pair.get("node_b", node), float(pair["tolerance"]))
 
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Diff:
     labels: tuple[str, str]
-    rtol: float
+    rtol: float | Literal["auto"]
     first: Divergence | None
     growth: pd.DataFrame
     """For each pair of steps: the tensors `compared`, those `differing`, the `largest` difference, and both losses.
@@ -60,10 +69,16 @@ class Diff:
     slower: pd.DataFrame
     setup: pd.DataFrame
     """Differences in the command line, versions, commit, host, state and length."""
+    match: str
+    """How the nodes were paired: by "names", by "values", or by a "map" and then by names."""
+    pairs: pd.DataFrame
+    """For each pair of nodes: the difference in both passes, the share of it that is new there, and the tolerance."""
 
     @property
     def differs(self) -> bool:
-        """Whether the values or the graphs do. Times and set-up do not count."""
+        """Whether the values or the graphs do. Times and set-up do not count, nor do a port's nodes with no partner."""
+        if self.match != "names":
+            return bool(self.first or (self.only_a and self.only_b and not self.shared))
         return bool(self.first or self.only_a or self.only_b or len(self.changed))
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
@@ -72,15 +87,35 @@ class Diff:
 
         return lines.plot_difference(self, ax)
 
+    def plot_depth(self, ax: "Axes | None" = None) -> "Axes":
+        """The differences in `pairs` against the nodes' order, with the tolerance.
+
+        analysis.diff(a, b, "auto", match="values").plot_depth().figure.savefig("depth.png")
+        """
+        from analysis.plots import depth
+
+        return depth.plot_depth(self, ax)
+
+    def save_map(self, path: str | os.PathLike[str]) -> None:
+        """Writes the pairs as a name map, which you can edit and give to another diff.
+
+        analysis.diff(a, b, match="values").save_map("names.toml")
+        analysis.diff(a, b, name_map="names.toml")
+        """
+        name_map.save(path, dict(zip(self.pairs.node, self.pairs.node_b, strict=True)) | dict.fromkeys(self.only_a))
+
     def __repr__(self) -> str:
         return "\n".join(map(printable, self._lines()))
 
     def _lines(self) -> Iterator[str]:
         yield from (f"A  {self.labels[0]}", f"B  {self.labels[1]}", "")
         yield from self._parting(self.first) if self.first else [self._agreement()]
+        if self.match != "names" or self.rtol == "auto":
+            yield from self._pairs()
+        alone = "only" if self.match == "names" else "no partner,"
         sections = {
-            "only in A": self.only_a,
-            "only in B": self.only_b,
+            f"{alone} in A": self.only_a,
+            f"{alone} in B": self.only_b,
             "changed": [f"{node}: {what} {a} -> {b}" for node, what, a, b in self.changed.to_numpy()],
             "slower in B": [
                 f"{node}, {phase}: {duration(a)} -> {duration(b)}" for node, phase, a, b, _ in self.slower.to_numpy()
@@ -92,12 +127,27 @@ class Diff:
                 yield from ("", title, *(f"  {line}" for line in lines[:_LISTED]))
                 yield from [f"  and {len(lines) - _LISTED:,} more"] * (len(lines) > _LISTED)
 
+    def _pairs(self) -> Iterator[str]:
+        if self.pairs.forward.notna().any():
+            how = dict(names="names", values="values", map="the name map")[self.match]
+            yield from ("", f"{self.shared:,} pairs of nodes, by {how}")
+            yield from table.lines(table.excerpt(self.pairs, self.first and self.first.node))
+
+    def _tolerance(self) -> str:
+        if self.rtol != "auto":
+            return f"rtol={self.rtol:g}"
+        used = self.pairs.tolerance.dropna()
+        if used.empty:
+            return "rtol=auto"
+        low, high = f"{used.min():.2g}", f"{used.max():.2g}"
+        return f"rtol=auto ({low if low == high else f'{low} to {high}'} in the forward pass)"
+
     def _agreement(self) -> str:
         steps, tensors = self.growth.step.nunique(), self.growth.compared.sum()
         if tensors:
             with_tensors = self.growth.step[self.growth.compared > 0].nunique()
             rest = f"; the other {steps - with_tensors:,} have no tensors to compare" * (steps > with_tensors)
-            return f"no difference above rtol={self.rtol:g} in {tensors:,} tensors of {with_tensors:,} steps{rest}"
+            return f"no difference above {self._tolerance()} in {tensors:,} tensors of {with_tensors:,} steps{rest}"
         if self.growth.loss.notna().any() and self.growth.loss_b.notna().any():
             return f"the losses of {steps:,} steps agree. {advice(self)}"
         return f"no values to compare. {advice(self)}"
@@ -109,8 +159,13 @@ class Diff:
         place += f", rank {first.rank}" * (self.growth["rank"].nunique() > 1)
         what = f"{first.phase}, {first.node}" if first.node else "the loss"
         yield f"first difference: {place}, {what}{f', output {first.output}' * (first.output > 0)}"
-        size = f"The relative difference is {first.difference:.2g}, above rtol={self.rtol:g}."
+        if first.node_b != first.node:
+            yield f"  In B it is {first.node_b}."
+        limit = f"{first.tolerance:.2g}, which rtol=auto allows here" if self.rtol == "auto" else self._tolerance()
+        size = f"The relative difference is {first.difference:.2g}, above {limit}."
         yield f"  {first.evidence} {size}" if math.isfinite(first.difference) else f"  {first.evidence}"
+        if first.cause:
+            yield f"  Likely cause: {first.cause}"
         later = self.growth[(self.growth.step >= first.step) & (self.growth["rank"] == first.rank)]
         if (later := later[later.compared > 0]).empty:
             yield f"  {advice(self)}"
@@ -131,5 +186,10 @@ class Diff:
 def advice(diff: Diff) -> str:
     """What to do if no tensors could be compared."""
     if diff.only_a and diff.only_b and not diff.shared:
-        return "The runs have no node name in common: tracer.watch(model, name) gives both models one name."
+        if diff.match == "values":
+            return "No node has a partner: record both runs at level 1000, with the same weights and batch."
+        return (
+            "The runs have no node name in common: tracer.watch(model, name) gives both models one name, "
+            'and match="values" pairs the nodes of a port.'
+        )
     return "Record both runs at level 1000 to compare their nodes."

@@ -29,10 +29,10 @@ def first_difference(pairing: Pairing, steps: pd.DataFrame, rtol: float, atol: f
     both = both[both.digest != both.digest_b].sort_values(["step", "rank", "position", "output"])
     for row in progress.each(both.to_dict("records"), "comparing tensors"):
         try:
-            a, b = _read(pairing.a, row, ""), _read(pairing.b, row, "_b")
+            a, b = read(pairing.a, row, ""), read(pairing.b, row, "_b")
         except NotFound:  # a chunk is still on its way, or was dropped: the statistics must do
             continue
-        difference, evidence = _distance(a, b, atol)
+        difference, evidence = distance(a, b, atol)
         if difference > rtol:
             yield divergence_at(row, row["phase"], row["node"], row["output"], row["position"], difference, evidence)
             return
@@ -54,14 +54,16 @@ def _digests(source: Source, steps: "pd.Series[int]") -> pd.DataFrame:
     return pd.DataFrame(rows, columns=[*_KEY, "position", "digest"])
 
 
-def _read(source: Source, row: dict[Any, Any], side: str) -> NDArray[Any]:
-    array = read_tensor(source, row["node"], row[f"step{side}"], row["phase"], row["output"], row[f"rank{side}"])
+def read(source: Source, row: dict[Any, Any], side: str) -> NDArray[Any]:
+    """A's tensor, with the `side` "", or B's, with "_b"; in double precision, and without a GradScaler's scale."""
+    node, output = row.get(f"node{side}", row["node"]), row.get(f"output{side}", row["output"])
+    array = read_tensor(source, node, row[f"step{side}"], row["phase"], output, row[f"rank{side}"])
     array = array.astype(complex if np.iscomplexobj(array) else float)
     scale = row[f"loss_scale{side}"]
     return array / scale if row["phase"] == "backward" and pd.notna(scale) else array
 
 
-def _distance(a: NDArray[Any], b: NDArray[Any], atol: float) -> tuple[float, str]:
+def distance(a: NDArray[Any], b: NDArray[Any], atol: float) -> tuple[float, str]:
     """The largest gap, as a share of the largest element."""
     if a.shape != b.shape:
         return np.inf, f"Its shape is {list(a.shape)} in A, and {list(b.shape)} in B."

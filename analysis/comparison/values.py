@@ -1,6 +1,7 @@
 """Compares two runs' statistics in the database, a stretch of steps at a time, and then their full tensors."""
 
 import dataclasses
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,8 @@ from analysis.comparison.result import Divergence, divergence_at
 from analysis.source import Source
 
 _STRETCH_ROWS = 500_000
-_COUNTS = ["compared", "differing", "parameters", "parameters_differing"]
+COUNTS = ["compared", "differing", "parameters", "parameters_differing"]
+GROWTH = ["step", "step_b", "train_step", "rank", *COUNTS, "largest", "loss", "loss_b"]
 
 _PAIRED = """
     FROM {table} AS rows JOIN pairs ON (rows.step, rows.rank) = (pairs.step{side}, pairs.rank{side})
@@ -67,8 +69,8 @@ _DIFFERENCES = """
 
 def compare(pairing: Pairing, rtol: float, atol: float) -> tuple[Divergence | None, pd.DataFrame]:
     """The first divergence, and a row for each pair of steps."""
-    steps = pairing.steps.join(_statistics(pairing, rtol, atol))
-    steps = steps.fillna(dict.fromkeys(_COUNTS, 0)).astype(dict.fromkeys(_COUNTS, int) | {"largest": float})
+    steps = pairing.steps.join(_statistics(pairing, rtol, atol)).assign(tolerance=rtol)
+    steps = steps.fillna(dict.fromkeys(COUNTS, 0)).astype(dict.fromkeys(COUNTS, int) | {"largest": float})
     found = [_divergence(row) for row in steps[steps.differing > 0].head(1).to_dict("records")]
     earlier = steps[steps.step <= found[0].step] if found else steps
     for exact in tensors.first_difference(pairing, earlier, rtol, atol):
@@ -79,8 +81,14 @@ def compare(pairing: Pairing, rtol: float, atol: float) -> tuple[Divergence | No
             steps.loc[is_its_step, "parameters_differing"] = steps.parameters_differing.clip(lower=1)
         found.insert(0, exact)
     first = min(found, key=lambda at: (at.step, at.rank, at.position, at.output), default=None)
+    return with_loss(first, steps, rtol, atol), steps[GROWTH]
+
+
+def with_loss(first: Divergence | None, steps: pd.DataFrame, rtol: Any, atol: float) -> Divergence | None:
+    """`first`, or where the losses part if no node does. `rtol` is one number, or one for each step."""
     is_close = np.isclose(steps.loss.astype(float), steps.loss_b.astype(float), rtol, atol, equal_nan=True)
-    for row in steps[~is_close & steps.train_step.notna() & steps.train_step_b.notna()].head(1).to_dict("records"):
+    parting = steps.assign(tolerance=rtol)[~is_close & steps.train_step.notna() & steps.train_step_b.notna()]
+    for row in parting.head(1).to_dict("records"):
         evidence = f"The loss is {row['loss']:.7g} in A and {row['loss_b']:.7g} in B."
         if first is None:
             difference = abs(row["loss"] - row["loss_b"]) / max(abs(row["loss"]), abs(row["loss_b"]))
@@ -88,23 +96,28 @@ def compare(pairing: Pairing, rtol: float, atol: float) -> tuple[Divergence | No
         elif row["step"] < first.step:
             remark = f" The loss parts earlier, in step {row['step']}, where no recorded node does."
             first = dataclasses.replace(first, evidence=first.evidence + remark)
-    columns = ["step", "step_b", "train_step", "rank", *_COUNTS, "largest", "loss", "loss_b"]
-    return first, steps[columns]
+    return first
+
+
+def stretches(pairing: Pairing, pairs: list[int]) -> Iterator[list[int]]:
+    """The pairs of steps, a few at a time, so that their rows fit in memory."""
+    rows = max(source.sql("SELECT count(*) AS n FROM values").n[0] for source in (pairing.a, pairing.b))
+    length = max(_STRETCH_ROWS * len(pairs) // max(rows, 1), 1)
+    for start in progress.each(range(0, len(pairs), length), "comparing"):
+        yield pairs[start : start + length]
 
 
 def _statistics(pairing: Pairing, rtol: float, atol: float) -> pd.DataFrame:
     pairs = pairing.steps[["step", "rank", "step_b", "rank_b"]].reset_index(names="pair")
-    rows = max(source.sql("SELECT count(*) AS n FROM values").n[0] for source in (pairing.a, pairing.b))
-    length = max(_STRETCH_ROWS * len(pairs) // max(rows, 1), 1)
     parts = []
-    for start in progress.each(range(0, len(pairs), length), "comparing"):
-        part = pairs[start : start + length]
+    for stretch in stretches(pairing, list(pairs.index)):
+        part = pairs.loc[stretch]
         bounds = dict(low=part.step.min(), high=part.step.max(), low_b=part.step_b.min(), high_b=part.step_b.max())
         parameters = {name: int(bound) for name, bound in bounds.items()} | dict(rtol=float(rtol), atol=float(atol))
         a = _rows_of(pairing.a, bounds["low"], bounds["high"]).format(table='"values"', side="")
         b = _rows_of(pairing.b, bounds["low_b"], bounds["high_b"]).format(table="values_b", side="_b")
         parts.append(pairing.a.sql(_DIFFERENCES.format(a=a, b=b), parameters, beside=pairing.b, pairs=part))
-    nothing = pd.DataFrame(columns=["pair", *_COUNTS, "largest", "first"])
+    nothing = pd.DataFrame(columns=["pair", *COUNTS, "largest", "first"])
     return pd.concat(parts or [nothing]).set_index("pair")
 
 

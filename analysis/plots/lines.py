@@ -64,11 +64,13 @@ def plot_difference(diff: Diff, ax: Axes | None) -> Axes:
     finite = largest.where(np.isfinite(largest))
     handles = ax.plot(finite, marker="." if len(finite) < 100 else None, linewidth=1, label="difference")
     # Linear near 0, so that the steps that agree exactly have a place.
-    linear = 10 ** np.floor(np.log10(diff.rtol or 1e-8) - 1)
+    rtol = diff.pairs.tolerance.min() if diff.rtol == "auto" else diff.rtol
+    linear = 10 ** np.floor(np.log10(rtol if rtol > 0 else 1e-8) - 1)
     ax.set_yscale("symlog", linthresh=linear)
     ax.set_ylim(-linear / 5, 3 * max(finite.fillna(0).max(), 10 * linear))
     ax.grid(axis="y", alpha=0.25)
-    handles.append(ax.axhline(diff.rtol, color="0.4", linestyle=":", label="rtol"))
+    if diff.rtol != "auto":  # each node has its own, which plot_depth shows
+        handles.append(ax.axhline(rtol, color="0.4", linestyle=":", label="rtol"))
     if len(unlike := largest.index[np.isinf(largest)]):
         style: dict[str, Any] = dict(color=canvas.ALARM, transform=ax.get_xaxis_transform(), label="shape, NaN or Inf")
         handles += ax.plot(unlike, np.full(len(unlike), 0.98), "x", **style)
