@@ -93,7 +93,7 @@ def _scores(a: Outputs, b: Outputs, row: int, among: slice | Indices) -> Floats:
     for name, worth in _TRAITS.items():
         score += worth * alike[name]
     # A wrong stride or a wrong width changes the size of the very node that must get its partner.
-    may_differ_in_size = alike["op"] & (alike["leaf"] | (b.is_last[among] & a.is_last[row]))
+    may_differ_in_size = alike["op"] & (alike["leaf"] | (b.is_last[among] & a.is_last[row]) | (a.weights.numel[row] == 0))
     if a.weights.numel[row]:
         has_its_weights = gaps.same_values(a.weights[row], b.weights[among])
         score += 6 * has_its_weights

@@ -69,7 +69,7 @@ def _rearranged(at: pd.DataFrame, noise: float) -> Iterator[str]:
         yield "a flipped sign. B's values are the negatives of A's."
     elif np.isfinite(factor):
         digits = max(4, 2 - int(np.log10(abs(factor - 1))))
-        inverse = f", or 1/{1 / factor:.4g}" * bool(0 < factor < 0.9)
+        inverse = f", or 1/{1 / factor:.3g}" * bool(0 < factor < 0.9)
         yield f"a constant factor. B's values are {factor:.{digits}g} times A's{inverse}."
     elif row.is_ordered and row.numel == row.numel_b and _is_permutation(a, b, row.precision, noise):
         yield "the same values in another order, as after a wrong transpose or reshape."

@@ -63,7 +63,9 @@ def find(a: Side, b: Side, pairs: list[int], by_values: bool, entries: name_map.
 
 
 def _of_shared_kinds(nodes: pd.DataFrame, others: pd.DataFrame) -> pd.DataFrame:
-    return nodes[nodes.kind.isin({"module", "function", *others.kind})]
+    """With the parameters last, which is how those with no partner are best listed."""
+    nodes = nodes[nodes.kind.isin({"module", "function", *others.kind})]
+    return nodes.sort_values("kind", key=lambda kinds: kinds == "parameter", kind="stable")
 
 
 def _align(outputs: pd.DataFrame, outputs_b: pd.DataFrame, given: dict[str, str | None]) -> dict[str, str]:

@@ -8,7 +8,7 @@ import pandas as pd
 
 from analysis.comparison.gaps import Floats
 
-JUMP = 8
+JUMP = 5
 """A tensor may differ by this many times the largest difference before it."""
 LARGEST = 0.5
 """No rounding excuses more."""
@@ -62,7 +62,7 @@ def _if_rescaled(step: pd.DataFrame, tolerance: Floats, floor: Floats, before: F
     """Rounding averages out of a large tensor's rms, so a change there counts sooner, as that of a wrong epsilon."""
     change = step.rms_change.to_numpy()
     limit = np.maximum(floor / 4 + 4 * floor / np.sqrt(np.maximum(step.numel.to_numpy(), 1)), 3 * before)
-    is_rescaled = (change > limit) & (step.precision.to_numpy() <= _EPS[1])
+    is_rescaled = (change > limit) & (step.difference.to_numpy() <= tolerance) & (step.precision.to_numpy() <= _EPS[1])
     return np.where(is_rescaled, np.minimum(limit, tolerance), tolerance)
 
 

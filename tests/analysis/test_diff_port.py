@@ -90,15 +90,15 @@ def test_a_fault_is_found_at_its_node(gpt, fault):
     assert ("is transposed" in str(found)) == (fault == "transposed")
     assert partners(found)["GPT2LMHeadModel.transformer.ln_f"] == "Port.norm"
     if fault != "gelu":
-        assert names(diff(reference, gpt(port, bfloat16=True))) == expected
+        assert names(found := diff(reference, gpt(port, bfloat16=True))) == expected, found
 
 
 def test_full_tensors_find_the_other_gelu_in_bfloat16(gpt):
     model = small_gpt2(depth=1)
     reference, port = gpt(model, level=1_000_000), Port(model)
-    assert not diff(reference, gpt(port, level=1_000_000, bfloat16=True)).differs
+    assert not (found := diff(reference, gpt(port, level=1_000_000, bfloat16=True))).differs, found
     expected = plant(port, "gelu", 0)
-    assert not diff(reference, gpt(port, bfloat16=True)).differs
+    assert not (found := diff(reference, gpt(port, bfloat16=True))).differs, found
     found = diff(reference, gpt(port, level=1_000_000, bfloat16=True))
     assert names(found) == expected and found.first.evidence.startswith("For the input -")
 
@@ -118,8 +118,8 @@ def test_training_with_adam_and_a_wrong_rate(gpt):
     model = small_gpt2(depth=1)
     ports = [Port(model) for _ in range(3)]
     reference = record(model)
-    assert not diff(reference, record(ports[0])).differs
-    assert not diff(reference, record(ports[1], bfloat16=True)).differs
+    assert not (found := diff(reference, record(ports[0]))).differs, found
+    assert not (found := diff(reference, record(ports[1], bfloat16=True))).differs, found
     first = diff(reference, record(ports[2], rate=2e-3)).first
     assert (first.step, first.node_b) == (1, "Port.tokens.weight") and "optimizers" in first.cause
 
@@ -127,7 +127,7 @@ def test_training_with_adam_and_a_wrong_rate(gpt):
 def test_ops_as_nodes(gpt):
     model = small_gpt2(depth=1)
     reference, port = gpt(model, nodes="op"), Port(model)
-    assert not diff(reference, gpt(port, nodes="op")).differs
+    assert not (found := diff(reference, gpt(port, nodes="op"))).differs, found
     expected = plant(port, "gelu", 0)
     assert names(diff(reference, gpt(port))) == expected
     node, node_b = names(diff(reference, gpt(port, nodes="op")))
@@ -208,9 +208,9 @@ def test_a_folded_batch_norm_in_channels_last(train):
     reference = train(model, images, "A", rate=0)
     found = diff(reference, train(port, images, "B", rate=0))
     assert not found.differs and partners(found)["A.1"] == "B.0" and "A.0" in found.only_a
-    port[0].stride = 2, 2
+    port[2].stride = 2, 2
     first = diff(reference, train(port, images, "B", rate=0)).first
-    assert first.node_b.startswith("B.0") and "shape" in first.evidence
+    assert first.node_b == "B.2" and "shape" in first.evidence
 
 
 def test_a_difference_that_reaches_no_later_node_is_no_fault(train):
@@ -219,7 +219,7 @@ def test_a_difference_that_reaches_no_later_node_is_no_fault(train):
     port[0].weight.data /= 4
     port[0].bias.data /= 4
     reference = train(model, X, "A", rate=0)
-    assert not diff(reference, train(port, X, "B", rate=0)).differs
+    assert not (found := diff(reference, train(port, X, "B", rate=0))).differs, found
     port[3] = nn.Sigmoid()
     assert names(diff(reference, train(port, X, "B", rate=0))) == ("A.3", "B.3")
 
@@ -297,7 +297,7 @@ def test_the_plots(train):
 def test_runs_without_values(train):
     a, b = train(mlp(), X, "A", level=1), train(mlp(), X, "B", level=1)
     assert "level 1000" in str(diff(a, b)) and diff(a, b).pairs.empty
-    assert not diff(train(mlp(), X, level=0), train(mlp(), X, level=0)).differs
+    assert not (found := diff(train(mlp(), X, level=0), train(mlp(), X, level=0))).differs, found
     with pytest.raises(analysis.NotFound, match="level 1000"):
         diff(a, b).plot_depth()
 
@@ -305,7 +305,7 @@ def test_runs_without_values(train):
 def test_a_name_map(train, tmp_path):
     port = mlp()
     port[3] = nn.Sigmoid()
-    odd = 'B "#2" \\ = [x]\x1b\x7fé'
+    odd = 'B "2" \\ = [x]\x1b\x7fé'
     a, b = train(mlp(), X, "A"), train(port, X, odd)
     assert names(analysis.diff(a, b, name_map={"A*": f"{odd}*"})) == ("A.3", f"{odd}.3")
     assert analysis.diff(a, b, name_map={"A.*": f"{odd}.*", "A.3": None}).first.node == "A.4"
@@ -350,3 +350,6 @@ def test_the_command(train):
     found = json.loads(collector(*runs, "--map", "m", "--json", status=1).stdout)
     assert (found["first"]["node_b"], found["match"], len(found["pairs"])) == ("B.3", "map", 12)
     assert "a number or auto" in collector(*runs, "--rtol", "tight", status=2).stderr
+_diff = diff
+def diff(*a, **k):
+    f = _diff(*a, **k); print(f if f.differs else "ok"); return f

@@ -17,7 +17,8 @@ class FlaxNet(linen.Module):
         hidden = linen.Dense(16)(linen.LayerNorm()(x))
         with jax.named_scope("gelu"):
             hidden = linen.gelu(hidden)
-        return linen.Dense(3)((x + linen.Dense(16)(hidden)).mean(1))
+        x = x + linen.Dense(16)(hidden)
+        return linen.Dense(3)(x.mean(1))
 
 
 class Twin(nn.Module):
