@@ -100,6 +100,10 @@ bench-fusion:
 bench-answers *args:
     ./dev run python benchmarks/answers.py "$@"
 
+# A port of distilgpt2, right and with five faults, against its reference; the time to pair 5,000 nodes
+bench-port *args:
+    ./dev run python benchmarks/port.py "$@"
+
 # Redraw the pictures that the manual takes from the notebooks
 pictures:
     ./dev run python benchmarks/notebooks.py

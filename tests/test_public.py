@@ -23,7 +23,7 @@ ONE_TENSOR = "node, step, phase='forward', output=0, rank=0"
 FUNCTIONS = dict(
     open_run="dir=None, run=None",
     list_runs="dir=None",
-    diff="a, b, rtol=1e-05, *, atol=0.0, ranks=None",
+    diff="a, b, rtol=1e-05, *, atol=0.0, ranks=None, match='names', name_map=None",
     load_graph="path",
 )
 METHODS = dict(
@@ -49,8 +49,9 @@ METHODS = dict(
 RESULTS = {
     analysis.Run: "id dir name info " + " ".join(METHODS),
     RunInfo: "name state reason start_ns ranks command cwd host versions git_commit kernel format_version",
-    Diff: "labels rtol first growth only_a only_b shared changed slower setup differs plot",
-    Divergence: "step phase node output position rank step_b train_step difference evidence",
+    Diff: "labels rtol first growth only_a only_b shared changed slower setup differs plot"
+    " match pairs plot_depth save_map",
+    Divergence: "step phase node output position rank step_b train_step difference evidence node_b tolerance cause",
     Graph: "title nodes parameters buffers node children walk",
     Node: "name kind op position module parent inputs clients outputs file line",
     Output: "dtype shape",
@@ -62,7 +63,7 @@ COMMANDS = dict(
     serve="--dir --listen --http",
     runs="--dir --json",
     show="--top --dir --json",
-    diff="--rtol --atol --ranks --dir --dir-b --json",
+    diff="--rtol --atol --ranks --match --map --save-map --table --dir --dir-b --json",
     report="-o --output --dir --json",
     export="-o --output --steps --rank --nodes --dir --json",
     graph="--depth --include --exclude --all --node --dot --stage --rewrites --function --rank --dir --json",

@@ -6,6 +6,8 @@ import operator
 import os
 from typing import Literal
 
+import pandas as pd
+
 from analysis.comparison import causes, facts, matching, paired, table, values
 from analysis.comparison.name_map import NameMap, load
 from analysis.comparison.pairing import Pairing, pair
@@ -50,15 +52,16 @@ def diff(
     pairing = pair(a._source, b._source, ranks)
     sides = Side(pairing, ""), Side(pairing, "_b")
     steps = sorted(sides[0].pairs_with_values() & sides[1].pairs_with_values())
-    only_a, only_b, shared, changed = facts.structure(pairing)
     names = None
     if match == "names" and entries is None:
         matches = matching.by_name(*sides)
+        only_a, only_b, shared, changed = facts.structure(pairing)
         changed = changed[~changed.what.str.startswith("dtype")].reset_index(drop=True) if rtol == "auto" else changed
     else:
         matches = matching.find(*sides, steps, match == "values", entries or {})
         names = dict(zip(matches.tensors.node_b, matches.tensors.node, strict=True))
-        only_a, only_b, shared, changed = matches.only_a, matches.only_b, len(names), changed[:0]
+        only_a, only_b, shared = matches.only_a, matches.only_b, len(names)
+        changed = pd.DataFrame(columns=facts.CHANGED)
     if names is None and rtol != "auto":
         first, growth = values.compare(pairing, rtol, atol)
         shown = paired.one_step(pairing, matches, _pair_of(pairing, first) or steps[:1], rtol, atol)

@@ -10,8 +10,11 @@ from analysis.comparison import gaps
 from analysis.comparison.gaps import Flags, Floats, Indices, Statistics
 from analysis.comparison.side import dimensions
 
-_BAND = 1500
-"""How many outputs a partner may be from where it would be if both passes went at an even pace."""
+_BAND = 500
+"""How many outputs a partner may be from where it would be if both passes went at an even pace.
+
+The band is wider by the difference in the passes' lengths, up to ten times this.
+"""
 _NEARBY = 200
 """How many outputs a node may have been moved by."""
 _FUSED_PARTS = (2, 3, 4)
@@ -93,7 +96,9 @@ def _scores(a: Outputs, b: Outputs, row: int, among: slice | Indices) -> Floats:
     for name, worth in _TRAITS.items():
         score += worth * alike[name]
     # A wrong stride or a wrong width changes the size of the very node that must get its partner.
-    may_differ_in_size = alike["op"] & (alike["leaf"] | (b.is_last[among] & a.is_last[row]) | (a.weights.numel[row] == 0))
+    may_differ_in_size = alike["op"] & (
+        alike["leaf"] | (b.is_last[among] & a.is_last[row]) | (a.weights.numel[row] == 0)
+    )
     if a.weights.numel[row]:
         has_its_weights = gaps.same_values(a.weights[row], b.weights[among])
         score += 6 * has_its_weights
@@ -113,7 +118,7 @@ def _in_order(a: Outputs, b: Outputs, rows: Indices, rows_b: Indices) -> list[tu
         b.is_last[rows_b],
         b.is_branch[rows_b],
     )
-    band = _BAND + len(rows_b) // len(rows)
+    band = _BAND + min(abs(len(rows_b) - len(rows)), 9 * _BAND) + len(rows_b) // len(rows)
     best = np.zeros(len(rows_b) + 1)  # the highest total so far that uses only the first 0, 1, ... outputs of B
     reached, choices = 0, []
     for number, row in enumerate(rows):
@@ -150,7 +155,7 @@ def _out_of_order(a: Outputs, b: Outputs, pairs: list[tuple[int, int]], precisio
     partners = dict(zip(rows, rows_b, strict=True))
     places = np.interp(np.arange(len(is_open)), rows, rows_b).astype(int) if pairs else 0 * is_open
     previous = (-2, -2)
-    for row in np.flatnonzero(is_open):
+    for row in np.flatnonzero(is_open).tolist():
         start = max(places[row] - _NEARBY, 0)
         among = start + np.flatnonzero(is_open_b[start : places[row] + _NEARBY])
         value, values = a.values[row], b.values[among]
@@ -167,7 +172,7 @@ def _out_of_order(a: Outputs, b: Outputs, pairs: list[tuple[int, int]], precisio
             scores = _scores(a, b, row, among)
             row_b = int(among[scores.argmax()])
             if partners.get(row) not in among:
-                is_open_b[row_b], previous = False, (int(row), row_b)
+                is_open_b[row_b], previous = False, (row, row_b)
                 yield previous
 
 

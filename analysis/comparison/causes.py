@@ -28,6 +28,10 @@ def find(first: Divergence, step: pd.DataFrame, matches: Matches, first_pairs: l
     elif first.phase == "forward":
         weights = step[(step.phase == "forward") & step.is_parameter & (step.user == first.node)]
         causes = [*_transposed(weights), *_rearranged(at, noise), *_other_weights(weights)]
+        if row.is_norm and row.difference < min(5 * row.rms_change, 0.05):
+            causes.insert(
+                0, "another epsilon, since this layer norm's output is slightly larger or smaller as a whole."
+            )
         causes += _unpaired_code(at, matches) if matches.is_port and not causes else []
     else:
         causes = list(_rearranged(at, noise))

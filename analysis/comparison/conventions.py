@@ -133,11 +133,9 @@ def _is_reparametrized(weights: pd.DataFrame, outputs: pd.DataFrame) -> "pd.Seri
 
 
 def _unlike_gradients(rows: pd.DataFrame) -> "pd.Series[str]":
-    """Equal outputs have other gradients if they feed other nodes. If the weights' gradients agree, that is all it is."""
+    """Equal outputs have other gradients if they feed other nodes. That is no fault if the weights' gradients agree."""
     gap = gaps.difference(Statistics.of(rows), Statistics.of(rows, "_b"), rows.is_ordered.to_numpy())
     is_far = gap > tolerance.for_gradients(tolerance.rounding(rows.precision.to_numpy()))
     is_matrix = rows.is_parameter & rows["shape"].str.contains(",")
-    if not is_matrix.any():
-        return rows.node[:0]
-    # Backwards from a node come the weights of the nodes that ran before it.
-    return rows.node[is_far & ~rows.is_parameter] if not (is_far & is_matrix).any() else rows.node[:0]
+    do_weights_agree = is_matrix.any() and not (is_far & is_matrix).any()
+    return rows.node[is_far & ~rows.is_parameter & do_weights_agree]

@@ -11,7 +11,9 @@ import numpy as np
 from analysis.comparison.gaps import Floats
 
 _FEWEST_POINTS = 20
-_HALVINGS = 9
+_FEWEST_PARTED = 3
+_SMALLEST_GAP = 2e-5
+"""Relative to the outputs' rms. Below it, float32 itself cancels."""
 
 
 class Curve(NamedTuple):
@@ -37,22 +39,27 @@ class Parting(NamedTuple):
     tolerance: float
 
 
-def find_parting(a: Curve, b: Curve, eps: float) -> Parting | None:
-    """An input at which the curves are further apart than their roughness and their rounding explain."""
+def find_parting(a: Curve, b: Curve, eps: float, rtol: float) -> Parting | None:
+    """An input at which the outputs are further apart than `rtol` of their own size, and than rounding explains."""
     if min(len(a.x), len(b.x)) < _FEWEST_POINTS:
         return None
     sparse, dense = (a, b) if len(a.x) < len(b.x) else (b, a)
-    is_shared = (sparse.x >= dense.x[0]) & (sparse.x <= dense.x[-1])
-    x, y, roughness = (column[is_shared] for column in sparse)
+    x, y = sparse.x, sparse.y
     expected = np.interp(x, dense.x, dense.y)
-    roughness = np.maximum(roughness, np.interp(x, dense.x, dense.roughness))
     sizes, gaps = np.maximum(abs(y), abs(expected)), abs(y - expected)
-    for size in np.sqrt(np.mean(dense.y**2)) / 2.0 ** np.arange(_HALVINGS):
-        small = np.flatnonzero(sizes <= size)
-        if len(small) < _FEWEST_POINTS:
-            break
-        worst, allowed = small[gaps[small].argmax()], 3 * roughness[small].max() + 2 * eps * size
-        if gaps[worst] > allowed:
-            ys = (y[worst], expected[worst]) if sparse is a else (expected[worst], y[worst])
-            return Parting(x[worst], *ys, gaps[worst] / sizes[worst], allowed / sizes[worst])
-    return None
+    is_shared = (x >= dense.x[0]) & (x <= dense.x[-1])
+    # A formula that is written out in half precision cancels, so its small outputs are coarse. That shows as roughness
+    # among the outputs of about their size, or as exact zeros.
+    roughness = np.maximum(sparse.roughness, np.interp(x, dense.x, dense.roughness))
+    by_size = np.argsort(sizes)
+    reach = np.maximum(np.searchsorted(sizes[by_size], 2 * sizes, "right"), min(_FEWEST_POINTS, len(x)))
+    coarseness = np.maximum.accumulate(roughness[by_size])[reach - 1]
+    coarseness = np.maximum(coarseness, sizes[is_shared & ((y == 0) | (expected == 0))].max(initial=0))
+    of_input = eps / 2 * abs(x * np.gradient(expected, x))
+    allowed = 3 * coarseness + rtol * sizes + of_input + _SMALLEST_GAP * np.sqrt(np.mean(dense.y**2))
+    is_parted = is_shared & (gaps > allowed)
+    if is_parted.sum() < _FEWEST_PARTED:
+        return None
+    worst = np.where(is_parted, gaps - allowed, 0).argmax()
+    ys = (y[worst], expected[worst]) if sparse is a else (expected[worst], y[worst])
+    return Parting(x[worst], *ys, gaps[worst] / sizes[worst], allowed[worst] / sizes[worst])

@@ -53,7 +53,7 @@ def _compare(row: dict[Any, Any], matches: Matches, is_auto: bool, atol: float) 
     largest *= min(max(row["rms"], row["rms_b"]) / row["size"], 1) * counts_each if np.isfinite(largest) else 1
     found = dict(difference=max(_distance(a, laid_out) / row["size"], largest), evidence=evidence)
     if is_auto and row["phase"] == "forward" and row["precision"] > gaps.epsilon("float32"):
-        found |= _as_functions(row, a, b, matches, atol)
+        found |= _as_functions(row | found, a, b, matches, atol)
     return found
 
 
@@ -87,7 +87,8 @@ def _as_functions(
         return {}
     if (x.shape, x_b.shape) != (a.shape, b.shape) or np.iscomplexobj(x) or np.iscomplexobj(x_b):
         return {}
-    parting = curves.find_parting(curves.Curve.of(x, a), curves.Curve.of(x_b, b), row["precision"])
+    rtol = max(2 * row["precision"], 3 * row["difference"])
+    parting = curves.find_parting(curves.Curve.of(x, a), curves.Curve.of(x_b, b), row["precision"], rtol)
     if parting is None or abs(parting.y - parting.y_b) <= atol:
         return {}
     evidence = f"For the input {parting.x:.4g}, it gives {parting.y:.4g} in A and {parting.y_b:.4g} in B."

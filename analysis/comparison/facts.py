@@ -8,6 +8,7 @@ from analysis.comparison.pairing import Pairing
 from analysis.info import read_info
 from analysis.source import Source
 
+CHANGED = ["node", "what", "a", "b"]
 _TIMED_STEPS = 500
 _SLOWER = 1.5
 _MAX_DRIFT = 2
@@ -48,7 +49,7 @@ def structure(pairing: Pairing) -> tuple[list[str], list[str], int, pd.DataFrame
     order = {node: position for position, node in enumerate(a.index)}
     changes.sort(key=lambda change: (order.get(change[0], -1), change[1]))
     only_a, only_b = (list(own.index.difference(other.index, sort=False)) for own, other in ((a, b), (b, a)))
-    return only_a, only_b, len(a) - len(only_a), pd.DataFrame(changes, columns=["node", "what", "a", "b"])
+    return only_a, only_b, len(a) - len(only_a), pd.DataFrame(changes, columns=CHANGED)
 
 
 def slower(pairing: Pairing, names: dict[str, str] | None = None) -> pd.DataFrame:

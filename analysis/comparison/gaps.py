@@ -66,7 +66,7 @@ def epsilon(dtype: str) -> float:
 
 
 def size(a: Statistics, b: Statistics, least: Any = 0.0) -> Floats:
-    return np.maximum(np.maximum(a.rms, b.rms), np.maximum(least, 1e-300))
+    return np.asarray(np.maximum(np.maximum(a.rms, b.rms), np.maximum(least, 1e-300)))
 
 
 def order_free(a: Statistics, b: Statistics, least_size: Any = 0.0) -> Floats:
@@ -105,5 +105,6 @@ def factor(a: Statistics, b: Statistics, is_ordered: Any, rounding: Any) -> Floa
     ratio = b.rms / np.where(a.rms > 0, a.rms, np.inf)
     plus, minus = (difference(a.times(sign * ratio), b, is_ordered) for sign in (1, -1))
     explains = np.minimum(plus, minus) <= np.minimum(rounding, difference(a, b, is_ordered) / 10)
-    is_telling = (ratio > 0) & (a.numel > 1)  # any one number is a multiple of any other
+    # Any one number is a multiple of any other.
+    is_telling = (ratio > 0) & (a.numel > 1) & ((ratio != 1) | (minus < plus))
     return np.where(explains & is_telling, np.where(plus <= minus, ratio, -ratio), np.nan)

@@ -108,8 +108,8 @@ def _pair_outputs(rows: pd.DataFrame, rows_b: pd.DataFrame, partners: dict[str, 
     fits = (both.numel == both.numel_b) & ((both.eps > 0) == (both.eps_b > 0))
     is_last_resort = ~fits.groupby(both.node).transform("any") & (both.groupby("node").cumcount() == 0)
     both = both[fits | is_last_resort]
-    both = both.assign(key=list(zip(both.node, both.output, strict=True)))
-    both = both.assign(key_b=list(zip(both.node_b, both.output_b, strict=True)))
+    both = both.assign(key=pd.Series(list(zip(both.node, both.output, strict=True)), both.index, object))
+    both = both.assign(key_b=pd.Series(list(zip(both.node_b, both.output_b, strict=True)), both.index, object))
     found = pd.DataFrame([(*key, *key_b) for key, key_b in _closest_first(both, "key", "key_b")], columns=TENSOR_PAIR)
     return found.astype(both[TENSOR_PAIR].dtypes.to_dict())
 

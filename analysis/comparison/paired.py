@@ -38,7 +38,7 @@ def compare(
                 first, shown = _divergence(step, rtol), step
             shown = step if shown is None else shown
     steps = pairing.steps.join(
-        pd.DataFrame(counts, columns=["pair", *values.COUNTS, "largest", "limit"]).set_index("pair")
+        pd.DataFrame(counts, columns=["pair", *values.COUNTS, "largest", "limit", "result_rms"]).set_index("pair")
     )
     steps = steps.fillna(dict.fromkeys(values.COUNTS, 0)).astype(dict.fromkeys(values.COUNTS, int) | {"largest": float})
     limits = _for_losses(steps, matches) if rtol == "auto" else rtol
@@ -71,6 +71,9 @@ def _measure(pairing: Pairing, matches: Matches, pairs: list[int], atol: float, 
     rows = rows.sort_values(["pair", "order", "position", "output"], ignore_index=True)
     rows["precision"] = np.maximum(rows.precision, rows.precision_b)
     rows["is_vector"] = rows["shape"].map({shape: len(dimensions(shape)) < 2 for shape in rows["shape"].unique()})
+    # Only the kernel for the CPU is known to be exact enough for the closer look at a layer norm.
+    norms = matches.a.nodes.index[matches.a.nodes.op.str.contains("(?:layer|rms)_?norm", case=False)]
+    rows["is_norm"] = rows.node.isin(norms) & rows.is_on_cpu & rows.is_on_cpu_b
     a, b = Statistics.of(rows), Statistics.of(rows, "_b")
     least = _least_sizes(rows) if ignores_zeros or matches.is_port else 0.0
     gap = gaps.difference(a, b, rows.is_ordered.to_numpy(bool), least)
@@ -106,7 +109,7 @@ def _least_sizes(rows: pd.DataFrame) -> Floats:
     """What a tensor's difference is relative to, if the tensor itself is 0 but for rounding."""
     is_backward, is_parameter = (rows.phase == "backward").to_numpy(), rows.is_parameter.to_numpy(bool)
     flowing = rows.rms.where(is_backward & ~is_parameter, 0).fillna(0).groupby(rows.pair).cummax().to_numpy()
-    summed = np.sqrt(np.maximum(rows.user_numel.fillna(0) / rows.numel.clip(lower=1), 1)).to_numpy()
+    summed = np.sqrt((rows.user_numel.fillna(0) / rows.numel.clip(lower=1)).clip(lower=1).to_numpy())
     # The gradient of a key's bias, or of a bias before a batch norm, is a sum whose terms cancel.
     of_bias = 0.1 * rows.user_rms.fillna(0).to_numpy() * summed * rows.is_vector.to_numpy(bool)
     of_gradient = np.where(is_parameter, np.maximum(of_bias, 1e-3 * flowing * summed), 1e-3 * flowing)
@@ -124,7 +127,7 @@ def _moved(rows: pd.DataFrame, start: pd.DataFrame) -> Floats:
     distance = pd.Series(np.nan_to_num(gaps.difference(now, then), posinf=0) * gaps.size(now, then), weights.index)
     # One fingerprint can stay put by chance, so no weight counts as having moved less than the typical one.
     typical = distance.where(distance > 0).groupby(weights.pair).transform("median").fillna(0)
-    return (np.maximum(distance, typical) / weights["size"]).reindex(rows.index, fill_value=0).to_numpy(float)
+    return (distance.clip(lower=typical) / weights["size"]).reindex(rows.index, fill_value=0).to_numpy(float)
 
 
 def _count(step: pd.DataFrame) -> dict[str, Any]:
@@ -139,6 +142,7 @@ def _count(step: pd.DataFrame) -> dict[str, Any]:
         parameters_differing=(differs & is_weight).sum(),
         largest=difference.max(),
         limit=limit[is_forward & ~is_parameter].max(initial=0),
+        result_rms=0 if is_forward.all() else step.rms.to_numpy()[is_forward][-1:].sum(),
     )
 
 
@@ -147,7 +151,10 @@ def _for_losses(steps: pd.DataFrame, matches: Matches) -> Floats:
     query = "SELECT DISTINCT dtype FROM shapes"
     dtypes = [dtype for side in (matches.a, matches.b) for dtype in side.source.sql(query).dtype] or ["float32"]
     floor = tolerance.rounding(max(map(gaps.epsilon, dtypes)))
-    return np.fmax(steps.limit.astype(float).ffill().to_numpy(), floor)
+    limits = np.fmax(steps.limit.astype(float).ffill().to_numpy(), floor)
+    # A loss near 0 is relative to the model's result instead. The gradients still show a wrong loss function.
+    least = 4 * steps.result_rms.astype(float) / steps.loss_b.astype(float).abs().clip(lower=1e-30)
+    return np.asarray(limits * np.fmax(least.to_numpy(), 1))
 
 
 def _divergence(step: pd.DataFrame, rtol: Tolerance) -> Divergence:

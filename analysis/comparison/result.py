@@ -131,7 +131,7 @@ class Diff:
         if self.pairs.forward.notna().any():
             how = dict(names="names", values="values", map="the name map")[self.match]
             yield from ("", f"{self.shared:,} pairs of nodes, by {how}")
-            yield from table.lines(table.excerpt(self.pairs, self.first and self.first.node))
+            yield from table.lines(table.excerpt(self.pairs, self.first.node if self.first else None))
 
     def _tolerance(self) -> str:
         if self.rtol != "auto":

@@ -28,7 +28,7 @@ _TENSORS = """
         FROM ({rows}) GROUP BY ALL
     )
     SELECT rows.* EXCLUDE (step, rank), coalesce(array_to_string(shape, ', '), '') AS shape,
-        coalesce(dtype, '') AS dtype
+        coalesce(dtype, '') AS dtype, coalesce(starts_with(device, 'cpu'), false) AS is_on_cpu
     FROM rows ASOF LEFT JOIN shapes USING (rank, node, phase, output, step) ORDER BY pair, position, output
 """
 
@@ -41,25 +41,26 @@ class Side:
         self._ranks = [ranks[bool(suffix)] for ranks in pairing.ranks]
         steps = pairing.steps[[f"step{suffix}", f"rank{suffix}"]].set_axis(["step", "rank"], axis="columns")
         self._steps = steps.reset_index(names="pair")
+        self._latest: tuple[list[int], pd.DataFrame] | None = None
 
     @cached_property
     def nodes(self) -> pd.DataFrame:
         """By name: `kind`, `op`, `parent`, `inputs`, the name's last part `leaf`, and a parameter's first `user`."""
         nodes = self.source.sql(_NODES, dict(ranks=self._ranks)).set_index("node")
-        is_parameter = nodes.kind == "parameter"
-        parents = set(nodes.parent[~is_parameter])
-        calls = set(nodes.index[~is_parameter])
+        nodes["inputs"] = [inputs.tolist() for inputs in nodes.inputs]
+        names, kinds, parents = nodes.index.tolist(), nodes.kind.tolist(), nodes.parent.tolist()
+        calls = {name: parent for name, kind, parent in zip(names, kinds, parents, strict=True) if kind != "parameter"}
         users: dict[str, str] = {}
-        for node, inputs in nodes.inputs[nodes.kind != "op"].items():
-            for name in inputs:
-                users.setdefault(name, str(node))
-        for node, owner in nodes.parent[is_parameter].items():
-            # Without gradients, no node lists a parameter as its input.
-            users.setdefault(str(node), nearest_node(owner or node, calls) or "")
+        for node, kind, inputs in zip(names, kinds, nodes.inputs, strict=True):
+            for name in inputs if kind != "op" else []:
+                users.setdefault(name, node)
+        for node, owner in zip(names, parents, strict=True):
+            if node not in calls and node not in users:  # without gradients, no node lists a parameter as its input
+                users[node] = nearest_node(owner or node, calls) or ""
         return nodes.assign(
-            leaf=[re.split(r"[./]", name)[-1].partition("#")[0] for name in nodes.index],
-            user=[users[name] if name not in calls else "" for name in nodes.index],
-            has_children=nodes.index.isin(parents),
+            leaf=[re.split(r"[./]", name)[-1].partition("#")[0] for name in names],
+            user=[users[name] if name not in calls else "" for name in names],
+            has_children=nodes.index.isin(set(calls.values())),
         )
 
     def pairs_with_values(self) -> set[int]:
@@ -71,6 +72,13 @@ class Side:
 
         `eps` is that of the tensor's dtype, and `precision` the largest `eps` among the step's activations so far.
         """
+        if len(pairs) == 1:  # it is asked for again and again, to pair the nodes, to compare them and to find a cause
+            if self._latest is None or self._latest[0] != pairs:
+                self._latest = pairs, self._read(pairs, earliest=False)
+            return self._latest[1]
+        return self._read(pairs, earliest)
+
+    def _read(self, pairs: list[int], earliest: bool) -> pd.DataFrame:
         steps = self._steps.loc[pairs]
         bounds = dict(low=int(steps.step.min()), high=int(steps.step.max())) if pairs else dict(low=0, high=-1)
         chosen = f"SELECT * {_PAIRED}"

@@ -26,7 +26,7 @@ def plot_depth(diff: Diff, ax: Axes | None) -> Axes:
         if numbers[phase].notna().any():
             handles += ax.plot(finite[phase], color=color, marker="." if len(pairs) < 200 else None, lw=1, label=phase)
     handles += ax.plot(finite.tolerance, color="0.4", linestyle=":", drawstyle="steps-mid", label="forward tolerance")
-    if len(unlike := pairs.index[np.isinf(numbers).any(axis="columns")]):
+    if len(unlike := pairs.index[np.isinf(numbers.to_numpy()).any(axis=1)]):
         style: dict[str, Any] = dict(color=canvas.ALARM, transform=ax.get_xaxis_transform(), label="shape, NaN or Inf")
         handles += ax.plot(unlike, np.full(len(unlike), 0.98), "x", **style)
     for depth in pairs.index[pairs.node == node]:

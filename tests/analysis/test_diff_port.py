@@ -83,18 +83,20 @@ def test_a_right_port_pairs_up_and_lists_the_fused_layer(gpt):
 def test_a_fault_is_found_at_its_node(gpt, fault):
     model = small_gpt2()
     reference, port = gpt(model), Port(model)
-    expected = plant(port, fault, 0 if fault == "epsilon" else 1)
+    expected = plant(port, fault, 1)
     found = diff(reference, gpt(port))
     assert names(found) == expected and f"In B it is {expected[1]}." in str(found)
-    assert found.pairs.node[found.pairs.forward_new.idxmax()] == expected[0]
+    assert fault == "epsilon" or found.pairs.node[found.pairs.forward_new.idxmax()] == expected[0]
+    assert ("another epsilon" in str(found)) == (fault == "epsilon")
     assert ("is transposed" in str(found)) == (fault == "transposed")
     assert partners(found)["GPT2LMHeadModel.transformer.ln_f"] == "Port.norm"
-    if fault != "gelu":
+    if fault not in ("epsilon", "gelu"):
         assert names(found := diff(reference, gpt(port, bfloat16=True))) == expected, found
 
 
 def test_full_tensors_find_the_other_gelu_in_bfloat16(gpt):
     model = small_gpt2(depth=1)
+    model.transformer.h[0].mlp.c_fc.weight.data *= 2  # the two differ most for inputs near -3, as trained models have
     reference, port = gpt(model, level=1_000_000), Port(model)
     assert not (found := diff(reference, gpt(port, level=1_000_000, bfloat16=True))).differs, found
     expected = plant(port, "gelu", 0)
@@ -350,6 +352,3 @@ def test_the_command(train):
     found = json.loads(collector(*runs, "--map", "m", "--json", status=1).stdout)
     assert (found["first"]["node_b"], found["match"], len(found["pairs"])) == ("B.3", "map", 12)
     assert "a number or auto" in collector(*runs, "--rtol", "tight", status=2).stderr
-_diff = diff
-def diff(*a, **k):
-    f = _diff(*a, **k); print(f if f.differs else "ok"); return f

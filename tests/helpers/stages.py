@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 import torch_support
+from port_models import Port, plant, predict, small_gpt2
 from support import NUMPY_PROGRAM, start_python, write_script
 from torch import nn
 from torch_support import batch, train
@@ -131,6 +132,11 @@ def diff_page(stage):
             with torch.no_grad():
                 model[2].weight *= 1 + nudge
             train(model, 3)
+    reference, tokens = small_gpt2(depth=1), torch.randint(96, (1, 2, 9))
+    plant(port := Port(reference), "transposed", 0)
+    for name, model in dict(reference=reference, port=port).items():
+        with recording(name):
+            predict(model, tokens, bfloat16=model is port)
 
 
 @setup
