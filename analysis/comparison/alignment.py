@@ -18,7 +18,7 @@ The band is wider by the difference in the passes' lengths, up to ten times this
 _NEARBY = 200
 """How many outputs a node may have been moved by."""
 _FUSED_PARTS = (2, 3, 4)
-_TRAITS = dict(op=1.0, leaf=0.5, has_children=0.5, has_weights=0.5, is_last=0.5, dimensions=0.25, is_op=2.0, output=0.1)
+_TRAITS = dict(op=1.0, leaf=0.5, has_children=1.0, has_weights=1.0, is_last=0.5, dimensions=0.25, is_op=2.0, output=0.1)
 """What it adds to a pair's score if both outputs are alike in this."""
 
 
@@ -32,6 +32,7 @@ class Outputs:
     traits: dict[str, Indices]
     """A number for each value of a trait, the same in both runs."""
     is_last: Flags
+    """Whether the node is its parent's last child with weights, or its last one without."""
     is_branch: Flags
     """Whether the node could have run at another time: it shares its inputs with a sibling, or has none."""
 
@@ -43,11 +44,12 @@ def describe(rows: pd.DataFrame, nodes: pd.DataFrame) -> pd.DataFrame:
     owner = outputs.node.str.replace(r"#\d+$", "", regex=True)
     telling = weights[weights.low < weights.high].sort_values(["numel", "rms"]).groupby("owner").tail(1)
     weight_rows = telling.set_index("owner").reindex(owner).reset_index(drop=True).add_suffix("_weight")
+    has_weights = owner.isin(weights.owner).rename("has_weights")
     parameters = set(weights.node)
     sources = pd.Series(["\n".join(sorted(set(inputs) - parameters)) for inputs in outputs.inputs], dtype=str)
     return outputs.join(weight_rows).assign(
-        has_weights=owner.isin(weights.owner),
-        is_last=outputs.node == outputs.groupby(["pair", "parent"]).node.transform("last"),
+        has_weights=has_weights,
+        is_last=outputs.node == outputs.groupby(["pair", "parent", has_weights]).node.transform("last"),
         is_branch=(sources == "") | (outputs.groupby([outputs.parent, sources]).node.transform("nunique") > 1),
         is_op=outputs.kind == "op",
         dimensions=[str(dimensions(shape)) for shape in outputs["shape"]],
@@ -92,7 +94,7 @@ def _scores(a: Outputs, b: Outputs, row: int, among: slice | Indices) -> Floats:
     ordered = np.maximum(free, gaps.in_order(value, values))
     # Other draws of one distribution are close too where order does not count, so that is weaker evidence.
     gap = np.minimum(ordered, np.where(alike["dimensions"], 30, 3) * free)
-    score = 1 - 2 * np.log10(np.clip(gap, 1e-4, 1))
+    score = 1 - 2.5 * np.log10(np.clip(gap, 1e-4, 0.1) / 0.1) + 2 * (gap < 0.05)
     for name, worth in _TRAITS.items():
         score += worth * alike[name]
     # A wrong stride or a wrong width changes the size of the very node that must get its partner.

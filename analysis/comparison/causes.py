@@ -32,7 +32,8 @@ def find(first: Divergence, step: pd.DataFrame, matches: Matches, first_pairs: l
             causes.insert(
                 0, "another epsilon, since this layer norm's output is slightly larger or smaller as a whole."
             )
-        causes += _unpaired_code(at, matches) if matches.is_port and not causes else []
+        if matches.is_port and not causes:
+            causes = [*_swapped(row.node, matches), *_unpaired_code(at, matches)]
     else:
         causes = list(_rearranged(at, noise))
     if (
@@ -100,6 +101,17 @@ def _other_weights(weights: pd.DataFrame) -> Iterator[str]:
     is_copy = gaps.same_values(Statistics.of(weights), Statistics.of(weights, "_b"))
     for name in weights.node_b[~is_copy & ~weights.is_vector & (weights.moved == 0)]:
         yield f"{name} was not loaded, or was loaded from another tensor."
+
+
+def _swapped(node: str, matches: Matches) -> Iterator[str]:
+    """Two layers beside this node that each computed what the other's namesake did, as q and k may."""
+    nodes, nodes_b = matches.a.nodes, matches.b.nodes
+    pairs = matches.tensors.join(nodes[["parent", "leaf"]], on="node").join(nodes_b.leaf.rename("leaf_b"), on="node_b")
+    pairs = pairs[(pairs.parent == nodes.parent[node]) & (pairs.leaf != pairs.leaf_b) & ~pairs.leaf.str.isdigit()]
+    by_leaves = dict(zip(zip(pairs.leaf, pairs.leaf_b, strict=True), pairs.node_b, strict=True))
+    for (leaf, leaf_b), name in by_leaves.items():
+        if other := by_leaves.get((leaf_b, leaf)):
+            yield f"{name} and {other} have each other's weights."
 
 
 def _unpaired_code(at: pd.DataFrame, matches: Matches) -> Iterator[str]:

@@ -23,7 +23,7 @@ def settle(both: pd.DataFrame, nodes: pd.DataFrame, nodes_b: pd.DataFrame, is_fi
     both["precision"] = np.maximum(both.precision, both.precision_b)
     forward = both[both.phase == "forward"]
     weights = _lay_out_weights(forward[forward.is_parameter], nodes, nodes_b)
-    outputs = _without_bystanders(_lay_out_outputs(forward[~forward.is_parameter]), weights, nodes)
+    outputs = _without_harmless(_lay_out_outputs(forward[~forward.is_parameter]), weights, nodes)
     weights = weights[weights.is_fixed | ~_is_reparametrized(weights, outputs)]
     columns = ["node", "output", "node_b", "output_b", "is_ordered", "is_transposed"]
     tensors = pd.concat([weights[columns], outputs.assign(is_transposed=False)[columns]], ignore_index=True)
@@ -66,34 +66,51 @@ def _lay_out_weights(rows: pd.DataFrame, nodes: pd.DataFrame, nodes_b: pd.DataFr
     return rows.assign(is_transposed=is_transposed, is_ordered=is_ordered, difference=gaps.difference(a, b, is_ordered))
 
 
-def _without_bystanders(rows: pd.DataFrame, weights: pd.DataFrame, nodes: pd.DataFrame) -> pd.DataFrame:
+def _without_harmless(rows: pd.DataFrame, weights: pd.DataFrame, nodes: pd.DataFrame) -> pd.DataFrame:
     """Leaves out the pairs that differ to no effect, or stops their order from counting if only that differs."""
     a, b = Statistics.of(rows), Statistics.of(rows, "_b")
     difference, rounding = rows.difference.to_numpy(), tolerance.rounding(rows.precision.to_numpy())
     is_far = difference > np.maximum(2 * rounding, 1e-3)
-    effect = _effects(rows, is_far, nodes)
-    is_harmless = is_far & (effect <= np.minimum(difference / 8, 2 * rounding))
     is_reordered = (gaps.order_free(a, b) <= rounding) & (a.numel == b.numel)
-    # The same layer with the same weights is a fault wherever it differs, even if a later node makes up for it.
-    has_same_weights = rows.node.isin(weights.parent[weights.is_copy & (weights.low < weights.high)]).to_numpy()
     has_other_weights = rows.node.isin(weights.parent[~weights.is_copy]).to_numpy()
-    is_scaled = np.isfinite(gaps.factor(a, b, rows.is_ordered.to_numpy(), rounding))
-    is_same_op = (rows.op == rows.op_b).to_numpy()
-    is_same_layer = ~has_other_weights & np.where(
-        has_same_weights, is_same_op | (effect > difference / 1e4), is_same_op & is_scaled
-    )
+    has_same_weights = rows.node.isin(weights.parent[weights.is_copy & (weights.low < weights.high)]).to_numpy()
+    has_same_weights = has_same_weights & ~has_other_weights
+    effect = _effects(rows, is_far & ~(has_same_weights & ~is_reordered), nodes)
     # What holds for a node of one block holds for its like in the others, also after a fault.
-    roles = pd.Series(
-        [re.sub(r"(?<!#)\d+(?=[./])", "", f"{x}\n{y}") for x, y in zip(rows.node, rows.node_b, strict=True)]
-    )
-    roles = roles.to_numpy(object) + "\n" + rows.output.astype(str).to_numpy(object)
-    agrees_elsewhere = np.isin(roles, list(set(roles[~is_far & (difference <= rounding / 4)])))
-    frees_order = is_harmless & is_reordered
-    is_bystander = is_harmless & ~is_reordered & ~is_same_layer & ~agrees_elsewhere
-    is_ordered = rows.is_ordered.to_numpy() & ~(is_far & _shares_role(roles, frees_order & ~agrees_elsewhere))
-    is_ordered &= ~frees_order
+    roles = np.array([_role(*names) for names in zip(rows.node, rows.node_b, rows.output, strict=True)], object)
+    agrees_elsewhere = _shares_role(roles, difference <= rounding / 4)
+
+    is_laid_out = is_far & is_reordered & (effect <= 2 * rounding.max(initial=0))
+    is_laid_out |= is_far & _shares_role(roles, is_laid_out & ~agrees_elsewhere)
+    is_laid_out |= _has_swapped_axes(rows, is_reordered, is_far & has_same_weights & ~agrees_elsewhere)
+    is_ordered = rows.is_ordered.to_numpy() & ~is_laid_out
+
+    # The same layer is at fault wherever it differs, even if a later node makes up for it.
+    is_same_op = (rows.op == rows.op_b).to_numpy()
+    is_scaled = np.isfinite(gaps.factor(a, b, is_ordered, rounding)) & ~has_other_weights
+    is_same_layer = np.where(has_same_weights, is_same_op | (effect > difference / 1e4), is_same_op & is_scaled)
+    is_harmless = is_far & (effect <= np.minimum(difference / 8, 2 * rounding))
+    is_harmless &= ~is_reordered & ~is_same_layer & ~agrees_elsewhere
     rows = rows.assign(is_ordered=is_ordered, difference=gaps.difference(a, b, is_ordered))
-    return rows[rows.is_fixed | ~(is_far & _shares_role(roles, is_bystander))]
+    return rows[rows.is_fixed | ~(is_far & _shares_role(roles, is_harmless))]
+
+
+def _has_swapped_axes(rows: pd.DataFrame, is_reordered: Flags, starts: Flags) -> Flags:
+    """Two axes of one length, as in [8, 8, 32], can trade places unseen.
+
+    A layer with the same weights that gives the same values in another order `starts` a stretch of such outputs.
+    """
+    has_equal_axes = np.array([len(set(shape)) < len(shape) for shape in map(dimensions, rows["shape"])], bool)
+    is_possible = has_equal_axes & is_reordered & (rows.parent != "").to_numpy()
+    found = is_possible & starts
+    for row in np.flatnonzero(is_possible[1:]) + 1:
+        found[row] |= found[row - 1]
+    return np.asarray(found)
+
+
+def _role(node: str, node_b: str, output: int) -> str:
+    """A pair's names without the numbers of its blocks."""
+    return re.sub(r"(?<![#\d])\d+(?=[./])", "", f"{node}\n{node_b}\n{output}")
 
 
 def _shares_role(roles: NDArray[np.object_], is_chosen: Flags) -> Flags:
@@ -101,8 +118,8 @@ def _shares_role(roles: NDArray[np.object_], is_chosen: Flags) -> Flags:
     return np.array([role in chosen for role in roles], bool)
 
 
-def _effects(rows: pd.DataFrame, is_far: Flags, nodes: pd.DataFrame) -> Floats:
-    """For each pair, the largest difference among the next pairs that it feeds and that are not far apart themselves.
+def _effects(rows: pd.DataFrame, is_passed_over: Flags, nodes: pd.DataFrame) -> Floats:
+    """For each pair, the largest difference among the next pairs that it feeds, but for those that are passed over.
 
     It is infinite if a difference gets through to a model's result.
     """
@@ -112,7 +129,7 @@ def _effects(rows: pd.DataFrame, is_far: Flags, nodes: pd.DataFrame) -> Floats:
         for name in inputs:
             clients[name].append(node)
     last_children = set(calls.groupby("parent").tail(1).index)
-    close = rows.difference.mask(is_far, np.inf).groupby(rows.node).max()
+    close = rows.difference.clip(upper=1e9).mask(is_passed_over, np.inf).groupby(rows.node).max()
     passed_on, effects = close[close < np.inf].to_dict(), {}
     for node, parent in calls.parent[::-1].items():
         # Without gradients, a node lists only the inputs that reach it unchanged, so its parent stands in for the rest.

@@ -1,5 +1,6 @@
 """A name map says which node of B stands for which of A. This reads it, applies its globs, and writes it."""
 
+import itertools
 import json
 import os
 import re
@@ -10,6 +11,7 @@ from pathlib import Path
 from analysis.errors import NotFound, near
 
 NameMap = Mapping[str, str | None]
+_Found = dict[tuple[str, ...], str]
 _EXAMPLE = '"Net.blocks.*.fc" = "Port.layers.*.up"'
 _HEADER = '# A name map for collector diff --map: "node in A" = "node in B". An empty name means no partner.\n'
 
@@ -63,7 +65,7 @@ def resolve(entries: NameMap, names: Sequence[str], names_b: Sequence[str]) -> d
         if pattern_b in known_b and len(found) == 1:
             pairs = [(*found.values(), pattern_b)]
         else:
-            pairs = [(name, found_b[parts]) for parts, name in found.items() if parts in found_b]
+            pairs = _join(found, found_b) or _join(_varying(found), _varying(found_b))
         if not pairs:
             raise NotFound(
                 f"the name map's {pattern!r} and {pattern_b!r} pair no nodes, since each * must stand for the same "
@@ -77,7 +79,17 @@ def resolve(entries: NameMap, names: Sequence[str], names_b: Sequence[str]) -> d
     return partners
 
 
-def _find(pattern: str, names: Mapping[str, None], side: str) -> dict[tuple[str, ...], str]:
+def _join(found: _Found, found_b: _Found) -> list[tuple[str, str]]:
+    return [(name, found_b[parts]) for parts, name in found.items() if parts in found_b]
+
+
+def _varying(found: _Found) -> _Found:
+    """Without each * that always stands for one text, such as the model's name in "*.h.*.attn"."""
+    varies = [len(set(texts)) > 1 for texts in zip(*found, strict=True)]
+    return {tuple(itertools.compress(parts, varies)): name for parts, name in found.items()}
+
+
+def _find(pattern: str, names: Mapping[str, None], side: str) -> _Found:
     """The names that match, by the text that each * stands for."""
     if pattern in names:
         return {(): pattern}

@@ -136,11 +136,15 @@ def test_ops_as_nodes(gpt):
     assert node.startswith(expected[0]) and node_b.startswith(expected[1])
 
 
-def test_a_fault_inside_a_fused_layer_is_pointed_at(gpt):
+def test_weights_that_were_not_loaded_beside_and_inside_a_fused_layer(gpt):
     model = small_gpt2(depth=1)
+    reference, port = gpt(model), Port(model)
+    port.layers[0].attention.out.reset_parameters()
+    first = diff(reference, gpt(port)).first
+    assert first.node.endswith("attn.c_proj.weight") and "attention.out.weight was not loaded" in first.cause
     port = Port(model)
     port.layers[0].attention.k.reset_parameters()
-    first = diff(gpt(model), gpt(port)).first
+    first = diff(reference, gpt(port)).first
     assert first.node_b == "Port.layers.0.attention.out"
     assert "differ when taken together" in first.cause and "attention.k" in first.cause
 
@@ -198,6 +202,25 @@ def test_modules_in_another_order_pair_up_even_after_a_fault(train, dtype):
     assert not right.differs and wrong.first.node.startswith("A.first") and "not loaded" in wrong.first.cause
     for found in (right, wrong):
         assert found.shared == 14 and all(a[1:] == b[1:] for a, b in partners(found).items())
+
+
+def test_layers_that_have_each_other_s_weights(train):
+    port = Gated()
+    port.gate.weight, port.gate.bias, port.up.weight, port.up.bias = *port.up.parameters(), *port.gate.parameters()
+    first = diff(train(Gated(), X, "A"), train(port, X, "B")).first
+    assert first.cause == "B.up and B.gate have each other's weights."
+
+
+def test_swapped_axes_of_one_length_are_a_layout(train):
+    class SequenceFirst(nn.Sequential):
+        def forward(self, x):
+            return super().forward(x.transpose(0, 1)).transpose(0, 1)
+
+    x, port = X[:25].view(5, 5, 8), SequenceFirst(*mlp())
+    reference = train(mlp(), x, "A", rate=0)
+    assert not diff(reference, train(port, x, "B", rate=0)).differs
+    port[3] = nn.Sigmoid()
+    assert names(diff(reference, train(port, x, "B"))) == ("A.3", "B.3")
 
 
 def test_a_folded_batch_norm_in_channels_last(train):
@@ -310,7 +333,7 @@ def test_a_name_map(train, tmp_path):
     odd = 'B "2" \\ = [x]\x1b\x7fé'
     a, b = train(mlp(), X, "A"), train(port, X, odd)
     assert names(analysis.diff(a, b, name_map={"A*": f"{odd}*"})) == ("A.3", f"{odd}.3")
-    assert analysis.diff(a, b, name_map={"A.*": f"{odd}.*", "A.3": None}).first.node == "A.4"
+    assert analysis.diff(a, b, name_map={"*.*": "*.*", "A.3": None}).first.node == "A.4"
     assert names(diff(a, b, name_map={"A.1": f"{odd}.3"})) == ("A.1", f"{odd}.3")
     found = diff(a, b)
     assert "\x1b" not in str(found)
