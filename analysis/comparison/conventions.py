@@ -72,6 +72,7 @@ def _without_harmless(rows: pd.DataFrame, weights: pd.DataFrame, nodes: pd.DataF
     difference, rounding = rows.difference.to_numpy(), tolerance.rounding(rows.precision.to_numpy())
     is_far = difference > np.maximum(2 * rounding, 1e-3)
     is_reordered = (gaps.order_free(a, b) <= rounding) & (a.numel == b.numel)
+    has_weights = rows.node.isin(weights.parent).to_numpy()
     has_other_weights = rows.node.isin(weights.parent[~weights.is_copy]).to_numpy()
     has_same_weights = rows.node.isin(weights.parent[weights.is_copy & (weights.low < weights.high)]).to_numpy()
     has_same_weights = has_same_weights & ~has_other_weights
@@ -82,7 +83,7 @@ def _without_harmless(rows: pd.DataFrame, weights: pd.DataFrame, nodes: pd.DataF
 
     is_laid_out = is_far & is_reordered & (effect <= 2 * rounding.max(initial=0))
     is_laid_out |= is_far & _shares_role(roles, is_laid_out & ~agrees_elsewhere)
-    is_laid_out |= _has_swapped_axes(rows, is_reordered, is_far & has_same_weights & ~agrees_elsewhere)
+    is_laid_out |= _has_swapped_axes(rows, is_reordered, is_far & has_weights & ~has_other_weights & ~agrees_elsewhere)
     is_ordered = rows.is_ordered.to_numpy() & ~is_laid_out
 
     # The same layer is at fault wherever it differs, even if a later node makes up for it.

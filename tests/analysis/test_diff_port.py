@@ -34,8 +34,8 @@ def tokens(seed=0, steps=1, size=(4, 17)):
 
 @pytest.fixture
 def gpt(finished):
-    def record(model, batches=None, nodes="module", **options):
-        tracer.configure(nodes=nodes)
+    def record(model, batches=None, nodes="module", include=None, **options):
+        tracer.configure(nodes=nodes, include=include)
         predict(model, tokens() if batches is None else batches, **options)
         return finished()
 
@@ -97,15 +97,17 @@ def test_a_fault_is_found_at_its_node(gpt, fault):
 def test_full_tensors_find_the_other_gelu_in_bfloat16(gpt):
     model = small_gpt2(depth=1)
     model.transformer.h[0].mlp.c_fc.weight.data *= 2  # the two differ most for inputs near -3, as trained models have
-    reference, port = gpt(model, level=1_000_000), Port(model)
-    assert not (found := diff(reference, gpt(port, level=1_000_000, bfloat16=True))).differs, found
+    in_full = dict(level=1_000_000, include=["*.c_fc", "*.act", "*.up", "*.gelu"])
+    reference, port = gpt(model, **in_full), Port(model)
+    assert not (found := diff(reference, gpt(port, **in_full, bfloat16=True))).differs, found
     expected = plant(port, "gelu", 0)
     assert not (found := diff(reference, gpt(port, bfloat16=True))).differs, found
-    found = diff(reference, gpt(port, level=1_000_000, bfloat16=True))
+    found = diff(reference, gpt(port, **in_full, bfloat16=True))
     assert names(found) == expected and found.first.evidence.startswith("For the input -")
 
 
 @pytest.mark.parametrize("seed", range(10))
+@pytest.mark.slow
 def test_right_ports_of_other_seeds_and_sizes(gpt, seed):
     model = small_gpt2(seed, width=16 * (1 + seed % 4), depth=1 + seed % 3, heads=2 ** (seed % 3))
     batches, port = tokens(seed, size=(1 + seed % 3, 5 + 4 * seed)), Port(model)
@@ -113,6 +115,7 @@ def test_right_ports_of_other_seeds_and_sizes(gpt, seed):
     assert not found.differs and found.shared > 20, found
 
 
+@pytest.mark.slow
 def test_training_with_adam_and_a_wrong_rate(gpt):
     def record(model, rate=1e-3, **options):
         return gpt(model, tokens(steps=4), optimizer=torch.optim.Adam(model.parameters(), rate), **options)
@@ -126,6 +129,7 @@ def test_training_with_adam_and_a_wrong_rate(gpt):
     assert (first.step, first.node_b) == (1, "Port.tokens.weight") and "optimizers" in first.cause
 
 
+@pytest.mark.slow
 def test_ops_as_nodes(gpt):
     model = small_gpt2(depth=1)
     reference, port = gpt(model, nodes="op"), Port(model)
@@ -136,6 +140,7 @@ def test_ops_as_nodes(gpt):
     assert node.startswith(expected[0]) and node_b.startswith(expected[1])
 
 
+@pytest.mark.slow
 def test_weights_that_were_not_loaded_beside_and_inside_a_fused_layer(gpt):
     model = small_gpt2(depth=1)
     reference, port = gpt(model), Port(model)
@@ -193,7 +198,7 @@ class Gated(nn.Module):
         return self.down(self.up(x) * self.act(self.gate(x)) if self.is_port else self.act(self.gate(x)) * self.up(x))
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.slow)], ids=str)
 def test_modules_in_another_order_pair_up_even_after_a_fault(train, dtype):
     reference, port = train(Gated(), X, "A"), Gated(is_port=True).to(dtype)
     right = diff(reference, train(copy.deepcopy(port), X.to(dtype), "B"))
@@ -204,6 +209,7 @@ def test_modules_in_another_order_pair_up_even_after_a_fault(train, dtype):
         assert found.shared == 14 and all(a[1:] == b[1:] for a, b in partners(found).items())
 
 
+@pytest.mark.slow
 def test_layers_that_have_each_other_s_weights(train):
     port = Gated()
     port.gate.weight, port.gate.bias, port.up.weight, port.up.bias = *port.up.parameters(), *port.gate.parameters()
@@ -211,6 +217,7 @@ def test_layers_that_have_each_other_s_weights(train):
     assert first.cause == "B.up and B.gate have each other's weights."
 
 
+@pytest.mark.slow
 def test_swapped_axes_of_one_length_are_a_layout(train):
     class SequenceFirst(nn.Sequential):
         def forward(self, x):
@@ -223,6 +230,7 @@ def test_swapped_axes_of_one_length_are_a_layout(train):
     assert names(diff(reference, train(port, x, "B"))) == ("A.3", "B.3")
 
 
+@pytest.mark.slow
 def test_a_folded_batch_norm_in_channels_last(train):
     torch.manual_seed(0)
     layers = [nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.Conv2d(8, 4, 3)]
@@ -284,6 +292,7 @@ def test_likely_causes(train, cause):
         )
 
 
+@pytest.mark.slow
 def test_faults_of_the_backward_pass(train):
     reference, halved, cut = train(mlp(), X, "A"), mlp(), mlp()
     halved[3] = Apply(lambda x: (x.tanh() + x.tanh().detach()) / 2)
@@ -319,6 +328,7 @@ def test_the_plots(train):
     assert "A.3" in found.plot().get_title("left")
 
 
+@pytest.mark.slow
 def test_runs_without_values(train):
     a, b = train(mlp(), X, "A", level=1), train(mlp(), X, "B", level=1)
     assert "level 1000" in str(diff(a, b)) and diff(a, b).pairs.empty
