@@ -8,6 +8,7 @@ from analysis.comparison.pairing import Pairing
 from analysis.info import read_info
 from analysis.source import Source
 
+CHANGED = ["node", "what", "a", "b"]
 _TIMED_STEPS = 500
 _SLOWER = 1.5
 _MAX_DRIFT = 2
@@ -48,13 +49,15 @@ def structure(pairing: Pairing) -> tuple[list[str], list[str], int, pd.DataFrame
     order = {node: position for position, node in enumerate(a.index)}
     changes.sort(key=lambda change: (order.get(change[0], -1), change[1]))
     only_a, only_b = (list(own.index.difference(other.index, sort=False)) for own, other in ((a, b), (b, a)))
-    return only_a, only_b, len(a) - len(only_a), pd.DataFrame(changes, columns=["node", "what", "a", "b"])
+    return only_a, only_b, len(a) - len(only_a), pd.DataFrame(changes, columns=CHANGED)
 
 
-def slower(pairing: Pairing) -> pd.DataFrame:
-    """The nodes whose quickest quarter in B is well above their slowest quarter in A."""
+def slower(pairing: Pairing, names: dict[str, str] | None = None) -> pd.DataFrame:
+    """The nodes whose quickest quarter in B is well above their slowest quarter in A. `names` takes B's to A's."""
     timed = pairing.steps[pairing.steps.step.isin(pairing.a.sql("SELECT DISTINCT step FROM timings").step)]
     left, right = (source.sql(_TIMES, pairs=steps) for source, steps in _sides(pairing, _sample(timed, _TIMED_STEPS)))
+    if names is not None:
+        right = right[right.node.isin(names)].assign(node=lambda rows: rows.node.map(names).astype(left.node.dtype))
     times = left.merge(right, on=["node", "phase"], suffixes=("", "_b"))
     times = times.assign(ratio=times.self_ns_b / times.self_ns.clip(lower=1), extra=times.self_ns_b - times.self_ns)
     drift = min(max(times.ratio.median(), 1), _MAX_DRIFT)  # a busier machine slows all nodes alike
