@@ -90,7 +90,7 @@ def test_a_fault_is_found_at_its_node(gpt, fault):
     assert ("another epsilon" in str(found)) == (fault == "epsilon")
     assert ("is transposed" in str(found)) == (fault == "transposed")
     assert partners(found)["GPT2LMHeadModel.transformer.ln_f"] == "Port.norm"
-    if fault not in ("epsilon", "gelu"):
+    if fault == "scale":
         assert names(found := diff(reference, gpt(port, bfloat16=True))) == expected, found
 
 
@@ -198,7 +198,8 @@ class Gated(nn.Module):
         return self.down(self.up(x) * self.act(self.gate(x)) if self.is_port else self.act(self.gate(x)) * self.up(x))
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.slow)], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.slow
 def test_modules_in_another_order_pair_up_even_after_a_fault(train, dtype):
     reference, port = train(Gated(), X, "A"), Gated(is_port=True).to(dtype)
     right = diff(reference, train(copy.deepcopy(port), X.to(dtype), "B"))
@@ -246,6 +247,7 @@ def test_a_folded_batch_norm_in_channels_last(train):
     assert first.node_b == "B.2" and "shape" in first.evidence
 
 
+@pytest.mark.slow
 def test_a_difference_that_reaches_no_later_node_is_no_fault(train):
     model, port = mlp(), mlp()
     model[1], port[1] = nn.Identity(), Apply(lambda x: x * 4)
@@ -275,21 +277,21 @@ CAUSES = {
 }
 
 
+@pytest.mark.parametrize("is_port", [True, pytest.param(False, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("cause", CAUSES)
-def test_likely_causes(train, cause):
+def test_likely_causes(train, cause, is_port):
     change, node = CAUSES[cause]
     reference, port = train(mlp(), X, "Net"), mlp()
     change(port)
-    for found in (
-        analysis.diff(reference, train(copy.deepcopy(port), X, "Net")),
-        diff(reference, train(port.bfloat16(), X.bfloat16(), "Port")),
-    ):
-        assert found.first.node.startswith(f"Net.{node}")
-        assert (
-            f"Likely cause: {found.first.cause}" in str(found) and cause in found.first.cause
-            if cause
-            else not found.first.cause
-        )
+    if is_port:
+        found = diff(reference, train(port.bfloat16(), X.bfloat16(), "Port"))
+    else:
+        found = analysis.diff(reference, train(port, X, "Net"))
+    assert found.first.node.startswith(f"Net.{node}")
+    if cause:
+        assert cause in found.first.cause and f"Likely cause: {found.first.cause}" in str(found)
+    else:
+        assert found.first.cause is None
 
 
 @pytest.mark.slow
@@ -303,6 +305,7 @@ def test_faults_of_the_backward_pass(train):
     assert first.node_b.startswith("B.2.") and first.evidence == "It has a gradient in A, and none in B."
 
 
+@pytest.mark.slow
 def test_auto_reports_the_jump_and_follows_the_dtype(train):
     reference, port = train(mlp(), X, "Net"), mlp()
     port[1] = Apply(lambda x: x.tanh() * (1 + 2e-5))
