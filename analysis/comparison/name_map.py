@@ -23,8 +23,6 @@ def load(given: NameMap | str | os.PathLike[str]) -> NameMap:
     for name, partner in entries.items():
         if not (isinstance(name, str) and isinstance(partner, str | None)):
             raise TypeError(f"a name map takes names to names, not {name!r:.100} to {partner!r:.100}")
-        if partner and name.count("*") != partner.count("*") and "*" in partner:
-            raise ValueError(f"in the name map, {name!r} and {partner!r} need the same number of *")
     return entries
 
 
@@ -63,7 +61,7 @@ def resolve(entries: NameMap, names: Sequence[str], names_b: Sequence[str]) -> d
             continue
         found_b = _find(pattern_b, known_b, "B")
         if pattern_b in known_b and len(found) == 1:
-            pairs = [(*found.values(), pattern_b)]
+            pairs = [(name, pattern_b) for name in found.values()]
         else:
             pairs = _join(found, found_b) or _join(_varying(found), _varying(found_b))
         if not pairs:

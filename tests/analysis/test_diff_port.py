@@ -361,7 +361,7 @@ def test_bad_name_maps_and_options(train, tmp_path):
     for name_map, words in [
         ({"A.2.wieght": "B.2.weight"}, "matches no node of A. Did you mean 'A.2.weight'"),
         ({"A.*.bias": "B.*.bais"}, "matches no node of B. Did you mean 'B.*bias'"),
-        ({"A.*": "B.*.*"}, "the same number of"),
+        ({"A.*": "B.*.*"}, "pair no nodes"),
         ({"A.*.bias": "B*.bias"}, "the same text on both sides"),
         ({"A.1": "B.1", "A.3": "B.1"}, "to both 'A.1' and 'A.3'"),
         ({"A.1": 1}, "names to names"),
