@@ -33,6 +33,8 @@ def _read(path: Path) -> NameMap:
         raise ValueError(f"the name map {path} is not UTF-8 text: {error}") from None
     except tomllib.TOMLDecodeError as error:
         raise ValueError(f"cannot read the name map {path}: {error}. Give each name once, as in {_EXAMPLE}") from None
+    if not entries:
+        raise ValueError(f"the name map {path} has no entry, such as {_EXAMPLE}")
     for name, partner in entries.items():
         if not isinstance(partner, str):
             raise ValueError(f"in the name map {path}, put both names of {name!r} in quotes, as in {_EXAMPLE}")

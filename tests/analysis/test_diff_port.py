@@ -369,7 +369,12 @@ def test_bad_name_maps_and_options(train, tmp_path):
     ]:
         with pytest.raises((TypeError, ValueError), match=words):
             analysis.diff(a, b, name_map=name_map)
-    for text, words in [(b"\nA.1 B.1", "line 2"), (b'A.1 = "B.1"', "in quotes"), (b"\xff\xfe", "not UTF-8")]:
+    for text, words in [
+        (b"\nA.1 B.1", "line 2"),
+        (b'A.1 = "B.1"', "in quotes"),
+        (b"\xff\xfe", "not UTF-8"),
+        (b"", "no entry"),
+    ]:
         (path := tmp_path / "map.toml").write_bytes(text)
         with pytest.raises(ValueError, match=words):
             analysis.diff(a, b, name_map=path)
