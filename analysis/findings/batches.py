@@ -28,8 +28,7 @@ def spikes(survey: Survey) -> Iterator[Finding]:
         return
     for spike in kept:
         is_new = len(steps) < _MAX_SPIKES and all(abs(spike.step - step) > 20 for step in steps)
-        is_large = spike.value > _LEAST_FACTOR * abs(spike.usual) or _has_an_outlier(spike)
-        if is_new and is_large and not loss.is_of_a_new_model(survey, spike):
+        if is_new and _is_large(survey, spike) and not loss.is_of_a_new_model(survey, spike):
             steps.append(spike.step)
             kind, what = ("loss_spike", "loss") if spike.signal == "loss" else ("gradient_spike", "gradient norm")
             evidence = f"It is {spike.value:.4g}, after about {spike.usual:.4g}."
@@ -37,6 +36,15 @@ def spikes(survey: Survey) -> Iterator[Finding]:
             yield _with_batch(
                 Finding(kind, message, evidence, "Look at the batch.", None, spike.step, spike.rank), spike
             )
+
+
+def _is_large(survey: Survey, spike: Any) -> bool:
+    if spike.signal == "loss":
+        return spike.value > _LEAST_FACTOR * abs(spike.usual) or _has_an_outlier(spike)
+    # Once a model fits its data, one hard sample multiplies the norm, but only to a size that the run has often had.
+    query = "SELECT coalesce(quantile_cont(value, 0.9), 0) AS high FROM scalars WHERE name = $name AND isfinite(value)"
+    often = survey.rows(query, name=spike.signal)[0].high
+    return spike.value > max(_LEAST_FACTOR * abs(spike.usual), 2 * often)
 
 
 def _has_an_outlier(spike: Any) -> bool:

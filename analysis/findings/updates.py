@@ -12,6 +12,7 @@ _TOO_SLOW = 3e-6
 """A million updates of this size would hardly change a weight."""
 _TOO_FAST = 0.03
 _FAR_SLOWER, _FAR_FASTER = 300, 30
+_HARDLY_ANY = 0.01
 
 # Only matrices count: a bias or a norm's gain has a size of its own kind, and an embedding moves only some rows. A
 # weight that starts at 0, as an adapter's does, is taken to have the size of a usual initial weight. A layer's `peak`
@@ -49,6 +50,9 @@ def far_from_the_rest(survey: Survey) -> Iterator[Finding]:
     is_slow = layers.peak < usual / _FAR_SLOWER
     if not survey.rows(_IS_WARMING_UP):
         is_slow |= layers.peak < _TOO_SLOW
+    # A weight that gets hardly any gradient, as behind a gate that starts near 0, is for `gradients` to judge.
+    gradient = survey.tensors.gradient_rms.reindex(layers.index)
+    is_slow &= ~(gradient < gradient.max() * _HARDLY_ANY)
     if is_slow.any() and not any(gradients.vanishing(survey)) and not any(activations.dead(survey)):
         advice = "Check the learning rate of their parameter group in run.scalars(), and the size of their gradients."
         slow = layers[is_slow].sort_values("peak", ascending=False)

@@ -52,7 +52,8 @@ def record(finished):
 
 
 def plot(run, name, node="Net.fc", **options):
-    return getattr(run, f"plot_{name}")(*(node, 0) * (name in TENSOR_PLOTS), **options)
+    arguments = (node, 0) if name in TENSOR_PLOTS else ("lr",) if name == "scalars" else ()
+    return getattr(run, f"plot_{name}")(*arguments, **options)
 
 
 def words(ax):
@@ -67,12 +68,15 @@ def rows_of(ax):
 
 
 def test_each_plot_draws_on_the_given_axes_and_names_stay_text(record):
+    tracer.configure(histograms=1)
     run = record(tracer.watch(Net(), NAME))
-    assert {f"plot_{name}" for name in answers.PLOTS + TENSOR_PLOTS} == set(re.findall(r"plot_\w+", str(dir(run))))
-    for name in answers.PLOTS + TENSOR_PLOTS:
+    plots = (*answers.PLOTS, *TENSOR_PLOTS, "scalars", "updates", "exponents")
+    assert {f"plot_{name}" for name in plots} == set(re.findall(r"plot_\w+", str(dir(run))))
+    without_nodes = ("loss", "system", "ranks", "scalars", "exponents")
+    for name in plots:
         ax = plt.figure(figsize=(12, 4)).add_subplot()
         assert plot(run, name, f"{NAME}.fc", ax=ax) is ax
-        assert any(SHOWN in word for word in words(ax)) == (name not in ("loss", "system", "ranks")), name
+        assert any(SHOWN in word for word in words(ax)) == (name not in without_nodes), name
         plt.close()
     assert SHOWN + ".fc" in words(run.plot_values(nodes=f"{NAME}.fc"))
 

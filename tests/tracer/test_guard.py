@@ -39,6 +39,8 @@ CALLS = [
     ("set_node_timing", lambda: tracer.set_node_timing(True), "session.Session.apply"),
     ("set_checked_mode", lambda: tracer.set_checked_mode(False), "session.Session.apply"),
     ("set_graph_recording", lambda: tracer.set_graph_recording(True), "session.Session.apply"),
+    ("set_node_costs", lambda: tracer.set_node_costs(True), "session.Session.apply"),
+    ("log", lambda: tracer.log({"accuracy": 1}), "session.Session.log"),
     ("configure", lambda: tracer.configure(every=2), "session.Session.apply"),
     ("watch", lambda: tracer.watch(Model(), "Net"), "session.watch"),
     ("current_run", lambda: tracer.current_run(), "transport.sender.Sender.whereabouts"),

@@ -97,7 +97,7 @@ def test_new_rows_are_drawn_without_reading_the_run_again(page, daemon):
     two_nodes(range(50, 53))
     assert tracer.flush()
     wait_until(lambda: drawn(page, "Output", "rms") == {step: step + 1 for step in range(53)})
-    assert max(drawn(page, "Step time", "median")) == 52
+    wait_until(lambda: max(drawn(page, "Step time", "median")) == 52)
 
 
 def test_an_update_does_not_swallow_a_click(page, daemon):

@@ -27,6 +27,6 @@ def test_histograms_in_each_n_th_step(finished):
     for _ in range(3):
         step(W)
     run = finished()
-    rows = run.histograms(nodes="step.w")
+    rows = run.histograms(nodes="step.parameter")
     assert list(rows.step) == [0, 0, 2, 2] and list(rows.lowest) == [-1, 0, -1, 0] and run.tensors().empty
     np.testing.assert_array_equal(list(rows.counts), np.ones((4, 3)))

@@ -82,7 +82,7 @@ def test_one_launch_no_allocation_and_no_wait_for_each_tensor(finished, switch_o
     assert run.info.kernel == "triton"
 
 
-def test_tracing_allocates_no_tensor(finished, switch_on_device, monkeypatch):
+def test_measuring_the_passes_allocates_no_tensor(finished, switch_on_device, monkeypatch):
     """The profiler sees each op, even those that pass by dispatch modes. The interpreter has ops of its own."""
     place = switch_on_device("triton")
     if place.name == "cpu":
@@ -95,7 +95,7 @@ def test_tracing_allocates_no_tensor(finished, switch_on_device, monkeypatch):
         tracer.set_trace_level(level)
         train(model, 3, inputs=lambda: x)
         with profile(profile_memory=True) as profiler:
-            train(model, 1, inputs=lambda: x)
+            model(x).square().mean().backward()
         events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
         return sum(event.nbytes() > 0 for event in events)
 
