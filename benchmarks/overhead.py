@@ -93,6 +93,8 @@ def traced(step: Step, settings: dict[str, Any]) -> Iterator[Step]:
     core = session.current.core
     core.features.is_armed = True
     switch(**settings)
+    if settings.get("costs"):
+        step()  # which counts the FLOPs anew, as only a job's first step does
     yield step
     core.steps.settle(final=False)
     core.features.is_armed = False  # which removes even the hooks of level 0
