@@ -41,7 +41,7 @@ def find(first: Divergence, step: pd.DataFrame, matches: Matches, first_pairs: l
         and rtol != "auto"
         and first.difference < tolerance.rounding(row.precision)
     ):
-        causes.append('rounding in half precision, which rtol="auto" allows for.')
+        causes.insert(0, 'rounding in half precision, which rtol="auto" allows for.')
     if rtol == "auto" and first.tolerance >= tolerance.LARGEST and first.difference < 4 * noise:
         causes.append("rounding that has built up, since the difference does not jump here.")
     return causes[0] if causes else None
@@ -133,7 +133,7 @@ def _unpaired_code(at: pd.DataFrame, matches: Matches) -> Iterator[str]:
     if gaps.order_free(whole, whole_b)[0] > row.tolerance:
         yield f"the nodes before it that have no partner, which differ when taken together: {listed}."
     else:
-        yield f"this node, or the code between it and {listed}, whose statistics agree when taken together."
+        yield f"this node, or the code just before it. The unpaired nodes there agree when taken together: {listed}."
 
 
 def _between(node: str, nodes: pd.DataFrame, unpaired: list[str]) -> list[str]:

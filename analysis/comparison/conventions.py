@@ -82,6 +82,11 @@ def _without_harmless(rows: pd.DataFrame, weights: pd.DataFrame, nodes: pd.DataF
     agrees_elsewhere = _shares_role(roles, difference <= rounding / 4)
 
     is_laid_out = is_far & is_reordered & (effect <= 2 * rounding.max(initial=0))
+    # In half precision, a wrong output can have the right one's statistics, and a residual sum hides its effect.
+    # But a layer with the same weights and an unmistakable shape has no other way to lay its output out.
+    has_moved_weights = rows.node.isin(weights.parent[~weights.is_ordered & ~weights.is_transposed]).to_numpy()
+    is_same_shape = (rows["shape"] == rows.shape_b).to_numpy() & ~_has_equal_axes(rows)
+    is_laid_out &= ~agrees_elsewhere & ~(has_same_weights & ~has_moved_weights & is_same_shape)
     is_laid_out |= is_far & _shares_role(roles, is_laid_out & ~agrees_elsewhere)
     is_laid_out |= _has_swapped_axes(rows, is_reordered, is_far & has_weights & ~has_other_weights & ~agrees_elsewhere)
     is_ordered = rows.is_ordered.to_numpy() & ~is_laid_out
@@ -101,12 +106,15 @@ def _has_swapped_axes(rows: pd.DataFrame, is_reordered: Flags, starts: Flags) ->
 
     A layer with the same weights that gives the same values in another order `starts` a stretch of such outputs.
     """
-    has_equal_axes = np.array([len(set(shape)) < len(shape) for shape in map(dimensions, rows["shape"])], bool)
-    is_possible = has_equal_axes & is_reordered & (rows.parent != "").to_numpy()
+    is_possible = _has_equal_axes(rows) & is_reordered & (rows.parent != "").to_numpy()
     found = is_possible & starts
     for row in np.flatnonzero(is_possible[1:]) + 1:
         found[row] |= found[row - 1]
     return np.asarray(found)
+
+
+def _has_equal_axes(rows: pd.DataFrame) -> Flags:
+    return np.array([len(set(shape)) < len(shape) for shape in map(dimensions, rows["shape"])], bool)
 
 
 def _role(node: str, node_b: str, output: int) -> str:

@@ -39,7 +39,7 @@ def by_name(a: Side, b: Side) -> Matches:
 
 
 def find(a: Side, b: Side, pairs: list[int], by_values: bool, entries: name_map.NameMap) -> Matches:
-    """Takes the pairs that the map gives, and pairs the other nodes by their values or else by their names."""
+    """Takes the pairs that the map gives, and pairs the other nodes by their names if any are equal, or by values."""
     given = name_map.resolve(entries, list(a.nodes.index), list(b.nodes.index))
     # One run may have op nodes, or leave out the parameters, where the other does not.
     nodes, nodes_b = _of_shared_kinds(a.nodes, b.nodes), _of_shared_kinds(b.nodes, a.nodes)
@@ -47,10 +47,11 @@ def find(a: Side, b: Side, pairs: list[int], by_values: bool, entries: name_map.
     forward, forward_b = (side[side.phase == "forward"].reset_index(drop=True) for side in (rows, rows_b))
     partners = {name: partner for name, partner in given.items() if partner}
     open_nodes, open_nodes_b = nodes[~nodes.index.isin(given)], nodes_b[~nodes_b.index.isin(partners.values())]
-    if by_values:
+    same_names = open_nodes.index.intersection(open_nodes_b.index)
+    if by_values or same_names.empty:
         partners |= _align(alignment.describe(forward, nodes), alignment.describe(forward_b, nodes_b), given)
     else:
-        partners |= {name: name for name in open_nodes.index.intersection(open_nodes_b.index)}
+        partners |= {name: name for name in same_names}
     weights = forward[forward.is_parameter & forward.node.isin(open_nodes.index.difference(list(partners)))]
     weights_b = forward_b[forward_b.is_parameter & ~forward_b.node.isin(partners.values())]
     partners |= _pair_parameters(weights.join(a.nodes, on="node"), weights_b.join(b.nodes, on="node"), partners)

@@ -57,6 +57,8 @@ def resolve(entries: NameMap, names: Sequence[str], names_b: Sequence[str]) -> d
     partners: dict[str, str | None] = {}
     taken: dict[str, str] = {}
     for pattern, pattern_b in sorted(entries.items(), key=lambda entry: entry[0] not in known):
+        if pattern in known_b and pattern not in known:
+            raise NotFound(f"the name map's {pattern!r} is a node of B. Write A's name first, and then B's.")
         found = _find(pattern, known, "A")
         if not pattern_b:
             partners = dict.fromkeys(found.values()) | partners

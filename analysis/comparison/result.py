@@ -70,7 +70,7 @@ class Diff:
     setup: pd.DataFrame
     """Differences in the command line, versions, commit, host, state and length."""
     match: str
-    """How the nodes were paired: by "names", by "values", or by a "map" and then by names."""
+    """How the nodes were paired: by "names", by "values", or by a "map" first."""
     pairs: pd.DataFrame
     """For each pair of nodes: the difference in both passes, the share of it that is new there, and the tolerance."""
 
@@ -129,9 +129,10 @@ class Diff:
 
     def _pairs(self) -> Iterator[str]:
         if self.pairs.forward.notna().any():
-            how = dict(names="names", values="values", map="the name map")[self.match]
-            yield from ("", f"{self.shared:,} pairs of nodes, by {how}")
-            yield from table.lines(table.excerpt(self.pairs, self.first.node if self.first else None))
+            how = dict(names="names", values="values", map="the name map first")[self.match]
+            shown = table.excerpt(self.pairs, self.first.node if self.first else None)
+            yield from ("", f"{self.shared:,} pairs of nodes, by {how}", *table.lines(shown))
+            yield from ["  `--table`, or `pairs` in Python, has all of them."] * (len(shown) < len(self.pairs))
 
     def _tolerance(self) -> str:
         if self.rtol != "auto":
@@ -147,9 +148,9 @@ class Diff:
         if tensors:
             with_tensors = self.growth.step[self.growth.compared > 0].nunique()
             rest = f"; the other {steps - with_tensors:,} have no tensors to compare" * (steps > with_tensors)
-            return f"no difference above {self._tolerance()} in {tensors:,} tensors of {with_tensors:,} steps{rest}"
+            return f"no difference above {self._tolerance()} in {tensors:,} tensors of {_steps(with_tensors)}{rest}"
         if self.growth.loss.notna().any() and self.growth.loss_b.notna().any():
-            return f"the losses of {steps:,} steps agree. {advice(self)}"
+            return f"the losses of {_steps(steps)} agree. {advice(self)}"
         return f"no values to compare. {advice(self)}"
 
     def _parting(self, first: Divergence) -> Iterator[str]:
@@ -173,14 +174,18 @@ class Diff:
         # Ranks differ in their batches by design; what matters there is whether they stay one model.
         if len(moved := self.growth.step[self.growth.parameters_differing > 0]):
             yield from [f"  The parameters first differ in step {moved.min()}."] * bool(moved.min() > first.step)
-        elif count := self.growth.step[self.growth.parameters > 0].nunique():
-            yield f"  The parameters' statistics agree in all {count:,} steps."
+        elif self.match == "names" and (count := self.growth.step[self.growth.parameters > 0].nunique()):
+            yield f"  The parameters' statistics agree in {'all ' * (count > 1)}{_steps(count)}."
         yield from ("", f"  {'step':>8}  {'tensors that differ':>19}  {'largest':>8}  {'loss A':>10}  {'loss B':>10}")
         # Steps ever further apart, since a difference tends to grow by a factor in each.
         for row in later.iloc[sorted({round(len(later) ** (at / 6)) - 1 for at in range(7)})].to_dict("records"):
             losses = "".join(f"  {row[name]:>10.6g}" for name in ("loss", "loss_b"))
             counts = f"{row['differing']:,} of {row['compared']:,}"
             yield f"  {row['step']:>8}  {counts:>19}  {row['largest']:>8.2g}{losses}"
+
+
+def _steps(count: int) -> str:
+    return f"{count:,} step{'s' * (count != 1)}"
 
 
 def advice(diff: Diff) -> str:

@@ -94,6 +94,33 @@ def test_a_fault_is_found_at_its_node(gpt, fault):
         assert names(found := diff(reference, gpt(port, bfloat16=True))) == expected, found
 
 
+def test_another_order_after_the_same_weights_is_no_layout(train):
+    """A residual sum hides the effect, and the statistics but for the fingerprint are the right ones."""
+
+    def model(change):
+        torch.manual_seed(0)
+        return Residual(nn.Sequential(Apply(change), nn.Linear(8, 8)))
+
+    class Residual(nn.Module):
+        def __init__(self, branch):
+            super().__init__()
+            self.fc, self.change = branch[1], branch[0].forward
+
+        def forward(self, x):
+            return x + self.fc(self.change(x)) / 100
+
+    a, b = train(model(lambda x: x), X, "A"), train(model(lambda x: x.flip(0)).bfloat16(), X.bfloat16(), "B")
+    assert names(diff(a, b)) == ("A.fc", "B.fc")
+
+
+def test_what_a_map_leaves_out_is_paired_by_values_if_no_names_are_equal(train):
+    (port := mlp())[3] = nn.Sigmoid()
+    a, b = train(mlp(), X, "A"), train(port, X, "B")
+    assert names(analysis.diff(a, b, "auto", name_map={"A.0": "B.0"})) == ("A.3", "B.3")
+    with pytest.raises(analysis.NotFound, match="is a node of B"):
+        analysis.diff(a, b, name_map={"B.0": "A.0"})
+
+
 def test_full_tensors_find_the_other_gelu_in_bfloat16(gpt):
     model = small_gpt2(depth=1)
     model.transformer.h[0].mlp.c_fc.weight.data *= 2  # the two differ most for inputs near -3, as trained models have

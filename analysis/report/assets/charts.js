@@ -49,7 +49,9 @@ function yAxis({ lines, unit, format, fromZero }) {
     const tickvals = powers.flatMap((power) => (high - low < 4 ? [1, 3] : [1]).map((digit) => Number(`${digit}e${power}`)));
     return { ...axis, type: "log", tickvals, tickformat: format ?? ".4~g" };
   }
-  const rangemode = fromZero ? "tozero" : "normal";
+  // Plotly would draw a constant such as a learning rate from -1 to 1, where it looks like 0.
+  const rangemode = fromZero || (least && most - least < Math.abs(least) / 50 && (format || least === most)) ? "tozero" : "normal";
+  if (least && least === most) Object.assign(axis, { range: [0, 2 * least].sort((a, b) => a - b) });
   return { ...axis, type: "linear", rangemode, nticks: 5, tickformat: format, exponentformat: "e", minexponent: 4 };
 }
 
@@ -138,6 +140,6 @@ function drawCharts(holder, subject, given, unit = "step") {
 // What a point stands for, if that is more than one measurement.
 function coverage(allSeries, ranks) {
   const width = Math.max(1, ...allSeries.map((series) => series.width));
-  const parts = [width > 1 && `up to ${count(width)} steps`, ranks > 1 && `all ${count(ranks)} ranks`].filter(Boolean);
+  const parts = [width > 1 && `up to ${count(width)} steps`, ranks > 1 && `${count(ranks)} ranks`].filter(Boolean);
   return parts.length && allSeries.length ? `A point covers ${parts.join(" of ")}` : "";
 }

@@ -7,7 +7,9 @@ view.onChange = () => {
   const charts = compared.charts.map(({ title, unit, lines }) => ({
     title,
     ...(unit ? SECONDS : {}),
-    lines: lines.map((series) => ({ label: `run ${series.run + 1}`, caption: compared.names[series.run], tone: `line${series.run}`, series, y: series.median })),
+    faults: lines,
+    // Earlier runs are drawn wider, so that equal curves do not hide each other.
+    lines: lines.map((series, at) => ({ label: `run ${series.run + 1}`, caption: compared.names[series.run], tone: `line${series.run}`, width: 1.5 + (lines.length - 1 - at) * 0.7, series, y: series.median })),
   }));
   drawCharts(byId("curves"), "the runs", charts, "update");
 };

@@ -21,7 +21,7 @@ function rankChart(title, allSeries, column, blamed, format = {}) {
   const odd = oddRank(allSeries, column) ?? blamed;
   const isNamed = allSeries.length <= NAMED_RANKS;
   const lines = allSeries.map((series, at) => {
-    if (series.rank === odd) return { label: `rank ${odd} (odd)`, tone: "alarm", width: 2.5, series, y: series[column] };
+    if (series.rank === odd) return { label: `rank ${odd} (stands out)`, tone: "alarm", width: 2.5, series, y: series[column] };
     const label = isNamed ? `rank ${series.rank}` : at === Number(allSeries[0].rank === odd) ? "the other ranks" : undefined;
     return { label, tone: isNamed ? `line${at}` : "quiet", width: isNamed ? 1.5 : 0.75, isSilent: !isNamed, series, y: series[column] };
   });

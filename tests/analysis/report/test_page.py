@@ -157,7 +157,7 @@ def test_ranks_share_a_page(page, finished, shared_daemon):
     assert [job.communicate(timeout=120) and job.returncode for job in jobs] == [0, 0]
     show(page, analysis.open_run(shared_daemon.store, "page"))
     expect(page.locator("#alarms article")).to_contain_text("On ranks 0, 1.")
-    expect(page.locator("#detail")).to_contain_text("A point covers all 2 ranks")
+    expect(page.locator("#detail")).to_contain_text("A point covers 2 ranks")
     assert drawn(page, "Output", "most") == {0: 11, 1: 12, 2: 13}
     assert drawn(page, "Output", "least") == {0: 1, 1: 1, 2: 3}
 

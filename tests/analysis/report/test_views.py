@@ -139,12 +139,12 @@ def test_each_rank_by_itself(page, finished, shared_daemon):
     jobs = [start_python(script, env=dict(TRACER_RUN_ID="views", RANK=str(rank))) for rank in range(4)]
     assert [job.communicate(timeout=120) and job.returncode for job in jobs] == [0] * 4
     show(page, analysis.open_run(shared_daemon.store, "views"))
-    assert drawn(page, "Loss of each rank", "rank 2 (odd)") == {0: 10, 1: 10, 2: 10}
+    assert drawn(page, "Loss of each rank", "rank 2 (stands out)") == {0: 10, 1: 10, 2: 10}
     assert drawn(page, "Loss of each rank", "rank 1")[0] == 1.01
     expect(page.locator(".tiles")).to_contain_text("Loss, mean of the ranks3.26 → 3.26")
     page.get_by_role("button", name="By rank").click()
     expect(page.locator("#detail")).to_contain_text("Output rms of each rank")
-    assert drawn(page, "Output rms of each rank", "rank 2 (odd)")[1] == 51
+    assert drawn(page, "Output rms of each rank", "rank 2 (stands out)")[1] == 51
     assert drawn(page, "Output rms of each rank", "rank 3")[1] == 2.03
 
 
@@ -163,6 +163,20 @@ def test_runs_are_compared(page, finished):
     expect(page.locator("figcaption").first).to_contain_text(HOSTILE[1])
     assert drawn(page, "Loss", "run 2") == pytest.approx(dict(enumerate(runs[1].steps().loss, 1)), rel=1e-3)
     expect(page.locator("#setup")).to_contain_text("training steps343")
+    assert "NaN" not in page.locator("figcaption").first.inner_text()
     expect(page.locator("#differences pre").first).to_contain_text("first difference: step 1, forward, Net.fc.weight")
     expect(page.locator("#differences pre").last).to_contain_text("no difference")
     assert page.locator("img").count() == 0
+
+
+def test_a_constant_rate_is_not_drawn_as_0_and_a_comparison_marks_nan(page, finished):
+    runs = []
+    for factor in (1, float("nan")):
+        tracer.set_trace_level(0)
+        train(model := Net(), 3, torch.optim.SGD(model.parameters(), 0.01), loss=lambda y, k=factor: y.sum() * k)
+        runs.append(finished())
+    collector("report", runs[0].id, "--compare", runs[1].id, "--dir", runs[0].dir, "-o", "two.html")
+    page.goto(Path("two.html").absolute().as_uri())
+    expect(page.locator("figcaption").first).to_contain_text("NaN or Inf")
+    chart = page.locator('figure[data-key^="lr of"] .chart')
+    assert chart.evaluate("chart => chart._fullLayout.yaxis.range") == [0, 0.02]
