@@ -42,7 +42,7 @@ def read_batch(source: Source, step: int, rank: int) -> dict[str, NDArray[Any]]:
         return arrays
     kept = source.sql("SELECT DISTINCT step, rank FROM batches ORDER BY ALL").itertuples(index=False)
     places = ", ".join(f"step {step} on rank {rank}" for step, rank in kept)
-    advice = "Batches are kept at spikes, in checked mode or after tracer.configure(keep_batches=True)."
+    advice = "The tracer saw no spike, or neither checked mode nor tracer.configure(keep_batches=True) was on."
     raise NotFound(
         f"run {source.id} has no batch of step {step} on rank {rank}. {(places and f'It has {places}.') or advice}"
     )

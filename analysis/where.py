@@ -1,6 +1,7 @@
 """Where each rank is, or was when it ended, and what that says about a hang, a kill or a lack of memory."""
 
 import re
+import textwrap
 import time
 from collections import defaultdict
 from dataclasses import dataclass
@@ -84,7 +85,9 @@ def _line(places: list[Place], first: int | None) -> str:
     text += f", for {seconds:,.0f} s" * (seconds >= 1) + f" ({place['excuse']})" * bool(place["excuse"])
     if place.get("unheard_s", 0) > _OUT_OF_TOUCH_S:
         text += f", as last heard {place['unheard_s']:,.0f} s ago"
-    return text + (f": {place['error'].splitlines()[0]:.150}" if place["error"] else "")
+    return text + (
+        f": {textwrap.shorten(place['error'].splitlines()[0], 150, placeholder=' ...')}" if place["error"] else ""
+    )
 
 
 def _at_work(places: list[Place]) -> str:

@@ -201,9 +201,9 @@ def finish(timeout: float = 30) -> bool:
     for name in set(_chosen) - _fixed:
         del _chosen[name]
     with guard():
-        from tracer import session
+        from tracer import exits, session
 
-        return session.finish(timeout)
+        return session.finish(timeout, exits.ending_as_asked())
     return False
 
 

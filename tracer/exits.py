@@ -46,6 +46,16 @@ def is_terminating() -> bool:
     return _is_terminating
 
 
+def ending_as_asked() -> Ending:
+    """For `tracer.finish()`, which a `finally` block also calls while an exception is on its way out."""
+    error = sys.exception()
+    if isinstance(error, KeyboardInterrupt):
+        return Ending(reason="interrupted", outcome="stopped", error=error)
+    if isinstance(error, Exception) and not isinstance(error, StopIteration):
+        return Ending(reason=type(error).__name__, outcome="failed", error=error)
+    return Ending()
+
+
 class Exits:
     def __init__(self, end: Callable[[Ending], object], flush: Callable[[], object]) -> None:
         """Both callbacks guard against their own faults."""

@@ -29,6 +29,8 @@ class Scalars:
         self._notes = notes
         self._names: set[str] = set()
         self._refused: set[str] = set()
+        self._logged_early: dict[str, int] = {}
+        """For each name, the last step in which it was logged before the backward pass."""
 
     def add(self, name: str, number: Number | None, step: int | None = None) -> None:
         """Without a `step`, the number belongs to the current one."""
@@ -46,10 +48,20 @@ class Scalars:
         for name, value in given.items():
             try:
                 self._check_name(name)
-                self.add(name, self._number(value))
+                self.add(name, self._number(value), self._step_for(name))
                 self._names.add(name)
             except (ValueError, OverflowError) as problem:
                 self.refuse(f"{name!r:.60}", str(problem))
+
+    def _step_for(self, name: str) -> int:
+        """A name that came before the last backward pass, and comes again after it, is early for the next one."""
+        number, step = self._steps.number(), self._steps.current
+        if self._steps.may_be_in_next_step and self._logged_early.get(name) == number:
+            number += 1
+        elif step and step.trained:
+            return number
+        self._logged_early[name] = number
+        return number
 
     def refuse(self, what: str, reason: str) -> None:
         if len(self._refused) < _MAX_REFUSALS:

@@ -89,6 +89,7 @@ class Stacks:
 
     def write_last_place(self, error: BaseException | None) -> None:
         """`error` is the exception that ends the run."""
+        self._place.cells[cell.STALL_AFTER_S] = 0  # the wait for the collector is no part of the last step
         self._store_stall()
         causes: list[BaseException] = []
         while error is not None and all(error is not cause for cause in causes):

@@ -76,6 +76,12 @@ class Steps:
         is_over = step is not None and (step.trained or (bool(step.entries) and not step.has_training_call))
         return self.number() + is_over
 
+    @property
+    def may_be_in_next_step(self) -> bool:
+        """With no model in sight, a step begins only at its backward pass, so its forward pass may have run already."""
+        step = self.current
+        return step is not None and step.trained and not step.has_graph and not self._by_hand
+
     def note_model(self) -> None:
         self.has_model = True
 
@@ -239,7 +245,7 @@ class Steps:
         with self._lock:
             step = self.current
             # With no model in sight (nothing is traced, or it is compiled), each backward pass is a minibatch.
-            if step is None or (step.trained and not step.has_graph and not self._by_hand):
+            if step is None or self.may_be_in_next_step:
                 step = self._begin(start_ns=self.last_event_ns)
             step.has_backward = True
             return step

@@ -31,7 +31,7 @@ def first_rank(places: Sequence[Place]) -> int | None:
     causes = [place for place in broken if not place["in_collective"]]
     if causes:
         return int(min(causes, key=lambda place: (place["ended_ns"], place["rank"]))["rank"])
-    if not (broken or any(place["state"] == "live" and _stands_still(place) for place in places)):
+    if not (broken or any(place["state"] != "completed" and _has_waited(place) for place in places)):
         return None
     elsewhere = [place for place in places if not place["in_collective"] and _stands_still(place)]
     if waiting and elsewhere:
@@ -48,7 +48,11 @@ def first_rank(places: Sequence[Place]) -> int | None:
 
 
 def _stands_still(place: Place) -> bool:
-    return bool(place["state"] != "live" or (place["seconds"] or 0) >= WAITS_AFTER_S)
+    return place["state"] != "live" or _has_waited(place)
+
+
+def _has_waited(place: Place) -> bool:
+    return bool((place["seconds"] or 0) >= WAITS_AFTER_S)
 
 
 def _progress(place: Place) -> tuple[int, ...]:

@@ -30,6 +30,7 @@ _TIMES_USUAL, _TIMES_LONGEST = 10, 2
 _STEPS_TO_KNOW_THE_USUAL = 2
 _WITHOUT_A_USUAL_NS = 600 * 10**9
 _MOST_STALLS = 5
+_MOST_UNCLEAR_ANSWERS = 3
 _ASK_FOR_S = 1.0
 _PATIENCE_S = 3.0
 _SIGNAL_STATUSES = (129, 130, 143)
@@ -45,7 +46,7 @@ class Watch:
         with contextlib.suppress(psutil.Error):
             self._job = psutil.Process(job_pid)
         self._rss_bytes: int | None = None
-        self._stalls = self._excused_ns = self._asked_ns = self._alive_ns = 0
+        self._stalls = self._unclear_answers = self._excused_ns = self._asked_ns = self._alive_ns = 0
 
     def run(self, gone_at_ns: int | None) -> None:
         while self._cells[cell.ENDING] <= cell.RUNNING and self._is_running():
@@ -120,14 +121,18 @@ class Watch:
         if not is_overdue and any(other["excuse"] for other in places if other["rank"] != label["rank"]):
             self._excused_ns = now_ns
             return
-        self._cells[cell.STALLED_STEP] = began_ns
-        self._stalls += 1
         first = first_rank(places)
+        if first is None and len(places) > 1 and self._unclear_answers < _MOST_UNCLEAR_ANSWERS:
+            self._unclear_answers += 1  # the others may not have waited for long enough to tell
+            return
+        self._cells[cell.STALLED_STEP], self._unclear_answers = began_ns, 0
+        self._stalls += 1
         if first is None and places:
             first = min(other["rank"] for other in places)
         if first in (None, label["rank"]):
             seconds = (now_ns - began_ns) / 1e9, self._cells[cell.USUAL_STEP_NS] / 1e9
             text = describe_stall(place | dict(rank=label["rank"]), *seconds)
+            text += " If training is over, call tracer.finish() there." * (place["phase"] == "outside")
             say(f"{text}\n  next           collector where {label['run']}{label['dir_flag']}")
 
     def _report_kill(self, gone_at_ns: int) -> None:

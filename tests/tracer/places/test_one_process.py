@@ -207,3 +207,16 @@ def test_a_forked_child_leaves_the_place_alone(finished):
         os.kill(os.getpid(), signal.SIGKILL)
     os.waitpid(child, 0)
     assert place_now()["step"] == 1 and train(model) and finished().info.outcome == "completed"
+
+
+def test_finishing_while_an_exception_is_on_its_way_out(finished, shared_daemon):
+    tracer.set_trace_level(1)
+    train(Net())
+    run_id = tracer.current_run().id
+    with pytest.raises(ValueError, match="bad batch"):
+        try:
+            raise ValueError("bad batch")
+        finally:
+            tracer.finish()
+    info = analysis.open_run(shared_daemon.store, run_id).info
+    assert (info.state, info.outcome) == ("finished", "failed")

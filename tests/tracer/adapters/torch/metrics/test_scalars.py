@@ -21,6 +21,20 @@ def norm_of(model):
     return math.hypot(*(parameter.grad.double().norm().item() for parameter in model.parameters()))
 
 
+@pytest.mark.parametrize("level", [0, 1000])
+def test_numbers_before_and_after_the_backward_pass_share_a_step(finished, level):
+    tracer.set_trace_level(level)
+    optimizer = sgd(model := Net())
+    for step in range(4):
+        loss = model(batch()).sum()
+        tracer.log({"early": step})
+        loss.backward()
+        optimizer.step()
+        tracer.log({"late": step})
+    rows = finished().scalars().query("name in ('early', 'late')")
+    assert len(rows) == 8 and list(rows.step) == list(rows.value)
+
+
 def test_numbers_go_to_the_current_step(finished):
     tracer.set_trace_level(0)
     tracer.log({"before": 1})
