@@ -67,13 +67,13 @@ RESULTS = {
     OpHook: "remove",
 }
 COMMANDS = dict(
-    serve="--dir --listen --http",
+    serve="--dir --listen --http --notify",
     where="--dir --json",
     runs="--dir --json",
     show="--top --dir --json",
     diff="--rtol --atol --ranks --dir --dir-b --json",
     report="-o --output --dir --json",
-    export="-o --output --steps --rank --nodes --dir --json",
+    export="-o --output --to --follow --steps --rank --nodes --dir --json",
     graph="--depth --include --exclude --all --node --dot --stage --rewrites --function --rank --dir --json",
     replay="--alarm --rank --dir --json",
     audit="--advisories --dir --json",

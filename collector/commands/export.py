@@ -1,3 +1,4 @@
+import enum
 import gzip
 import re
 from pathlib import Path
@@ -9,16 +10,38 @@ from collector.commands.output import check_output
 from collector.commands.terminal import DirOption, JsonOption, RunArgument, complain, print_json, say, size
 
 
+class TrackerName(enum.StrEnum):
+    tensorboard = enum.auto()
+    wandb = enum.auto()
+    mlflow = enum.auto()
+
+
 def export(
-    output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="FILE.json, or FILE.json.gz.")],
     run: RunArgument = None,
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", metavar="FILE|DIR", help="FILE.json or FILE.json.gz; with --to, a directory."),
+    ] = None,
+    to: Annotated[TrackerName | None, typer.Option(help="Write to this tracker, and not for Perfetto.")] = None,
+    follow: Annotated[bool, typer.Option("--follow", help="With --to: go on until the run has ended.")] = False,
     dir: DirOption = None,
     steps: Annotated[str | None, typer.Option(metavar="N|FIRST:END", help="One step, or a range without END.")] = None,
     rank: Annotated[list[int] | None, typer.Option(min=0, metavar="N", help="Only this rank; may be repeated.")] = None,
     nodes: Annotated[list[str] | None, typer.Option(metavar="GLOB", help="Only these nodes; may be repeated.")] = None,
     json: JsonOption = False,
 ) -> None:
-    """Write a trace that Perfetto opens. It has each rank's steps, nested nodes and alarms."""
+    """Write a trace that Perfetto opens, or send the run's numbers to TensorBoard, W&B or MLflow."""
+    if to:
+        from analysis.trackers.choice import Request
+        from collector.commands.to_tracker import export_to_tracker
+
+        export_to_tracker(to, output, dir, run, Request(_steps(steps), rank or [], nodes or []), follow, json)
+        return
+    if follow:
+        raise ValueError("--follow needs --to tensorboard, wandb or mlflow: a trace for Perfetto cannot grow")
+    if output is None:
+        raise ValueError("Missing option '--output' / '-o': give a file for Perfetto's trace, or a tracker with --to")
+
     import analysis
     from analysis.export import Trace
 

@@ -19,9 +19,13 @@ def serve(
     http: Annotated[
         int | None, typer.Option(min=0, max=65535, metavar="PORT", help="Serve the runs' pages here, on loopback.")
     ] = None,
+    notify: Annotated[
+        str | None,
+        typer.Option(envvar="TRACER_NOTIFY", metavar="URL", help="Post alarms, hangs and failures to this webhook."),
+    ] = None,
 ) -> None:
     """Run the daemon, which writes every job's rows to Parquet."""
-    from collector.commands import live_page
+    from collector.commands import live_page, notifying
     from collector.listening import CannotListen
     from collector.server import Server
     from tracer.protocol import endpoints, keys
@@ -29,6 +33,7 @@ def serve(
     with contextlib.suppress(ValueError, OSError):  # each sender takes a descriptor
         hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
+    webhook = None if notify is None else notifying.check_url(notify)
     own = endpoints.daemon_endpoint()
     endpoint = own if listen is None else endpoints.parse_endpoint(listen)
     with Server(local_directory(dir).resolve(), log=complain) as server, contextlib.ExitStack() as stack:
@@ -44,6 +49,9 @@ def serve(
             say(f"export TRACER_COLLECTOR={address} {keys.TOKEN_VARIABLE}={token}")
         if page:
             say(f"the runs' pages are at {page}")
+        if notify:
+            stack.enter_context(notifying.posting(server.directory, notify))
+            say(f"notices go to {webhook}")
         server.serve()
         if counts := server.refusals.counts:
             complain("refused in all: " + ", ".join(f"{count:,} {kind}" for kind, count in counts.most_common()))
