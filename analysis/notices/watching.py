@@ -57,8 +57,7 @@ class StoreWatch:
 class RunWatch:
     def __init__(self, source: Source, began_ns: int, stalls: list[Any]) -> None:
         self._source = source
-        self._stalls = {(rank, step) for rank, step in stalls}
-        self._was_stalled = False
+        self._stalls = _with_next_steps(stalls)
         self._causes = set(map(_cause, _rows_before(source, "alarms", began_ns)))
         self._bad_ends = _stored_bad_ends(_rows_before(source, "runs", began_ns))
         self._seen_live: set[Attempt] = set()
@@ -103,11 +102,10 @@ class RunWatch:
     def _new_hang(self, name: str | None) -> Iterable[Notice]:
         where = read_where(self._source)
         stalled = [place for place in where.places if place["state"] == "live" and place["is_stalled"]]
-        stalls = {(place["rank"], place["step"]) for place in stalled}
-        if stalls and not (self._was_stalled or stalls & self._stalls):  # the ranks report a hang at different times
+        stalls = {(place["rank"], place["step"] or 0) for place in stalled}
+        if stalls and not stalls & self._stalls:  # the ranks report a hang at different times
             yield self._notice("hang", name, where, stalled[0] if where.first is None else where.places[0])
-        self._stalls |= stalls
-        self._was_stalled = bool(stalls)
+        self._stalls |= _with_next_steps(stalls)
 
     def _notice(self, event: Event, name: str | None, where: Where, place: Place, reason: str | None = None) -> Notice:
         lines = where.lines(_MAX_PLACES)
@@ -115,6 +113,11 @@ class RunWatch:
             lines.append(f"reason: {reason}")
         lines.append(f"next: collector where {self._source.id}")
         return Notice(event, self._source.id, name, place["rank"], place["step"], "\n".join(lines))
+
+
+def _with_next_steps(stalls: Iterable[tuple[int, int]]) -> set[tuple[int, int]]:
+    """A rank that goes on to wait for data has the next step's number, and is still marked as stalled."""
+    return {(rank, (step or 0) + more) for rank, step in stalls for more in (0, 1)}
 
 
 def _cause(alarm: Row) -> tuple[object, ...]:

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from analysis import training
-from analysis.info import SILENT_FOR_S, read_info
+from analysis.info import SILENT_FOR_S, RunInfo, read_info
 from analysis.source import Source
 from analysis.trackers import bookmark as bookmarks
 from analysis.trackers.bookmark import Bookmark
@@ -26,19 +26,25 @@ BATCH_ROWS = 100_000
 POLL_S = 2.0
 """Longer than a collector takes to commit, so that one more look after a run's end finds its last rows."""
 
+Say = Callable[[str], None]
+
 
 class Export:
     """Example:
 
-    with opened(source, load_tracker("tensorboard", Path("logs")), Request()) as export:
+    with opened(source, load_tracker("tensorboard", Path("logs")), Request(), print) as export:
         export.catch_up()
     """
 
-    def __init__(self, source: Source, tracker: Tracker, request: Request, bookmark: Bookmark, path: Path) -> None:
+    def __init__(
+        self, source: Source, tracker: Tracker, request: Request, bookmark: Bookmark, path: Path, say: Say
+    ) -> None:
         self._source = source
         self._tracker = tracker
         self._bookmark = bookmark
         self._path = path
+        self._say = say
+        self._said: set[str] = set()
         self._choice = Choice(source, request, bookmark.defaults)
         self._series = Series(source, self._choice, bookmark.defaults, Keys(tracker.key_rules, bookmark.keys))
         self._tails = {
@@ -57,30 +63,34 @@ class Export:
         while not (stop and stop.is_set()):
             if not self._write_batch():
                 self.outcome = "live" if info.state == "live" else info.outcome
-                return
+                break
+        self._say_what_differs(info)
 
-    def follow(self, stop: threading.Event, say: Callable[[str], None]) -> None:
-        """Writes rows as they come, until the run has ended or `stop` is set. `say` gets each of the `notes` once."""
-        said: set[str] = set()
+    def follow(self, stop: threading.Event) -> None:
+        """Writes rows as they come, until the run has ended or `stop` is set."""
         was_live = False
         while not stop.is_set():
             self.catch_up(stop)
-            for note in self.notes():
-                if note not in said:
-                    say(note)
-                    said.add(note)
             if self.outcome != "live" and not was_live:
                 return
             was_live = self.outcome == "live"
             stop.wait(POLL_S)
 
-    def notes(self) -> list[str]:
+    def close(self) -> None:
+        self._tracker.close(self.outcome)
+        if not self._bookmark.in_flight:  # or else the file already says that a batch was cut short
+            self._bookmark.save(self._path)
+
+    def _say_what_differs(self, info: RunInfo) -> None:
         """What the user may miss in the tracker: what was left out, and what has another name."""
-        notes = self._choice.left_out(read_info(self._source))
+        notes = self._choice.left_out(info)
         names = ((series.partition(":")[2], key) for series, key in self._bookmark.keys.items())
         if renamed := next(((name, key) for name, key in names if name != key), None):
             notes.append(f"some series need another name there, such as {renamed[1]!r} for {renamed[0]!r}.")
-        return notes
+        for note in notes:
+            if note not in self._said:
+                self._said.add(note)
+                self._say(note)
 
     def _write_batch(self) -> bool:
         """Returns whether there may be more to write."""
@@ -135,7 +145,7 @@ class Export:
 
 
 @contextlib.contextmanager
-def opened(source: Source, tracker: Tracker, request: Request, follows: bool = False) -> Iterator[Export]:
+def opened(source: Source, tracker: Tracker, request: Request, say: Say, follows: bool = False) -> Iterator[Export]:
     """Begins an export, or goes on with an earlier one to the same place."""
     if follows:
         _wait_for_rank_0(source)
@@ -145,18 +155,18 @@ def opened(source: Source, tracker: Tracker, request: Request, follows: bool = F
     path = tracker.bookmark_path(source.id, str(request))
     with bookmarks.locked(path):
         bookmark = bookmarks.load(path)
-        if not (bookmark and tracker.still_has(bookmark.memo)):
+        if bookmark and not tracker.still_has(bookmark.memo):
+            say("the earlier export was deleted, or did not end cleanly, so this one begins again at the first step.")
+            bookmark = None
+        if not bookmark:
             bookmark = Bookmark(source.id, str(request), decide(source, info, request, takes_every_step=follows))
         if (bookmark.run, bookmark.request) != (source.id, str(request)):
             raise ValueError(
                 f"{path.parent} has run {bookmark.run}, exported with {bookmark.request or 'no filter'}, and the "
                 "curves would be mixed. Give -o another directory, or delete this one."
             )
-        export = Export(source, tracker, request, bookmark, path)
-        try:
+        with contextlib.closing(Export(source, tracker, request, bookmark, path, say)) as export:
             yield export
-        finally:
-            tracker.close(export.outcome)
 
 
 def _wait_for_rank_0(source: Source) -> None:

@@ -34,12 +34,14 @@ class WandB:
         return self._directory / "wandb" / bookmark_name(run, request, destination)
 
     def still_has(self, memo: Memo) -> bool:
-        return True
+        """W&B holds its latest rows in memory, and does not say which of them an export that was killed has lost."""
+        return bool(memo["is_finished"])
 
     def open(self, run: str, info: RunInfo, memo: Memo) -> str:
         self._memo = memo
         memo.setdefault("id", f"{run[:50]}-{os.urandom(3).hex()}")
         memo.setdefault("next_row", 0)
+        memo["is_finished"] = False
         # W&B would take this process's output, machine and code for those of the training.
         settings = Settings(
             console="off", x_disable_stats=True, x_disable_meta=True, disable_git=True, save_code=False, quiet=True
@@ -58,19 +60,18 @@ class WandB:
         return str(Path(self._run.dir).parent if self._run.offline else self._run.url)
 
     def write(self, batch: Batch) -> None:
-        """A repeated batch gets the same `_step` for each row, and a resumed run drops the rows that it has."""
         number = self._memo["next_row"]
         with _explaining():
             for row in _rows(batch):
                 number = max(number, row[_AXIS])  # the same as the step, until a step needs a second row
                 self._run.log(row, step=number, commit=True)
                 number += 1
-            self._run.summary.get(_AXIS)  # `log` only queues a row. W&B's service answers this after it has them all.
         self._memo["next_row"] = number
 
     def close(self, outcome: str) -> None:
         with _explaining():
             self._run.finish(exit_code=int(outcome in ("failed", "killed")))
+        self._memo["is_finished"] = True
 
 
 def _rows(batch: Batch) -> list[dict[str, Any]]:

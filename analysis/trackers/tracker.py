@@ -49,13 +49,13 @@ class Tracker(Protocol):
         """Where to record how far the export has come. `request` spells the options that narrow it."""
 
     def still_has(self, memo: Memo) -> bool:
-        """False if someone has deleted what the earlier export wrote."""
+        """False if the tracker may lack something that the earlier export wrote. The export then begins again."""
 
     def open(self, run: str, info: RunInfo, memo: Memo) -> str:
         """Begins, or goes on from `memo`, which it keeps up to date. Returns where the user finds the numbers."""
 
     def write(self, batch: Batch) -> None:
-        """Returns once the batch has left this process."""
+        """A tracker that can lose a batch after this has returned must say so in `still_has`."""
 
     def close(self, outcome: str) -> None:
         """`outcome` is the run's, and `live` if the tracker does not have all of the run."""

@@ -58,7 +58,6 @@ def posting(store: Path, url: str) -> Iterator[None]:
 
     try:
         threading.Thread(target=watch, daemon=True).start()
-        os.setpriority(os.PRIO_PROCESS, process.pid, max(os.getpriority(os.PRIO_PROCESS, 0), 5))
         yield
     finally:
         is_ending.set()

@@ -21,14 +21,12 @@ def export_to_tracker(
     source = catalog.choose(dir, run)
     with contextlib.redirect_stdout(sys.stderr):  # the trackers' libraries print, and --json must stay JSON
         tracker = load_tracker(name, directory)
-        with exporting.opened(source, tracker, request, follow) as export, _stop_on_signal() as stop:
+        with exporting.opened(source, tracker, request, complain, follow) as export, _stop_on_signal() as stop:
             if follow:
                 complain(f"following run {source.id} until it ends, or until Ctrl-C. See: {export.address}")
-                export.follow(stop, complain)
+                export.follow(stop)
             else:
                 export.catch_up(stop)
-                for note in export.notes():
-                    complain(note)
     if export.outcome == "live":
         complain("the export has not reached the run's end. The same command goes on from here.")
     if json:

@@ -18,7 +18,11 @@ from analysis.notices.webhook import Pace, Webhook
 
 SECRET = "T0K3N-of-the-webhook"
 QUICK = Pace(gap_s=0.05, timeout_s=0.3, closing_s=0.3)
-NAN = "tracer.step(), tracer.node(lambda x: x * np.nan, name={!r})(np.ones(2)) is None"
+NAN = (
+    "tracer.step(), "
+    """eval(compile("tracer.node(lambda x: x * np.nan, name='{0}')(np.ones(1)) is None", "{0}.py", "eval"))"""
+)
+"""Each name gets a file of its own, since the tracer tells causes apart by their lines."""
 
 
 @pytest.fixture
@@ -145,7 +149,7 @@ def test_a_daemon_stores_rows_while_its_webhook_is_slow_fails_and_recovers(hook,
     assert job("train(20), tracer.flush()")[1]
     assert len(plain("steps", daemon.store)) >= 23 and len(hook.attempts) == 1 and not hook.taken
     hook.is_awake.set()
-    wait_until(lambda: ("<!channel>", "hang") in events(hook))  # the job waits for us in the middle of a step
+    wait_until(lambda: any(own["step"] == 23 for own in hook.notices()))  # the job waits for us within this step
     (child,) = psutil.Process(daemon.process.pid).children()
     assert SECRET not in str(child.cmdline())
     job.process.kill()

@@ -78,17 +78,17 @@ def read_tensorboard(directory="out"):
 
 
 def wandb_records(kind):
-    for path in sorted(Path("out").glob("wandb/offline-run-*/*.wandb")):
+    """Of the latest run. Offline, it has a directory for each time that the export went on."""
+    paths = sorted(Path("out").glob("wandb/offline-run-*/*.wandb"), key=os.path.getmtime)
+    for path in [path for path in paths if path.name == paths[-1].name]:
         lines = run_command(sys.executable, "-m", "wandb", "leet", "inspect", "--json", path).stdout.splitlines()
         yield from (record[kind] for record in map(json.loads, lines) if record["type"] == kind)
 
 
 def read_wandb():
-    """Of rows with one `_step`, only the first counts, as on W&B's server."""
-    found, rows = nothing(), {}
-    for record in wandb_records("history"):
-        assert rows.setdefault(record["item"]["_step"], record["item"]).keys() == record["item"].keys()
-    for row in rows.values():
+    found, rows = nothing(), [record["item"] for record in wandb_records("history")]
+    assert all(earlier["_step"] < later["_step"] for earlier, later in pairwise(rows))  # or the server drops a row
+    for row in rows:
         for key, value in row.items():
             if key.endswith(".bins"):
                 name = key.removesuffix(".bins")

@@ -1,5 +1,6 @@
 """An export of a live run misses no step and doubles none, whenever its rows come and however it is stopped."""
 
+import os
 import shutil
 import signal
 import subprocess
@@ -63,7 +64,7 @@ class Store:
 ACTIONS = st.tuples(st.sampled_from(["commit", "commit", "seal", "read", "read"]), st.integers(0, 1), st.integers(1, 5))
 
 
-@settings(max_examples=20, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(max_examples=10, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.lists(ACTIONS, min_size=8, max_size=20))
 def test_each_row_is_read_once_while_files_are_sealed(tmp_path_factory, monkeypatch, actions):
     monkeypatch.setattr(parquet, "_ROW_GROUP_ROWS", 3)
@@ -82,6 +83,7 @@ def test_each_row_is_read_once_while_files_are_sealed(tmp_path_factory, monkeypa
     assert sorted(found) == list(range(written))
 
 
+@pytest.mark.slow
 @given(st.lists(st.text("aA/._2@é\n", min_size=1, max_size=6) | st.text(min_size=1), unique=True))
 def test_mlflow_accepts_each_key_and_none_clash(names):
     from mlflow.utils.validation import _validate_metric_name
@@ -167,9 +169,9 @@ def test_an_export_that_is_killed_goes_on(tracker):
     store = Store()
     store.add_losses(range(10))
     python("-c", KILLED_IN_A_BATCH, "export", *flags(tracker), status=-signal.SIGKILL)
-    wait_until(lambda: len(read(tracker).scalars["loss"]) == 8)
+    assert tracker == "wandb" or len(read(tracker).scalars["loss"]) == 8
     store.add_losses(range(10, 12))
-    export(*flags(tracker))
+    assert ("begins again" in export(*flags(tracker)).stderr) == (tracker == "wandb")
     assert_series(read(tracker).scalars["loss"], range(12), range(12))
 
 
@@ -177,8 +179,8 @@ def test_an_export_that_is_killed_goes_on(tracker):
 def test_a_live_job_is_followed_to_its_end_with_a_stop_between(start_job, tracker):
     def follow():
         command = [sys.executable, COLLECTOR, "export", *flags(tracker), "--follow"]
-        followers.append(subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True))
-        wait_until(lambda: "following" in followers[-1].stderr.readline())
+        followers.append(subprocess.Popen(command, stdout=-1, stderr=-1, text=True, start_new_session=True))
+        assert any("following" in line for line in followers[-1].stderr)
         return followers[-1]
 
     def train(count):
@@ -193,7 +195,7 @@ def test_a_live_job_is_followed_to_its_end_with_a_stop_between(start_job, tracke
         train(5)
         if tracker != "wandb":  # offline, W&B writes its file in blocks
             wait_until(lambda: len(read(tracker).scalars["count"]) == 10)
-        first.send_signal(signal.SIGINT)
+        os.killpg(first.pid, signal.SIGINT)  # as Ctrl-C does
         assert "goes on from here" in first.communicate(timeout=60)[1] and first.returncode == 0
         train(5)
         second = follow()

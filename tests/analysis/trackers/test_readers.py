@@ -107,7 +107,8 @@ def test_wandb_draws_by_the_step_and_keeps_one_run(trained):
     assert [row["item"]["_step"] for row in wandb_records("history")] == list(range(STEPS))
     assert any(own.get("glob_name") == "*" and own["step_metric"] == "step" for own in wandb_records("metric"))
     export("--dir", trained.store, *flags("wandb"))
-    assert len({(own["run_id"], own["display_name"]) for own in wandb_records("run")}) == 1
+    assert len({path.name for path in Path("out").glob("wandb/offline-run-*/*.wandb")}) == 1
+    assert {own["display_name"] for own in wandb_records("run")} == {"baseline"}
 
 
 @pytest.mark.slow
