@@ -173,6 +173,7 @@ def fail(job):
     job.process.communicate("1 / 0\n", timeout=60)
 
 
+@pytest.mark.slow
 def test_only_what_is_new_gets_a_notice_and_ranks_share_one(hook, start_daemon, start_job):
     daemon = start_daemon()
     old, going = (start_job(TRACER_RUN=name, TRACER_CHECKED=1, TRACER_STALL_AFTER=0) for name in ("old", "going"))
