@@ -164,7 +164,8 @@ main()
 """
 
 
-@pytest.mark.parametrize("tracker", ["tensorboard", *SLOW_TRACKERS])
+@pytest.mark.slow
+@pytest.mark.parametrize("tracker", ["tensorboard", "wandb", "mlflow"])
 def test_an_export_that_is_killed_goes_on(tracker):
     store = Store()
     store.add_losses(range(10))
@@ -175,7 +176,8 @@ def test_an_export_that_is_killed_goes_on(tracker):
     assert_series(read(tracker).scalars["loss"], range(12), range(12))
 
 
-@pytest.mark.parametrize("tracker", ["tensorboard", *SLOW_TRACKERS])
+@pytest.mark.slow
+@pytest.mark.parametrize("tracker", ["tensorboard", "wandb", "mlflow"])
 def test_a_live_job_is_followed_to_its_end_with_a_stop_between(start_job, tracker):
     def follow():
         command = [sys.executable, COLLECTOR, "export", *flags(tracker), "--follow"]
