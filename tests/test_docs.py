@@ -8,13 +8,14 @@ from tracer.protocol.tables import TABLES
 
 
 def test_the_format_page_lists_each_table_s_columns():
-    rows = re.findall(r"^\| `(\w+)` \|[^|]*\| (`.*`) \|$", (ROOT / "docs/format.md").read_text(), re.MULTILINE)
+    page = (ROOT / "docs/reference/format.md").read_text()
+    rows = re.findall(r"^\| `(\w+)` \|[^|]*\| (`.*`) \|$", page, re.MULTILINE)
     documented = {table: re.findall(r"`(\w+)`", columns) for table, columns in rows}
     assert documented == {name: list(table.columns) for name, table in TABLES.items()}
 
 
 def test_each_option_is_documented():
-    page = (ROOT / "docs/tracing.md").read_text()
+    page = (ROOT / "docs/reference/tracing.md").read_text()
     assert [name for name in OPTIONS if f"`{name}`" not in page] == []
 
 
@@ -26,7 +27,7 @@ def anchors(page):
 def test_links_lead_somewhere():
     links = [
         (page.parent / path if path else page, anchor)
-        for page in (ROOT / "README.md", *ROOT.glob("docs/*.md"))
+        for page in (ROOT / "README.md", *ROOT.glob("docs/**/*.md"))
         for path, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text())
     ]
     broken = [(path, anchor) for path, anchor in links if not path.exists() or (anchor and anchor not in anchors(path))]
@@ -35,7 +36,8 @@ def test_links_lead_somewhere():
 
 def test_the_readme_lists_each_page():
     readme = (ROOT / "README.md").read_text()
-    assert [page.name for page in ROOT.glob("docs/*.md") if f"](docs/{page.name}) |" not in readme] == []
+    pages = [page.relative_to(ROOT) for page in ROOT.glob("docs/**/*.md")]
+    assert [page for page in pages if f"]({page}) |" not in readme] == []
 
 
 def test_the_demo(tmp_path):

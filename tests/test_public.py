@@ -121,7 +121,7 @@ def test_the_commands_and_their_flags():
 
 
 def test_the_manual_spells_each_name():
-    manual = "".join(page.read_text() for page in ROOT.glob("docs/*.md"))
+    manual = "".join(page.read_text() for page in ROOT.glob("docs/**/*.md"))
     code = " ".join(re.findall(r"```.*?```|`[^`]+`", manual, re.DOTALL))
     spelled = set(re.findall(r"\w+", code))
     for negation, flag in re.findall(r"--(\[no-\])?([\w-]+)", code):

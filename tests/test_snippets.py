@@ -92,7 +92,7 @@ def reader_s_shell(tmp_path, monkeypatch):
     monkeypatch.setenv("PET_MASTER_PORT", str(free_port()))
 
 
-PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if snippets(page.read_text())]
+PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))) if snippets(page.read_text())]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)

@@ -1,4 +1,4 @@
-"""What looks wrong in a run. docs/findings.md gives each rule."""
+"""What looks wrong in a run. docs/reference/findings.md gives each rule."""
 
 import dataclasses
 

@@ -11,7 +11,7 @@ _SHARE_OF_FIRST = 0.05
 
 
 class SpikeDetector:
-    """For one series, such as the loss. docs/metrics.md gives the rule."""
+    """For one series, such as the loss. docs/reference/metrics.md gives the rule."""
 
     def __init__(self) -> None:
         self._recent: deque[float] = deque(maxlen=10)

@@ -30,7 +30,7 @@ class StepListener:
 
 class Steps:
     """The step counter. Adapters tell it of model calls, backward passes and updates, and it turns those into steps, by
-    the rules in docs/steps.md. It writes the `steps` table."""
+    the rules in docs/reference/steps.md. It writes the `steps` table."""
 
     def __init__(self, rows: RowBuffer, notes: Notes, threads: Threads, budget: Budget) -> None:
         self.current: Step | None = None

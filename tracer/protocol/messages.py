@@ -1,4 +1,4 @@
-"""What a sender and a collector say to each other. docs/format.md specifies it."""
+"""What a sender and a collector say to each other. docs/reference/format.md specifies it."""
 
 import json
 import re

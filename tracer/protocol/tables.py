@@ -1,4 +1,4 @@
-"""The tables of a run and their columns. docs/format.md is tested against this file."""
+"""The tables of a run and their columns. docs/reference/format.md is tested against this file."""
 
 import enum
 import struct

@@ -1,1 +1,4 @@
-"""torch.compile: the modules inside a compiled region are nodes, as in eager mode. docs/compile.md has the method."""
+"""torch.compile: the modules inside a compiled region are nodes, as in eager mode.
+
+docs/reference/compile.md has the method.
+"""

@@ -1,4 +1,4 @@
-"""Each example of docs/silent-bugs.md gives the alarm that is shown below it."""
+"""Each example of docs/reference/silent-bugs.md gives the alarm that is shown below it."""
 
 import re
 
@@ -6,7 +6,7 @@ import pytest
 import torch
 from support import ROOT
 
-PAGE = (ROOT / "docs/silent-bugs.md").read_text()
+PAGE = (ROOT / "docs/reference/silent-bugs.md").read_text()
 SHARED = re.search(r"share this code:\n\n```python\n(.*?)```", PAGE, re.DOTALL)[1]
 EXAMPLES = re.findall(r"^## (\w+)\n.*?```python\n(.*?)```\n\n```\ntracer: (.*?)\n", PAGE, re.DOTALL | re.MULTILINE)
 
