@@ -24,6 +24,10 @@ def open_run(dir: Directory = None, run: str | None = None) -> Run:
     """The run with this id or name, or else the latest.
 
     With no `dir`, looks in TRACER_DIR if that is set, or else in ./traces and in the daemon's store.
+
+    Example:
+
+        run = analysis.open_run("traces", run="baseline")
     """
     return Run(choose(dir, run))
 
@@ -40,7 +44,12 @@ def choose(dir: Directory, run: str | None) -> Source:
 
 
 def list_runs(dir: Directory = None) -> pd.DataFrame:
-    """A row for each run, oldest first. What cannot be read is named on stderr."""
+    """A row for each run, oldest first. What cannot be read is named on stderr.
+
+    Example:
+
+        analysis.list_runs("traces")[["id", "name", "outcome"]]
+    """
     rows = []
     for source in sources(dir):
         with reading_past_damage(source) as (readable, damage):

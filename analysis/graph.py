@@ -70,7 +70,13 @@ class Graph:
         return "\n".join(tree_lines(View(self)))
 
     def node(self, key: str | int) -> Node:
-        """By its name or its position. Where steps differ, a position is that of the first node to have it."""
+        """Returns a node by its name or its position. Where steps differ, a position is that of the first node to have
+        it.
+
+        Example:
+
+            graph.node("Net.head").inputs
+        """
         if not isinstance(key, str | Integral):
             raise TypeError(f"a node is given by its name or its position, not {key!r:.100}")
         if isinstance(key, str) and key.isdecimal() and key not in self.nodes:
@@ -86,12 +92,23 @@ class Graph:
         raise NotFound(f"{self.title} has no node at position {key}. Its last is at {last}.")
 
     def children(self, key: Node | str | int | None) -> list[Node]:
-        """Of None, the outermost nodes."""
+        """Returns the nodes directly inside a node. For None, it returns the outermost nodes.
+
+        Example:
+
+            [node.name for node in graph.children("Net")]
+        """
         name = None if key is None else (key if isinstance(key, Node) else self.node(key)).name
         return self._children.get(name, [])
 
     def walk(self) -> Iterator[tuple[Node, int]]:
-        """Each node before its children, with its depth."""
+        """Each node before its children, with its depth.
+
+        Example:
+
+            for node, depth in graph.walk():
+                print("  " * depth + node.name)
+        """
         stack = [(node, 0) for node in reversed(self.children(None))]
         while stack:
             node, depth = stack.pop()

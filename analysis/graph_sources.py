@@ -16,7 +16,13 @@ Rows = list[dict[str, Any]]
 
 
 def load_graph(path: str | os.PathLike[str]) -> Graph:
-    """Opens a file of `tracer.save_graph`. It needs neither the framework nor the model's code."""
+    """Opens a file of `tracer.save_graph`. It needs neither the framework nor the model's code.
+
+    Example:
+
+        graph = analysis.load_graph("net.graph")
+        graph.parameters["Net.head.weight"]
+    """
     nodes, shapes, tensors = graph_file.read(Path(path).expanduser())
     graph = _from_rows(str(path), nodes, shapes)
     graph.parameters, graph.buffers = tensors["parameter"], tensors["buffer"]

@@ -40,51 +40,111 @@ class Run(Plots):
 
     @property
     def info(self) -> RunInfo:
-        """The command line, host, versions and git commit, and the state as it is now."""
+        """The command line, host, versions and git commit, and the state as it is now.
+
+        Example:
+
+            print(run.info.outcome, run.info.git_commit)
+        """
         return read_info(self._source)
 
     def nodes(self, *, engine: Engine = "pandas", **filters: Unpack[Filters]) -> pd.DataFrame:
-        """Each node, once for each rank, with the step that first ran it."""
+        """Each node, once for each rank, with the step that first ran it.
+
+        Example:
+
+            run.nodes(nodes="Net.encoder.*")
+        """
         return self._table("nodes", engine, filters)
 
     def graph(self, rank: int = 0) -> Graph:
-        """The nodes with their inputs, clients and shapes. `print` gives the tree."""
+        """The nodes with their inputs, clients and shapes. `print` gives the tree.
+
+        Example:
+
+            print(run.graph())
+        """
         return read_graph(self._source, rank)
 
     def shapes(self, *, engine: Engine = "pandas", **filters: Unpack[Filters]) -> pd.DataFrame:
-        """Each tensor when it is first seen, and when its shape changes."""
+        """Each tensor when it is first seen, and when its shape changes.
+
+        Example:
+
+            run.shapes(nodes="Net.head")
+        """
         return self._table("shapes", engine, filters)
 
     def values(self, *, engine: Engine = "pandas", **filters: Unpack[Filters]) -> pd.DataFrame:
-        """The statistics of each tensor in each step."""
+        """The statistics of each tensor in each step.
+
+        Example:
+
+            run.values(nodes="Net.head", phase="backward").plot(x="step", y="rms")
+        """
         return self._table("values", engine, filters)
 
     def tensors(self, *, engine: Engine = "pandas", **filters: Unpack[Filters]) -> pd.DataFrame:
-        """The chunks of full tensors, with their bytes. `tensor` puts one together."""
+        """The chunks of full tensors, with their bytes. `tensor` puts one together.
+
+        Example:
+
+            run.tensors(steps=0).node.unique()
+        """
         return self._table("tensors", engine, filters)
 
     def timings(self, *, engine: Engine = "pandas", **filters: Unpack[Filters]) -> pd.DataFrame:
-        """The time of each node and phase in each step."""
+        """The time of each node and phase in each step.
+
+        Example:
+
+            run.timings(phase="forward").groupby("node").self_ns.median()
+        """
         return self._table("timings", engine, filters)
 
     def alarms(self, *, engine: Engine = "pandas", **filters: Unpack[Filters]) -> pd.DataFrame:
-        """Each cause, and again each time that its count doubles."""
+        """The alarms of checked mode: a row for each cause, and another each time that its count doubles.
+
+        Example:
+
+            run.alarms()[["step", "node", "message"]]
+        """
         return self._table("alarms", engine, filters)
 
     def evidence(self, alarm_id: int, rank: int = 0) -> dict[str, NDArray[Any]]:
-        """The guilty op's inputs (`input 0`, ...) and the model's (`batch 0`, ...) at an alarm's first row."""
+        """The guilty op's inputs (`input 0`, ...) and the model's (`batch 0`, ...) at an alarm's first row.
+
+        Example:
+
+            run.evidence(run.alarms().alarm_id.iloc[0])["input 0"]
+        """
         return tensors.read_evidence(self._source, alarm_id, rank)
 
     def graphs(self, *, engine: Engine = "pandas", **filters: Unpack[Filters]) -> pd.DataFrame:
-        """Each node of each recorded function, before and after rewriting."""
+        """Each node of each recorded function, before and after rewriting.
+
+        Example:
+
+            run.graphs().query("stage == 'after'")
+        """
         return self._table("graphs", engine, filters, ("step", "rank", "graph", "stage", "position"))
 
     def rewrites(self, *, engine: Engine = "pandas", **filters: Unpack[Filters]) -> pd.DataFrame:
-        """Each rewrite event of each recorded function."""
+        """Each rewrite event of each recorded function.
+
+        Example:
+
+            run.rewrites().groupby("graph").size()
+        """
         return self._table("rewrites", engine, filters, ("step", "rank", "graph", "position"))
 
     def steps(self, *, engine: Engine = "pandas", **filters: Unpack[Filters]) -> pd.DataFrame:
-        """Each step's time and loss."""
+        """Each step's time and loss.
+
+        Example:
+
+            run.steps(during="training").plot(x="step", y="loss")
+        """
         return self._table("steps", engine, filters)
 
     def losses(self, **filters: Unpack[Filters]) -> pd.DataFrame:
@@ -149,19 +209,39 @@ class Run(Plots):
         return tensors.read_batch(self._source, step, rank)
 
     def system(self, *, engine: Engine = "pandas", **filters: Unpack[Filters]) -> pd.DataFrame:
-        """CPU, memory and I/O, each second."""
+        """CPU, memory and I/O, each second.
+
+        Example:
+
+            run.system(rank=0).tail()
+        """
         return self._table("system", engine, filters)
 
     def notes(self, *, engine: Engine = "pandas", **filters: Unpack[Filters]) -> pd.DataFrame:
-        """What was dropped, or could not be seen."""
+        """What was dropped, or could not be seen.
+
+        Example:
+
+            print(run.notes().to_string())
+        """
         return self._table("notes", engine, filters)
 
     def tensor(self, node: str, step: int, phase: str = "forward", output: int = 0, rank: int = 0) -> NDArray[Any]:
-        """A tensor from level 1000000, bit for bit. bfloat16 and float8 come as the types of `ml_dtypes`."""
+        """A tensor from level 1000000, bit for bit. bfloat16 and float8 come as the types of `ml_dtypes`.
+
+        Example:
+
+            run.tensor("Net.head.weight", step=2, phase="backward")  # that weight's gradient
+        """
         return tensors.read_tensor(self._source, node, step, phase, output, rank)
 
     def sql(self, query: str, parameters: Any = None) -> pd.DataFrame:
-        """Runs DuckDB's SQL on this run's tables, without loading them."""
+        """Runs DuckDB's SQL on this run's tables, without loading them.
+
+        Example:
+
+            run.sql("SELECT node, max(rms) FROM values GROUP BY node")
+        """
         return self._source.sql(query, parameters)
 
     def timing_summary(self, **filters: Unpack[Filters]) -> pd.DataFrame:
@@ -172,11 +252,21 @@ class Run(Plots):
         return timing.timing_summary(self._source, filters)
 
     def findings(self) -> pd.DataFrame:
-        """What looks wrong, worst first, each with its evidence and a next step. A healthy run has no row."""
+        """What looks wrong, worst first, each with its evidence and a next step. A healthy run has no row.
+
+        Example:
+
+            run.findings()[["kind", "node", "message"]]
+        """
         return findings.find(self._source)
 
     def fusion_candidates(self, *, rank: int = 0, min_launch_share: float = 0.5) -> pd.DataFrame:
-        """Chains of small elementwise ops, by the time that fusing them would save in a step. Needs timed op nodes."""
+        """Chains of small elementwise ops, by the time that fusing them would save in a step. Needs timed op nodes.
+
+        Example:
+
+            run.fusion_candidates()[["node", "ops", "saving_ns"]]
+        """
         return fusion.candidates(self._source, rank, min_launch_share)
 
     def _with_update(self, rows: pd.DataFrame) -> pd.DataFrame:

@@ -38,12 +38,29 @@ class RunInfo:
 
 
 def set_trace_level(level: int) -> None:
-    """0 is off; 1 records shapes; 1000 also statistics of each value and gradient; 1000000 also the full tensors."""
+    """Sets how much the tracer records, from now on. Each level includes those below it.
+
+    0 records each step's time and loss. 1 adds the shapes, 1000 the statistics of each output, parameter and gradient,
+    and 1000000 the full tensors.
+
+    Example:
+
+        tracer.set_trace_level(1000)
+        train()
+        analysis.open_run().values()
+    """
     choose(dict(level=options.checked("level", level)), arm=True)
 
 
 def set_node_timing(enable: bool) -> None:
-    """Records the time of each node in each step, forward and backward, at any level."""
+    """Records the time of each node in each step, forward and backward, at any level.
+
+    Example:
+
+        tracer.set_node_timing(True)
+        train()
+        analysis.open_run().timing_summary()
+    """
     choose(dict(timing=options.checked("timing", enable)), arm=True)
 
 
@@ -56,13 +73,24 @@ def set_checked_mode(
     """Raises alarms for NaN, Inf, shapes and padding, and for silent bugs such as a missing `zero_grad`, at any level.
 
     `on_alarm` is for the first four, and `on_silent_bug` for the others. `ignore` takes kinds and globs on nodes.
+
+    Example:
+
+        tracer.set_checked_mode(True, on_alarm="raise", ignore=["shape", "Net.head*"])
     """
     given = dict(checked=enable, on_alarm=on_alarm, ignore=ignore, on_silent_bug=on_silent_bug)
     choose({name: options.checked(name, value) for name, value in given.items()}, arm=True)
 
 
 def set_graph_recording(enable: bool) -> None:
-    """Records each compiled function that is called: its graph before and after rewriting, and every rewrite."""
+    """Records each compiled function that is called: its graph before and after rewriting, and every rewrite.
+
+    Example:
+
+        tracer.set_graph_recording(True)
+        torch.compile(model)(x)
+        analysis.open_run().rewrites()
+    """
     choose(dict(record=options.checked("record", enable)), arm=True)
 
 
@@ -99,6 +127,10 @@ def expect_shape(x: _T, axes: str) -> _T:
     """In checked mode, raises an alarm unless `x` fits `axes`, such as "batch time 256". Returns `x`.
 
     A name must have one size throughout a step. `_` is any one axis, and `...` any number of them.
+
+    Example:
+
+        h = tracer.expect_shape(self.encoder(x), "batch time 256")
     """
     if not _is_compiling():
         from tracer.checks.expectations import parse_axes
@@ -117,6 +149,10 @@ def mark_gaps(x: _T, lengths: Any, *, batch_first: bool = True) -> _T:
     """Says which positions of the batch `x` are padding, and returns `x`.
 
     `lengths` has each sequence's length, or is a mask that is true (or 1) at the real positions.
+
+    Example:
+
+        x = tracer.mark_gaps(torch.randn(2, 5, 8), torch.tensor([5, 3]))  # the second sequence has 2 gaps
     """
     if not _is_compiling() and (session := current_session()) and session.core.features.tracing:
         mark = None
@@ -148,9 +184,35 @@ def configure(
     kernel: Literal["auto", "triton", "torch"] | None = _UNCHANGED,
     cuda_graphs: bool | None = _UNCHANGED,
 ) -> None:
-    """Says where rows go and which are recorded. An option that is left out stays, and None resets it.
+    """Sets where rows go and which are recorded. It does not switch tracing on: a `set_*` call does that.
 
-    Changing `dir`, `collector` or `run` ends an open run and begins another.
+    An option that is left out stays, and None resets it. Changing `dir`, `collector` or `run` ends an open run and
+    begins another.
+
+    Options, each with an example:
+
+        dir="runs"                   The directory that a private collector writes to. The default is ./traces.
+        collector="ipc:///tmp/nt"    The endpoint of a `collector serve` to send the rows to.
+        run="baseline"               The run's name.
+        nodes="op"                   Makes each operation a node, as well as each module.
+        include="Net.encoder.*"      Records only the nodes whose names match a glob, or one of a list.
+        exclude="*.bias"             Leaves such nodes out.
+        every=10                     Records nodes only in steps 0, 10, 20 and so on.
+        budget=0.01                  Records as many steps as it can in 1% of the step time.
+        histograms=100               Stores histograms of each tensor's exponents in every 100th step.
+        keep_batches=True            Stores the batch when the loss or the gradient norm jumps.
+        stall_after=60               Reports a slow step after 60 seconds at the earliest. 0 reports none.
+        when_full="block"            Makes training wait when memory and spool are full. The default drops rows.
+        memory_limit="256MB"         Memory for rows that no collector has yet.
+        spool_limit="8GB"            Disk for the rows past that.
+        tensor_limit="20GB"          The most that a run stores of full tensors.
+        kernel="torch"               Computes statistics on a GPU with torch's ops, and not with Triton.
+        cuda_graphs=True             Traces the replays of CUDA graphs that you capture yourself.
+
+    Example:
+
+        tracer.configure(run="baseline", include="Net.encoder.*", budget=0.01)
+        tracer.set_trace_level(1000)
     """
     given = {name: value for name, value in locals().items() if value is not _UNCHANGED}
     defaults = {name: options.OPTIONS[name].default for name in given}
@@ -158,7 +220,12 @@ def configure(
 
 
 def watch(model: _T, name: str) -> _T:
-    """Names `model`'s nodes `name.*` instead of after its class, and returns it."""
+    """Names `model`'s nodes `name.*` instead of after its class, and returns it.
+
+    Example:
+
+        teacher = tracer.watch(Net(), "teacher")  # its nodes are teacher.head and so on
+    """
     if not hasattr(model, "named_modules") or isinstance(model, type):
         raise TypeError(f"watch() takes a model, such as an nn.Module, not {type(model).__name__}")
     name = checked_name(name)
@@ -170,7 +237,16 @@ def watch(model: _T, name: str) -> _T:
 
 
 def step(number: int | None = None) -> None:
-    """Begins a step. From the first call on, only these calls begin one."""
+    """Begins a step, for a loop in which the tracer does not find the steps by itself.
+
+    After your first call, only these calls begin a step. `number` is the step's number, which must rise.
+
+    Example:
+
+        for number, x in enumerate(loader):
+            tracer.step(number)
+            model(x)
+    """
     if number is not None:
         try:
             number = options.whole_number(number)
@@ -182,7 +258,13 @@ def step(number: int | None = None) -> None:
 
 
 def current_run() -> RunInfo | None:
-    """The open run. An armed run opens at its first node or step."""
+    """Returns the open run's `id` and `dir`, or None. A run opens at the first node or step after a `set_*` call.
+
+    Example:
+
+        if run := tracer.current_run():
+            print(run.id, run.dir)
+    """
     if (session := current_session()) and session.sender:
         with guard():
             return RunInfo(*session.sender.whereabouts())
@@ -190,13 +272,30 @@ def current_run() -> RunInfo | None:
 
 
 def flush(timeout: float = 30) -> bool:
-    """Waits until plain pandas can read all rows so far, and returns whether it can."""
+    """Waits until plain pandas can read all rows so far, and returns whether it can.
+
+    Example:
+
+        if tracer.flush():
+            steps = pandas.read_parquet("traces/steps")
+    """
     session, timeout = current_session(), _seconds(timeout)
     return session.flush(timeout) if session else True
 
 
 def finish(timeout: float = 30) -> bool:
-    """Flushes, ends the run, removes every hook and resets the settings. It runs by itself at exit."""
+    """Flushes, ends the run, removes every hook and resets the settings. It runs by itself at exit.
+
+    Returns whether all rows were stored within `timeout` seconds.
+
+    Example:
+
+        for lr in (0.1, 0.01):
+            tracer.configure(run=f"lr-{lr}")
+            tracer.set_trace_level(1000)
+            train(lr)
+            tracer.finish()
+    """
     timeout = _seconds(timeout)
     for name in set(_chosen) - _fixed:
         del _chosen[name]
@@ -212,7 +311,14 @@ def node(function: Callable[_P, _T], /) -> Callable[_P, _T]: ...
 @overload
 def node(*, name: str | None = None) -> Callable[[Callable[_P, _T]], Callable[_P, _T]]: ...
 def node(function: Any = None, /, *, name: str | None = None) -> Any:
-    """Makes each call of a function a node, whose outputs are the arrays that it returns."""
+    """Makes each call of a function a node, whose outputs are the arrays that it returns.
+
+    Example:
+
+        @tracer.node
+        def dense(x, weights):
+            return np.tanh(x @ weights)
+    """
     if name is not None:
         checked_name(name)
     if function is None:
@@ -236,7 +342,14 @@ def jax_jit(fn: Callable[..., Any], /, **options: Any) -> "Jitted": ...
 @overload
 def jax_jit(**options: Any) -> Callable[[Callable[..., Any]], "Jitted"]: ...
 def jax_jit(fn: Any = _UNCHANGED, /, **options: Any) -> Any:
-    """`jax.jit`, with the same options, whose calls are traced. While nothing is traced, it calls `jax.jit`'s code."""
+    """`jax.jit`, with the same options, whose calls are traced. While nothing is traced, it calls `jax.jit`'s code.
+
+    Example:
+
+        @tracer.jax_jit
+        def train_step(weights, x):
+            return weights - 0.1 * jax.grad(loss)(weights, x)
+    """
     if fn is _UNCHANGED:
         return functools.partial(jax_jit, **options)
     if not callable(fn):
@@ -247,7 +360,13 @@ def jax_jit(fn: Any = _UNCHANGED, /, **options: Any) -> Any:
 
 
 def register_op_hook(callback: Callable[["NodeView", str, Any], object]) -> "OpHook":
-    """Calls `callback(node, phase, value)` for each node's values and gradients. The handle has `remove()`."""
+    """Calls `callback(node, phase, value)` for each node's values and gradients. The handle has `remove()`.
+
+    Example:
+
+        with tracer.register_op_hook(lambda node, phase, value: print(node.name, phase, value.norm())):
+            model(x).sum().backward()
+    """
     from tracer.tools.op_hook import OpHook
 
     _attach(hook := OpHook(callback))
@@ -260,6 +379,11 @@ def debug_model(
     """Returns `model` with a stop after each node, forward and backward. Calling the original does not stop.
 
     The streams default to the standard ones. They need only `readline`, and `write` and `flush`.
+
+    Example:
+
+        model = tracer.debug_model(model)
+        model(x)  # stops at a prompt, where `help` lists the commands
     """
     from tracer.tools.debugger import Console, ModelDebugger
 
@@ -280,6 +404,11 @@ def gradcheck(
     """Checks the gradients of `fn(*inputs)`, a function or a model, and names the node whose backward is wrong.
 
     `reference` is a trusted version to compare with. `grad` is the gradient of a NumPy function, written by hand.
+
+    Example:
+
+        report = tracer.gradcheck(model, x)
+        assert report.ok, report
     """
     from tracer.tools.gradcheck import check
 
@@ -287,7 +416,18 @@ def gradcheck(
 
 
 def bisect_rewrites(is_right: Callable[[], object]) -> list[str]:
-    """PyTensor's or Inductor's rewrites that make `is_right()` false. It must compile, run and judge, each time."""
+    """Finds the rewrites of PyTensor or Inductor that make a compiled function wrong, and returns their names.
+
+    It calls `is_right()` many times, with different rewrites switched off. Each call must compile the function, run it,
+    and return whether the result is right.
+
+    Example:
+
+        def is_right():
+            return torch.allclose(torch.compile(model)(x), model(x), atol=1e-5)
+
+        tracer.bisect_rewrites(is_right)
+    """
     if not callable(is_right):
         raise TypeError(f"bisect_rewrites() takes a function that compiles, runs and judges, not {is_right!r:.100}")
     from tracer.tools import bisection
@@ -296,7 +436,13 @@ def bisect_rewrites(is_right: Callable[[], object]) -> list[str]:
 
 
 def save_graph(model: Any, path: str | os.PathLike[str], *inputs: Any, **keywords: Any) -> None:
-    """Calls `model` once, and saves its graph, shapes and parameters in one file, for `analysis.load_graph`."""
+    """Calls `model` once, and saves its graph, shapes and parameters in one file, for `analysis.load_graph`.
+
+    Example:
+
+        tracer.save_graph(model, "net.graph", x)
+        print(analysis.load_graph("net.graph"))
+    """
     if not hasattr(model, "named_modules") or isinstance(model, type):
         raise TypeError(f"save_graph() takes a model, such as an nn.Module, not {type(model).__name__}")
     if not isinstance(path, str | os.PathLike):

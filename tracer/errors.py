@@ -2,7 +2,15 @@
 
 
 class AlarmError(Exception):
-    """What `set_checked_mode(True, on_alarm="raise")` raises. Its text is the alarm's."""
+    """What `set_checked_mode(True, on_alarm="raise")` raises. Its text is the alarm's.
+
+    Example:
+
+        try:
+            train()
+        except tracer.AlarmError as alarm:
+            print(alarm.kind, alarm.node)
+    """
 
     __module__ = "tracer"
 

@@ -82,7 +82,12 @@ class Diff:
         return bool(self.first or self.only_a or self.only_b or len(self.changed))
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
-        """How the difference grows."""
+        """Plots how the difference between the two runs grows over the steps.
+
+        Example:
+
+            analysis.diff(a, b).plot().figure.savefig("difference.png")
+        """
         from analysis.plots import lines
 
         return lines.plot_difference(self, ax)

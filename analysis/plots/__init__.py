@@ -26,7 +26,12 @@ class Plots:
         by: By = "step",
         **filters: Unpack[Filters],
     ) -> "Axes":
-        """The time of the `top` slowest nodes in each step. A node at `depth` stands for all that it calls."""
+        """The time of the `top` slowest nodes in each step. A node at `depth` stands for all that it calls.
+
+        Example:
+
+            run.plot_timing(top=5).figure.savefig("timing.png")
+        """
         from analysis.plots import lines
 
         return lines.plot_timing(self._source, ax, time, top, depth, by, filters)
@@ -41,7 +46,12 @@ class Plots:
         by: By = "step",
         **filters: Unpack[Filters],
     ) -> "Axes":
-        """A column of `values` in each step, for the first output of the `top` nodes where it is largest."""
+        """A column of `values` in each step, for the first output of the `top` nodes where it is largest.
+
+        Example:
+
+            run.plot_values(statistic="max", phase="forward")
+        """
         from analysis.plots import lines
 
         return lines.plot_values(self._source, ax, statistic, top, depth, by, filters)
@@ -49,7 +59,12 @@ class Plots:
     def plot_flame(
         self, ax: "Axes | None" = None, *, step: int | None = None, rank: int = 0, depth: int | None = None
     ) -> "Axes":
-        """Where one step's time went, each node under its caller. The default is a step of median length."""
+        """Where one step's time went, each node under its caller. The default is a step of median length.
+
+        Example:
+
+            run.plot_flame(step=2)
+        """
         from analysis.plots import flame
 
         return flame.plot_flame(self._source, ax, step, rank, depth)
@@ -67,6 +82,10 @@ class Plots:
         """A column of `values`, or `self_ns` or `total_ns`, by node and step, with the alarms. One phase at a time.
 
         With `relative`, each node is divided by its median, which shows change where the nodes' sizes differ.
+
+        Example:
+
+            run.plot_heatmap(phase="backward", relative=True)
         """
         from analysis.plots import heatmap
 
@@ -78,6 +97,10 @@ class Plots:
         """The size of each layer's gradient, from input to output, in up to five steps across the run.
 
         A layer's is the largest among its parameters. A node at `depth` stands for all the layers inside it.
+
+        Example:
+
+            run.plot_gradient_flow(depth=2)
         """
         from analysis.plots import flow
 
@@ -86,7 +109,12 @@ class Plots:
     def plot_histogram(
         self, node: str, step: int, phase: str = "forward", output: int = 0, rank: int = 0, *, ax: "Axes | None" = None
     ) -> "Axes":
-        """The elements of a tensor from level 1000000."""
+        """The elements of a tensor from level 1000000.
+
+        Example:
+
+            run.plot_histogram("Net.head", step=2)
+        """
         from analysis.plots import tensor
 
         return tensor.plot_histogram(self._source, ax, node, step, phase, output, rank)
@@ -94,7 +122,12 @@ class Plots:
     def plot_image(
         self, node: str, step: int, phase: str = "forward", output: int = 0, rank: int = 0, *, ax: "Axes | None" = None
     ) -> "Axes":
-        """A tensor from level 1000000 as a picture. With more than two axes, its matrices lie side by side."""
+        """A tensor from level 1000000 as a picture. With more than two axes, its matrices lie side by side.
+
+        Example:
+
+            run.plot_image("Net.head.weight", step=2)
+        """
         from analysis.plots import tensor
 
         return tensor.plot_image(self._source, ax, node, step, phase, output, rank)
@@ -140,13 +173,23 @@ class Plots:
         return exponents.plot_exponents(self._source, ax, dtype, filters)
 
     def plot_system(self, ax: "Axes | None" = None, **filters: Unpack[Filters]) -> "Axes":
-        """Memory over time, with the CPU in a strip under it."""
+        """Memory over time, with the CPU in a strip under it.
+
+        Example:
+
+            run.plot_system(rank=0)
+        """
         from analysis.plots import ranks
 
         return ranks.plot_system(self._source, ax, filters)
 
     def plot_ranks(self, ax: "Axes | None" = None, **filters: Unpack[Filters]) -> "Axes":
-        """Each rank's mean training step, split into waiting for data, forward, backward and the rest."""
+        """Each rank's mean training step, split into waiting for data, forward, backward and the rest.
+
+        Example:
+
+            run.plot_ranks(steps=range(10, 100))
+        """
         from analysis.plots import ranks
 
         return ranks.plot_ranks(self._source, ax, filters)
