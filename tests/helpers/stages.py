@@ -11,7 +11,7 @@ import pytest
 import torch
 import torch_support
 from port_models import Port, plant, predict, small_gpt2
-from support import NUMPY_PROGRAM, start_python, write_script
+from support import NUMPY_PROGRAM, ROOT, start_python, write_script
 from torch import nn
 from torch_support import batch, train
 
@@ -51,14 +51,34 @@ class Stage:
         self.names |= dict(__name__="__main__", model=Net(), x=batch(), train=lambda model: train(model, 3))
         self._trained = self.names["model"]
         write_script(".", PROGRAM)
-        if page in SETUPS:
-            SETUPS[page](self)
+        self.has_job = False
+        self.uses_forks = page.stem in ("README", "tutorial") or page.parent.name == "guides"
+        if self.uses_forks:
+            write_script(".", from_tutorial("python"))
+            Path("examples").symlink_to(ROOT / "examples")
+            if page.stem == "README":
+                edit_script(from_tutorial("diff"))
+        elif page.stem in SETUPS:
+            SETUPS[page.stem](self)
         elif re.search(r"open_run|collector ", code):
             store_a_run()
 
     def go_on(self):
         """Trains under whatever the page has switched on."""
         train(self._trained, 2)
+
+
+def from_tutorial(language):
+    """Its first Python block is the train.py that each guide starts from, and its first diff plants a bug there."""
+    return re.search(rf"```{language}\n(.*?)```", (ROOT / "docs/tutorial.md").read_text(), re.DOTALL)[1]
+
+
+def edit_script(diff):
+    lines = diff.splitlines(keepends=True)
+    old, new = ("".join(line[1:] or "\n" for line in lines if line[0] != mark) for mark in "+-")
+    script = Path("train.py")
+    assert script.read_text().count(old) == 1, f"train.py must have these lines once:\n{old}"
+    script.write_text(script.read_text().replace(old, new))
 
 
 def setup(function):

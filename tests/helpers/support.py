@@ -81,7 +81,7 @@ def python(*args, **options):
 
 def forked(libraries, *args, env=None, status=0):
     done = fork_server.run(libraries, list(map(str, args)), {**os.environ, **(env or {})})
-    assert done.returncode == status, done.stdout + done.stderr
+    assert status in (None, done.returncode), done.stdout + done.stderr
     return done
 
 
