@@ -56,11 +56,9 @@ class Stage:
         if self.uses_forks:
             write_script(".", from_tutorial("python"))
             Path("examples").symlink_to(ROOT / "examples")
-            if page.stem == "README":
-                edit_script(from_tutorial("diff"))
-        elif page.stem in SETUPS:
-            SETUPS[page.stem](self)
-        elif re.search(r"open_run|collector ", code):
+        if page.stem.lower() in SETUPS:
+            SETUPS[page.stem.lower()](self)
+        elif not self.uses_forks and re.search(r"open_run|collector ", code):
             store_a_run()
 
     def go_on(self):
@@ -98,6 +96,16 @@ def recording(name, level=1000):
 def store_a_run():
     with recording("baseline"):
         train(Net(), 5)
+
+
+@setup
+def readme_page(stage):
+    edit_script(from_tutorial("diff"))
+
+
+@setup
+def trainers_and_clusters_page(stage):
+    write_script(".", PROGRAM)  # or each of torchrun's ranks would import torch
 
 
 @setup
