@@ -1,5 +1,6 @@
 """A loss gets what it does not expect, such as probabilities for logits, or logits for log-probabilities."""
 
+import math
 import weakref
 from collections import defaultdict
 from collections.abc import Callable
@@ -96,8 +97,10 @@ class LossInput(SilentRule):
 
     def _takes_logarithms(self, op_call: OpCall, values: Tensor, axis: int) -> Found:
         """Only values above 0 are sure to be wrong. A focal loss passes weighted logarithms, which sum to nothing."""
-        maker, place = self._maker_of(values), op_call.place()
-        if float(values.max()) > 0.01:
+        maker, place, most = self._maker_of(values), op_call.place(), float(values.max())
+        if not math.isfinite(most):  # that has an alarm of its own, and says nothing about the loss's input
+            return
+        if most > 0.01:
             are_probabilities = float(values.min()) >= 0 and _is_one(values.sum(axis), values.dtype)
             what = "probabilities" if are_probabilities else "values above 0, such as logits"
             fix = "Pass log_softmax(logits), or use cross_entropy on the logits."
