@@ -68,3 +68,8 @@ def test_bug(finished, name):
 def test_healthy(finished, name):
     trained(*HEALTHY[name])
     assert_healthy(finished)
+
+
+def test_logits_with_a_nan_raise_only_the_alarm_for_that(finished):
+    trained(torch.log, F.cross_entropy)
+    assert set(finished().alarms().kind) == {"nan"}
