@@ -82,7 +82,8 @@ def _line(places: list[Place], first: int | None) -> str:
         return f"{text}completed" + f" after step {place['step']}" * (place["step"] is not None)
     text += f"{'stalled' if place['state'] == 'live' and place['is_stalled'] else place['state']} at {describe(place)}"
     seconds = max(own["seconds"] or 0 for own in places)
-    text += f", for {seconds:,.0f} s" * (seconds >= 1) + f" ({place['excuse']})" * bool(place["excuse"])
+    waited = f"for {seconds:,.0f} s" if place["state"] == "live" else f"after {seconds:,.0f} s there"
+    text += f", {waited}" * (seconds >= 1) + f" ({place['excuse']})" * bool(place["excuse"])
     if place.get("unheard_s", 0) > _OUT_OF_TOUCH_S:
         text += f", as last heard {place['unheard_s']:,.0f} s ago"
     return text + (

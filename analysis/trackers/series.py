@@ -60,7 +60,7 @@ class Series:
                 for key, step, time_ns, lowest, counts in _columns(histograms, "lowest", "counts")
             ],
             [
-                Text(key, step, time_ns, message + f"\n  It has come in {count:,} steps by now." * (count > 1))
+                Text(key, step, time_ns, message + f"\n  Seen in {count:,} steps so far." * (count > 1))
                 for key, step, time_ns, message, count in _columns(alarms.fillna(dict(message="")), "message", "count")
             ],
             is_repeat,

@@ -184,7 +184,7 @@ def test_names_stay_text(store):
 
 def test_show_and_runs(store, run):
     lines = collector("show", "--dir", store).stdout.splitlines()
-    assert lines[0] == f"run {run.id} (baseline): finished"
+    assert lines[0] == f"run {run.id} (baseline): finished, outcome: completed"
     assert lines[6].split()[:2] == ["Net.slow", "10"]
     shown = json.loads(collector("show", "baseline", "--dir", store, "--json").stdout)
     assert [row["node"] for row in shown["timing"]] == list(run.timing_summary().node)

@@ -42,7 +42,7 @@ def test_a_run_shows_its_alarms_findings_and_slowest_nodes_as_text(finished):
     model.act = Apply(torch.sqrt)
     train(model, 2)
     page = Page(finished())
-    assert "script" not in page.tags and f"Run {NAME}: finished, 2 steps" in page.text
+    assert "script" not in page.tags and f"Run {NAME}: finished, outcome: completed, 2 steps" in page.text
     for part in (f"NaN born in the forward pass of {NAME}.act/sqrt", f"first at {NAME}.act.", f"{NAME}.head"):
         assert part in page.text
 

@@ -19,7 +19,7 @@ GUARD = {
 """The guard's own functions, those that count the passes around it, and the one that raises the user's alarms."""
 PARTS_OF_HOOKS = {
     *("OpFollower._run", "_run", "Execution.run", "Replay.run_for_real", "_hand_over", "Execution._take"),
-    "_Callback._mark",
+    *("_Callback._mark", "TrainingHooks._wrap_engine.<locals>.follow_backward"),
 }
 """A hook hands its whole work to these. Each must guard what it calls, as a hook does."""
 INTERPRETER = "Interpreter.run_node"

@@ -14,6 +14,7 @@ from tracer.core.steps import Steps
 MAX_NAMES = 10_000
 MAX_NAME_CHARACTERS = 200
 _MAX_REFUSALS = 20
+_RECORDED_BY_US = ("lr", "grad_norm")
 
 Number = float | Later[float | None]
 """A number that is known, or that is on its way from a device. It becomes None if the device never delivers it."""
@@ -48,10 +49,16 @@ class Scalars:
         for name, value in given.items():
             try:
                 self._check_name(name)
-                self.add(name, self._number(value), self._step_for(name))
+                self.add(self._stored_name(name), self._number(value), self._step_for(name))
                 self._names.add(name)
             except (ValueError, OverflowError) as problem:
                 self.refuse(f"{name!r:.60}", str(problem))
+
+    def _stored_name(self, name: str) -> str:
+        if name not in _RECORDED_BY_US:
+            return name
+        self._notes.once(f"log {name}", f"your {name!r} is stored as 'logged/{name}', apart from the tracer's own.")
+        return f"logged/{name}"
 
     def _step_for(self, name: str) -> int:
         """A name that came before the last backward pass, and comes again after it, is early for the next one."""

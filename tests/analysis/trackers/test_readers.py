@@ -92,7 +92,7 @@ def test_the_tracker_has_the_numbers_of_the_training(trained, tracker):
     # Each odd name has a series of its own, and one that the tracker accepts keeps its name.
     logged = {own[0][1]: key for key, own in scalars.items() if own == [(n, own[0][1] + n) for n in steps]}
     assert sorted(logged) == [100 * at for at in range(len(ODD_NAMES))]
-    assert logged[100 * ODD_NAMES.index("loss")] == "loss_2" and "another name" in result.stderr
+    assert logged[100 * ODD_NAMES.index("loss")] == "loss_2" and "is written as" in result.stderr
     assert logged[100 * ODD_NAMES.index("Acc_1")] == "Acc_1"
 
     counts = dict(zip(["points", "histograms", "alarms"], (scalars, histograms, texts), strict=True))

@@ -85,9 +85,9 @@ class TrainingHooks:
         def traced_backward(roots: Any, *args: Any, **kwargs: Any) -> Any:
             if is_compiling() or not core.features.works(FEATURE):
                 return run_backward(roots, *args, **kwargs)
-            before = place.set_phase(BACKWARD)
+            before = core.faults.call(PLACES, place.set_phase, BACKWARD)
             is_final = kwargs.get("accumulate_grad", False)
-            if is_final and not passes.running and is_distributed():
+            if is_final and not passes.running:
                 core.faults.call(PLACES, self._mark_reducing, roots)
             try:
                 return follow_backward(is_final, roots, *args, **kwargs)
@@ -95,7 +95,8 @@ class TrainingHooks:
                 core.faults.call(PLACES, core.stacks.note_failure, error)
                 raise
             finally:
-                place.set_phase(*before)
+                if before:
+                    core.faults.call(PLACES, place.set_phase, *before)
 
         @internals.never_compiled
         def follow_backward(is_final: bool, roots: Any, *args: Any, **kwargs: Any) -> Any:
@@ -138,7 +139,7 @@ class TrainingHooks:
             handle.remove()
             internals.after_all_nodes(partial(self._place.set_phase, REDUCING))
 
-        for root in graph_nodes(roots)[:1]:
+        for root in graph_nodes(roots)[:1] if is_distributed() else ():
             handle = root.register_prehook(self._core.faults.guard(PLACES, at_start))
 
     def _before_backward(self, this: _Pass) -> None:
@@ -220,7 +221,7 @@ class TrainingHooks:
         if is_compiling():
             markers.leave_graph()
             return None
-        self._place.set_phase(UPDATE)
+        self._core.faults.call(PLACES, self._place.set_phase, UPDATE)
         if self._switch.is_idle and len(args) == 1 and not (kwargs or self._core.features.keeping_batches):
             return None
         arguments = self._guarded(self._begin_update, optimizer, args, kwargs, sys._getframe(1))
@@ -248,7 +249,7 @@ class TrainingHooks:
         if _is_inner_update(hook_caller):
             return
         steps = self._core.steps
-        self._place.set_phase(LOOP)
+        self._core.faults.call(PLACES, self._place.set_phase, LOOP)
         if has_closure or not self._skipped_steps.after_update(id(optimizer)):
             steps.after_update(id(optimizer))
             self._switch.install_idle_hook_if_due()

@@ -35,6 +35,14 @@ def test_numbers_before_and_after_the_backward_pass_share_a_step(finished, level
     assert len(rows) == 8 and list(rows.step) == list(rows.value)
 
 
+def test_your_own_rate_is_kept_apart(finished):
+    tracer.set_trace_level(0)
+    train(model := Net(), 1, torch.optim.SGD(model.parameters(), 0.5))
+    tracer.log({"lr": 7})
+    run = finished()
+    assert (series(run, "lr"), series(run, "logged/lr")) == ([0.5], [7])
+
+
 def test_numbers_go_to_the_current_step(finished):
     tracer.set_trace_level(0)
     tracer.log({"before": 1})
