@@ -6,12 +6,12 @@ import threading
 import time
 import traceback
 from time import perf_counter_ns
-from types import FrameType
 from typing import Any
 
 from tracer.core import notebook, source
 from tracer.core.adapter import Adapters, Stack
 from tracer.core.features import Features
+from tracer.core.frames import innermost, stack_from
 from tracer.core.notes import Notes
 from tracer.core.rows import RowBuffer
 from tracer.core.steps import Steps
@@ -108,7 +108,7 @@ class Stacks:
 
     def _place_of(self, error: BaseException) -> Place:
         entries = list(traceback.walk_tb(error.__traceback__))
-        stack = entries[::-1] + (_stack_from(entries[0][0].f_back) if entries else [])
+        stack = entries[::-1] + (stack_from(entries[0][0].f_back) if entries else [])
         text = f"{type(error).__name__}: {error}"[: cell.MAX_TEXT_CHARACTERS].removesuffix(": ")
         return self._place.file.place() | self._lasting() | self._read(stack) | dict(error=text)
 
@@ -126,10 +126,10 @@ class Stacks:
 
     def _running_stack(self) -> Stack:
         """The training thread's, from its innermost frame. A GPU's backward pass runs on a thread of autograd's own."""
-        frames = sys._current_frames()
-        stack = _stack_from(frames.get(self._place.thread_id) or frames.get(threading.main_thread().ident or 0))
+        frames = innermost()
+        stack = stack_from(frames.get(self._place.thread_id) or frames.get(threading.main_thread().ident or 0))
         if self._place.cells[cell.PHASE] == cell.BACKWARD:
-            others = (_stack_from(frame) for thread, frame in frames.items() if thread != self._place.thread_id)
+            others = (stack_from(frame) for thread, frame in frames.items() if thread != self._place.thread_id)
             helpers = [other for other in others if "/torch/" in other[-1][0].f_code.co_filename]
             stack = next(iter(helpers), []) + stack
         return stack
@@ -156,7 +156,3 @@ def _identity(error: BaseException) -> object:
     """Keeping the exception would keep its frames and their tensors, and a later one may get its `id`."""
     innermost = [(id(frame), line) for frame, line in traceback.walk_tb(error.__traceback__)][-1:]
     return id(error), type(error), innermost, f"{error}"[:200]
-
-
-def _stack_from(frame: FrameType | None) -> Stack:
-    return list(traceback.walk_stack(frame)) if frame else []

@@ -10,6 +10,7 @@ from torch.nn import Module
 from tracer.adapters.torch import internals, owners
 from tracer.adapters.torch.parts import Parts
 from tracer.core.adapter import Stack
+from tracer.core.frames import self_in
 from tracer.protocol import place_file as cell
 
 _COLLECTIVES = re.compile(r"/torch/(distributed/(?!elastic|checkpoint)|nn/parallel/distributed)")
@@ -27,11 +28,11 @@ def read_stack(parts: Parts, stack: Stack) -> dict[str, Any]:
     if is_distributed() and _is_in_collective(stack):
         found["in_collective"] = True
     for frame, _ in stack:
-        if frame.f_code is internals.FETCH_CODE and not internals.batches_taken_from(frame.f_locals["self"]):
+        if frame.f_code is internals.FETCH_CODE and not internals.batches_taken_from(self_in(frame)):
             found["excuse"] = "starting a DataLoader"
     if cells[cell.PHASE] == cell.BACKWARD:
         return found | _in_custom_backward(parts, stack)
-    modules = [frame.f_locals["self"] for frame, _ in stack if frame.f_code is internals.FAILED_CALL_CODE]
+    modules = [self_in(frame) for frame, _ in stack if frame.f_code is internals.FAILED_CALL_CODE]
     if modules and not modules[-1].training and next(modules[-1].parameters(), None) is not None:
         found["excuse"] = "evaluating"
     if modules and cells[cell.NODE] == cell.NO_NODE and cells[cell.PHASE] != cell.DATA:
@@ -58,9 +59,7 @@ def _in_custom_backward(parts: Parts, stack: Stack) -> dict[str, Any]:
     """The `backward` of an autograd function belongs to the innermost call that has made its node."""
     step = parts.core.steps.current
     for frame, _ in stack:
-        if frame.f_code.co_name.startswith("apply") and isinstance(
-            node := frame.f_locals.get("self"), internals.CustomBackward
-        ):
+        if frame.f_code.co_name.startswith("apply") and isinstance(node := self_in(frame), internals.CustomBackward):
             sequence = internals.sequence_of(node)
             calls = [call for call in (step.calls if step else ()) if call.sequence <= sequence < call.end_sequence]
             return dict(node=calls[-1].node.name[: cell.MAX_TEXT_CHARACTERS]) if calls else {}
