@@ -3,7 +3,6 @@
 import math
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 import pandas as pd
 
@@ -36,6 +35,8 @@ class Range(NamedTuple):
 def range_of(dtype: Any) -> Range:
     """`dtype` is a name, or a type of PyTorch's, NumPy's or JAX's."""
     name = str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
+    import ml_dtypes  # which takes longer than all of pandas
+
     try:
         facts = ml_dtypes.finfo(np.dtype(getattr(ml_dtypes, name, name)))
     except (TypeError, ValueError):

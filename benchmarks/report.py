@@ -16,6 +16,7 @@ from workloads import Block
 
 import analysis
 import tracer
+from collector.store.parquet import MARKS_KEY
 from tracer.protocol import paths
 from tracer.protocol.tables import TABLES
 
@@ -53,6 +54,7 @@ def lengthen(run, rows):
             for column in frame.columns.intersection(NOISY):
                 frame[column] = (frame[column] * random.uniform(0.6, 1, len(frame))).astype(frame[column].dtype)
             part = pa.Table.from_pandas(frame, TABLES[table].arrow_schema(pa), preserve_index=False)
+            part = part.replace_schema_metadata({MARKS_KEY: "{}"})  # so that a collector can add to the run
             pq.write_table(part, folder / paths.file_name(0, number, number), 1 << 17, compression="zstd")
 
 

@@ -4,7 +4,6 @@ import functools
 from dataclasses import dataclass, fields
 from typing import Any, Self
 
-import ml_dtypes
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
@@ -59,6 +58,8 @@ def joined(parts: list[Statistics]) -> Statistics:
 @functools.cache
 def epsilon(dtype: str) -> float:
     """The gap between 1 and the next number of the type; 0 for integers, and for a type that NumPy does not know."""
+    import ml_dtypes  # which takes longer than all of pandas
+
     try:
         return float(ml_dtypes.finfo(numpy_dtype(dtype)).eps)
     except (TypeError, ValueError, AttributeError):

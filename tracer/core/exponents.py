@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -16,6 +15,8 @@ _PIECE = 1 << 16  # elements at a time, so that the temporary arrays stay in the
 
 
 def is_float(dtype: np.dtype[Any]) -> bool:
+    import ml_dtypes  # which takes longer than all of pandas
+
     try:
         return dtype.kind != "c" and bool(ml_dtypes.finfo(dtype))
     except ValueError:
