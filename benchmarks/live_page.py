@@ -11,7 +11,6 @@ import sys
 import time
 from pathlib import Path
 
-import numpy as np
 import psutil
 import torch
 from playwright.sync_api import Page, sync_playwright
@@ -72,7 +71,8 @@ def watch(page: Page, address: str, server: psutil.Process, store: Path, seconds
         page.wait_for_timeout(1370)
         (store / "spoil").touch()
         began = time.monotonic()
-        page.wait_for_function(f"() => document.title.includes('{number} new alarm')", polling=20)
+        shown = "document.querySelector('#alarms')?.textContent.split('NaN born').length"
+        page.wait_for_function(f"() => {shown} > {number}", polling=20)
         delays.append(time.monotonic() - began)
     print(
         f"  {1000 * cpu_s / polls:.0f} ms of CPU for each of {polls} polls, with {readings} readings of the whole run"
@@ -89,12 +89,12 @@ def train(first_step: int, spoil: Path) -> None:
     model = torch.nn.Sequential(*(Block(16, 2) for _ in range(10)))
     for step in range(first_step, sys.maxsize):
         tracer.step(step)
-        model(torch.randn(2, 8, 16)).square().mean().backward()
+        loss = model(torch.randn(2, 8, 16)).square().mean()
         if spoil.exists():
             spoil.unlink()
-            tracer.node(name=f"spoiled in {step}")(
-                eval(compile("lambda: np.full(1, np.nan)", f"step {step}", "eval"), dict(np=np))
-            )()
+            # From a file of its own, so that it counts as a new cause.
+            loss = loss + eval(compile("torch.tensor(-1.0).log()", f"step_{step}.py", "eval"))
+        loss.backward()
         if step == first_step:
             print(tracer.flush(), flush=True)
         time.sleep(STEP_S)

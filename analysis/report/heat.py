@@ -8,6 +8,8 @@ from analysis.report import series
 from analysis.run import Run
 
 COLUMNS, ROWS = 120, 400
+_STEPS_PER_MEDIAN = 32
+"""A wider cell takes the median of a sample of its steps, so that the memory does not grow with the run."""
 
 # A layer is a module or a function that calls no other, or one that has parameters of its own.
 _LAYERS = """
@@ -52,7 +54,10 @@ def maps(run: Run, masks: list[str]) -> dict[str, Any]:
     for cells in _CELLS.values():
         query = f"""
             SELECT map, node, min(min(step)) OVER (PARTITION BY map, cells.step // {width}) AS first,
-                if(bool_or(is_bad), -1, approx_quantile(y, 0.5) FILTER (isfinite(y)))::DOUBLE AS y
+                if(bool_or(is_bad), -1, coalesce(
+                    median(y) FILTER (isfinite(y) AND hash(step) % {width // _STEPS_PER_MEDIAN + 1} = 0),
+                    avg(y) FILTER (isfinite(y))
+                ))::DOUBLE AS y
             FROM ({cells}) AS cells GROUP BY map, node, cells.step // {width}
         """
         rows = run.sql(query, dict(layers=names) | (dict(masks=masks) if "$masks" in query else {}))
