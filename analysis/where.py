@@ -99,7 +99,8 @@ def _at_work(places: list[Place]) -> str:
 
 def memory_errors(source: Source) -> list[list[tuple[str, str]]]:
     """For the last out-of-memory error of the first few ranks, a headline and details, each with its label."""
-    if not source.files("places"):  # an open page asks each second, and a query costs more than all the rest
+    # An open page asks each second, and a query costs more than all the rest.
+    if "out of memory" not in source.read("places", columns=["event"])["event"].to_pylist():
         return []
     query = """
         FROM places WHERE event = 'out of memory'
