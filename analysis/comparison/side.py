@@ -29,7 +29,7 @@ _TENSORS = """
     )
     SELECT rows.* EXCLUDE (step, rank), coalesce(array_to_string(shape, ', '), '') AS shape,
         coalesce(dtype, '') AS dtype, coalesce(starts_with(device, 'cpu'), false) AS is_on_cpu
-    FROM rows ASOF LEFT JOIN shapes USING (rank, node, phase, output, step) ORDER BY pair, position, output
+    FROM rows ASOF LEFT JOIN shapes USING (rank, node, phase, output, step) ORDER BY pair, rows.position, output
 """
 
 

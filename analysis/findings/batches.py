@@ -40,14 +40,14 @@ def spikes(survey: Survey) -> Iterator[Finding]:
 
 def _is_large(survey: Survey, spike: Any) -> bool:
     if spike.signal == "loss":
-        return spike.value > _LEAST_FACTOR * abs(spike.usual) or _has_an_outlier(spike)
+        return bool(spike.value > _LEAST_FACTOR * abs(spike.usual)) or _has_an_outlier(spike)
     # Once a model fits its data, one hard sample multiplies the norm, but only to a size that the run has had before.
     query = """
         SELECT coalesce(quantile_cont(value, 0.99), 0) AS high FROM scalars
         WHERE name = $name AND step < $step AND isfinite(value)
     """
     (earlier,) = survey.rows(query, name=spike.signal, step=int(spike.step))
-    return spike.value > max(_LEAST_FACTOR * abs(spike.usual), earlier.high)
+    return bool(spike.value > max(_LEAST_FACTOR * abs(spike.usual), earlier.high))
 
 
 def _has_an_outlier(spike: Any) -> bool:

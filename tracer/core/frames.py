@@ -23,7 +23,7 @@ def innermost() -> dict[int, FrameType]:
 
 
 def stack_from(frame: FrameType | None) -> Stack:
-    outwards = takewhile(bool, accumulate(repeat("f_back"), getattr, initial=frame))  # type: ignore[arg-type]
+    outwards = takewhile(bool, accumulate(repeat("f_back"), getattr, initial=frame))
     return [(found, found.f_lineno) for found in _without_collecting(partial(list, outwards))]
 
 

@@ -95,7 +95,8 @@ def test_a_job_that_holds_the_gil(tmp_path, start_daemon, through):
         job.kill()
         assert wait_for_place(store, state="killed", step=6, node="last")["ranks"][0]["seconds"] > 2
     assert Path("rank0.log").read_text().count("this step has taken") == 1
-    assert re.search(r"memory of rank 0: [\d.]+ MB [▁-█]+", collector("show", "--dir", store).stdout)
+    memory = re.compile(r"memory of rank 0: [\d.]+ MB [▁-█]+")  # the watcher sends it a moment after the kill
+    wait_until(lambda: memory.search(collector("show", "--dir", store).stdout))
 
 
 def test_work_that_may_take_long_is_no_stall(tmp_path):
