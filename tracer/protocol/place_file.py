@@ -93,7 +93,8 @@ class PlaceFile:
         place["phase_changes"] = -1 if cells[PHASE] == DATA else cells[PHASE_CHANGES]
         place["is_stalled"] = cells[STALLED_STEP] == cells[STEP_BEGAN_NS]
         with contextlib.suppress(ValueError):  # there is no look yet, or it is being written
-            look = json.loads(self._memory[_LOOK_AT:_LINES_AT].partition(b"\n")[0])
+            # Given zero bytes, json would import a codec. A fork during that import leaves its lock held in the child.
+            look = json.loads(self._memory[_LOOK_AT:_LINES_AT].partition(b"\n")[0].decode())
             lasting = look.pop("lasting")
             place |= lasting | (look if look.pop("since") == cells[SINCE_NS] else {})
         return place
