@@ -141,13 +141,18 @@ def _node_names(source: Source, table: str, value: Any) -> list[str]:
     known = node_names(source)
     if table in ("alarms", "graphs", "costs"):  # they also name what is not traced as a node
         known += source.read(table, columns=["node"])["node"].to_pylist()
+    return matching_names(source, patterns, known, "nodes", "node")
+
+
+def matching_names(source: Source, patterns: Iterable[object], known: list[str], argument: str, noun: str) -> list[str]:
+    """The known names that each name or glob matches. `argument` and `noun` are for the errors."""
     exact, found = set(known), []
     for pattern in patterns:
         if not isinstance(pattern, str):
-            raise TypeError(f"nodes must be a name, a glob or a list of them, not {pattern!r}")
+            raise TypeError(f"{argument} must be a name, a glob or a list of them, not {pattern!r:.100}")
         matching = [pattern] if pattern in exact else [name for name in known if globs.matches(name, [pattern])]
         if not matching:
-            raise NotFound(f"run {source.id} has no node {pattern!r}. {near(pattern, known)}")
+            raise NotFound(f"run {source.id} has no {noun} {pattern!r}. {near(pattern, known)}")
         found += matching
     return found
 

@@ -7,11 +7,9 @@ import pandas as pd
 from matplotlib.axes import Axes
 
 from analysis import training
-from analysis.errors import NotFound, near
 from analysis.plots import canvas, ranks
-from analysis.selection import Filters, select
+from analysis.selection import Filters, matching_names, select
 from analysis.source import Source
-from tracer.protocol import globs
 
 _MOST_SCALARS = 12
 _USUAL_RATIO = 1e-3
@@ -41,14 +39,8 @@ def plot_loss(source: Source, ax: Axes | None, by: str, filters: Filters) -> Axe
 def plot_scalars(source: Source, names: str | Iterable[str], ax: Axes | None, by: str, filters: Filters) -> Axes:
     canvas.check_by(by)
     known = list(source.sql("SELECT DISTINCT name FROM scalars ORDER BY name").name)
-    chosen: list[str] = []
-    for pattern in list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]:
-        if not isinstance(pattern, str):
-            raise TypeError(f"names must be a name, a glob or a list of them, not {pattern!r:.100}")
-        matching = [pattern] if pattern in known else [name for name in known if globs.matches(name, [pattern])]
-        if not matching:
-            raise NotFound(f"run {source.id} has no scalar {pattern!r}. {near(pattern, known)}")
-        chosen += matching
+    patterns = list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
+    chosen = matching_names(source, patterns, known, "names", "scalar")
     where, parameters = select(source, "scalars", filters).for_sql()
     points = f"""
         SELECT name AS series, rank, "{by}" AS x, avg(value) AS y
