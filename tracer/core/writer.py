@@ -1,5 +1,7 @@
 """Writes the rows that describe nodes."""
 
+import math
+from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
@@ -13,12 +15,11 @@ from tracer.core.notes import Notes
 from tracer.core.rows import Output, Row, RowBuffer
 from tracer.core.settings import TENSORS
 from tracer.core.steps import Steps
-from tracer.protocol.tables import PHASES, TABLES, TIMING, VALUE_KEY
+from tracer.protocol.tables import PHASES, TABLES, TIMING, UPDATE, VALUE_KEY
 
 _pack_value_key = VALUE_KEY.pack
 _pack_timing = TIMING.pack
 _TIMING_RECORD = np.dtype(TABLES["timings"].record_dtype())
-_UPDATE_RECORD = np.dtype(TABLES["updates"].record_dtype())
 
 
 class RowWriter:
@@ -76,13 +77,13 @@ class RowWriter:
             if plan.histograms and exponents.is_float(elements.dtype):
                 self._rows.add("histograms", row | exponents.columns(exponents.count(elements)))
 
-    def updates(self, step: int, nodes: NDArray[np.int32], sizes: NDArray[np.float64]) -> None:
-        """For each node, given by its index, `sizes` has the rms of its update and that of its value before."""
-        rows = np.empty(len(nodes), _UPDATE_RECORD)
-        rows["step"], rows["node"], rows["update_rms"], rows["rms"] = step, nodes, sizes[:, 0], sizes[:, 1]
-        with np.errstate(all="ignore"):
-            rows["ratio"] = np.where(sizes[:, 1], sizes[:, 0] / sizes[:, 1], np.nan)
-        self._rows.packed["updates"].extend(rows.tobytes())
+    def updates(self, step: int, nodes: list[int], sizes: Sequence[float]) -> None:
+        """For each node, given by its index, `sizes` has the rms of its update and then that of its value before."""
+        rows = [
+            UPDATE.pack(step, node, update_rms, rms, update_rms / rms if rms else math.nan)
+            for node, update_rms, rms in zip(nodes, sizes[::2], sizes[1::2], strict=True)
+        ]
+        self._rows.packed["updates"].extend(b"".join(rows))
 
     def time(
         self, step: Step, node: Node, position: int, phase: int, start_ns: int, total_ns: int, self_ns: int

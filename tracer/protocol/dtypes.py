@@ -1,10 +1,12 @@
 """The names in the `dtype` column, as NumPy types."""
 
+from functools import cache
 from typing import Any
 
 import numpy as np
 
 
+@cache
 def numpy_dtype(name: str) -> np.dtype[Any]:
     if name.startswith(("bfloat", "float8")):
         import ml_dtypes

@@ -159,6 +159,9 @@ def _layout(tensor: torch.Tensor) -> tuple[int, Shape, Shape | None] | None:
 def scalar(tensor: Any) -> float | None:
     if not isinstance(tensor, torch.Tensor) or tensor.numel() != 1:
         return None
+    if type(tensor) is torch.Tensor and tensor.is_cpu and _layout(tensor) and not tensor.dim():
+        number: Any = tensor.tolist()  # `item` would go through the dispatcher, and any mode of the program's
+        return float(number.real)
     array = array_of(tensor)
     return None if array is None else float(array.real.item())
 

@@ -33,6 +33,11 @@ class Evaluation:
         """The single numbers that models have returned in this step, by the numbers of their autograd nodes."""
         self._last_tokens: Tensor | None = None
 
+    @property
+    def is_learning(self) -> bool:
+        """True if `before_backward` could learn which of a model's outputs is the loss."""
+        return bool(self._candidates)
+
     def continues_last_call(self, inputs: list[Tensor]) -> bool:
         """True if a call that does not train gets the tokens of the last one and one more, or a window of those."""
         last, self._last_tokens = self._last_tokens, None
@@ -69,7 +74,7 @@ class Evaluation:
 
     def before_backward(self, graph_nodes: list[internals.GraphNode]) -> None:
         """Learns which output is the loss, also if the program has scaled it."""
-        for node in graph_nodes if self._candidates else ():
+        for node in graph_nodes if self.is_learning else ():
             while node is not None and internals.sequence_of(node) not in self._candidates:
                 node = node.next_functions[0][0] if node.name().startswith(_KEEPS_A_LOSS) else None
             if node is not None:

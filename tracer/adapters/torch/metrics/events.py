@@ -82,13 +82,14 @@ class Metrics:
             self._guarded(_EVALUATION, self._evaluation.after_call, call, result)
 
     def before_backward(self, step: Step, roots: tuple[Tensor, ...], is_final: bool) -> None:
-        if self._features.is_capturing:
+        features = self._features
+        if features.is_capturing or not (features.costs or features.keeping_batches or self._evaluation.is_learning):
             return
         nodes = graph_nodes(roots)
         self._guarded(costs.FEATURE, self.costs.before_backward, nodes)
         if is_final:
             self._guarded(_EVALUATION, self._evaluation.before_backward, nodes)
-        if is_final and self._features.keeping_batches:
+        if is_final and features.keeping_batches:
             self._guarded(batches.FEATURE, self._batches.before_backward, step, nodes)
 
     def expect_update(self) -> None:

@@ -3,13 +3,12 @@
 import math
 import weakref
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import NamedTuple
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -29,8 +28,16 @@ class _Layout:
 
     key: tuple[object, ...]
     places: list[int]
-    nodes: NDArray[np.int32]
+    nodes: list[int]
     strides: list[int]
+
+
+class _Before(NamedTuple):
+    """What was noted of an optimizer's parameters as its update began."""
+
+    layout: _Layout
+    ids: list[int]
+    samples: bytes | list[Tensor]
 
 
 def stride_for(shape: torch.Size) -> int:
@@ -54,7 +61,7 @@ class Updates:
         self._core = parts.core
         self._parts = parts
         self._layouts: weakref.WeakKeyDictionary[Optimizer, _Layout] = weakref.WeakKeyDictionary()
-        self._before: tuple[_Layout, bytes | list[Tensor]] | None = None
+        self._before: _Before | None = None
 
     def before_update(self, optimizer: Optimizer) -> None:
         step = self._core.steps.current
@@ -65,25 +72,27 @@ class Updates:
         layout = self._layout_of(optimizer, parameters)
         chosen = [parameters[place] for place in layout.places]
         if chosen:
-            self._before = layout, direct.sample_tensors(chosen, layout.strides) or _Samples(chosen, layout).copy()
+            samples = direct.sample_tensors(chosen, layout.strides) or _Samples(chosen, layout).copy()
+            self._before = _Before(layout, list(map(id, parameters)), samples)
 
     def after_update(self, optimizer: Optimizer) -> None:
         if not self._before:
             return
-        (layout, before), self._before = self._before, None
+        (layout, ids, before), self._before = self._before, None
         parameters = parameters_in(optimizer)
-        if self._key(parameters) != layout.key:
+        if list(map(id, parameters)) != ids:
             return
         chosen, write = [parameters[place] for place in layout.places], partial(self._write, self._core.steps.number())
-        if isinstance(before, list):
+        if isinstance(before, bytes):  # the kernel declines if the samples' size has changed
+            if packed := direct.sample_tensors(chosen, layout.strides, before):
+                write(layout.nodes, memoryview(packed).cast("d"))
+        elif self._key(parameters) == layout.key:
             for members, sizes in _Samples(chosen, layout).compare(before):
-                self._parts.values.numbers(sizes).then(partial(write, layout.nodes[members]))
-        elif packed := direct.sample_tensors(chosen, layout.strides, before):
-            write(layout.nodes, np.frombuffer(packed))
+                self._parts.values.numbers(sizes).then(partial(write, [layout.nodes[member] for member in members]))
 
-    def _write(self, step: int, nodes: NDArray[np.int32], sizes: Any) -> None:
+    def _write(self, step: int, nodes: list[int], sizes: Sequence[float] | None) -> None:
         if sizes is not None:
-            self._core.writer.updates(step, nodes, np.reshape(sizes, (-1, 2)))
+            self._core.writer.updates(step, nodes, sizes)
 
     def _key(self, parameters: list[Tensor]) -> tuple[object, ...]:
         settings = self._core.settings
@@ -103,7 +112,7 @@ class Updates:
             if (local := tensors.readable(parameter)) is not None
         ]
         places, indices, strides = ([entry[column] for entry in found] for column in range(3))
-        layout = self._layouts[optimizer] = _Layout(key, places, np.array(indices, np.int32), strides)
+        layout = self._layouts[optimizer] = _Layout(key, places, indices, strides)
         return layout
 
 
