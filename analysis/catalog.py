@@ -6,21 +6,24 @@ import sys
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-
-import pandas as pd
+from typing import TYPE_CHECKING
 
 from analysis.errors import NotFound, near
 from analysis.info import read_info
-from analysis.run import Run
 from analysis.source import Source
 from tracer.protocol import endpoints, paths
 from tracer.protocol.text import printable
+
+if TYPE_CHECKING:  # `collector where` finds its run here, and should not wait for pandas
+    import pandas as pd
+
+    from analysis.run import Run
 
 Directory = str | os.PathLike[str] | None
 _COLUMNS = ["id", "name", "state", "start", "steps", "ranks", "size_bytes", "host", "dir", "outcome"]
 
 
-def open_run(dir: Directory = None, run: str | None = None) -> Run:
+def open_run(dir: Directory = None, run: str | None = None) -> "Run":
     """The run with this id or name, or else the latest.
 
     With no `dir`, looks in TRACER_DIR if that is set, or else in ./traces and in the daemon's store.
@@ -29,6 +32,8 @@ def open_run(dir: Directory = None, run: str | None = None) -> Run:
 
         run = analysis.open_run("traces", run="baseline")
     """
+    from analysis.run import Run
+
     return Run(choose(dir, run))
 
 
@@ -43,13 +48,15 @@ def choose(dir: Directory, run: str | None) -> Source:
     return source
 
 
-def list_runs(dir: Directory = None) -> pd.DataFrame:
+def list_runs(dir: Directory = None) -> "pd.DataFrame":
     """A row for each run, oldest first. What cannot be read is named on stderr.
 
     Example:
 
         analysis.list_runs("traces")[["id", "name", "outcome"]]
     """
+    import pandas as pd
+
     rows = []
     for source in sources(dir):
         with reading_past_damage(source) as (readable, damage):
@@ -129,6 +136,8 @@ def name_of(source: Source) -> str | None:
 
 def describe(source: Source) -> dict[str, object]:
     """A row of `list_runs`."""
+    import pandas as pd
+
     info = read_info(source)
     steps = len(source.read("steps", columns=["step"])["step"].unique())
     start = pd.Timestamp(info.start_ns, tz="UTC") if info.start_ns else pd.NaT

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import psutil
-import pyarrow.dataset as ds
 
 from analysis import outcomes
 from analysis.errors import DamagedFile
@@ -87,7 +86,7 @@ def read_endings(source: Source) -> dict[int, dict[str, Any]]:
 
 
 def _rows_of_runs(source: Source) -> list[dict[str, Any]]:
-    rows = sorted(source.read("runs").to_pylist(), key=lambda row: row["time_ns"])
+    rows = sorted(source.rows("runs"), key=lambda row: row["time_ns"])
     # A collector that refused the run's first row has left a file without one.
     return rows or [dict.fromkeys(TABLES["runs"].columns) | dict(rank=0, state="live", time_ns=0, format_version=1)]
 
@@ -138,8 +137,7 @@ def _agents(store: Path, run: str) -> frozenset[str]:
 
 def _notes_on_missing_rows(source: Source) -> list[dict[str, Any]]:
     with contextlib.suppress(DamagedFile):  # the rest of the run still opens
-        if source.files("notes"):
-            return list(source.read("notes", ds.field("topic").isin([UNSTORED_ROWS, LOST_ROWS])).to_pylist())
+        return [note for note in source.rows("notes") if note["topic"] in (UNSTORED_ROWS, LOST_ROWS)]
     return []
 
 
@@ -166,7 +164,7 @@ def last_written(source: Source) -> float:
 
 def is_unaccounted_for(source: Source) -> bool:
     """Whether a rank on another host has not said that it ended. It may only be out of reach."""
-    latest = {row["rank"]: row for row in sorted(source.read("runs").to_pylist(), key=lambda row: row["time_ns"])}
+    latest = {row["rank"]: row for row in sorted(source.rows("runs"), key=lambda row: row["time_ns"])}
     return any(row["state"] == "live" and row["host"] != socket.gethostname() for row in latest.values())
 
 

@@ -134,7 +134,7 @@ class Overview:
 
 def ending_of(info: RunInfo) -> str:
     """Such as "crashed (ValueError), outcome: failed"."""
-    reason = f" ({info.reason})" if info.reason else ""
+    reason = f" ({info.reason})" if info.reason not in (None, "", info.outcome) else ""
     return f"{info.state}{reason}" + f", outcome: {info.outcome}" * (info.outcome != "live")
 
 

@@ -8,6 +8,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from analysis import display, findings, fusion, histograms, tensors, timing, training
+from analysis.dask_frames import read_with_dask
 from analysis.graph import Graph
 from analysis.graph_sources import read_graph
 from analysis.info import RunInfo, read_info
@@ -279,7 +280,7 @@ class Run(Plots):
             raise ValueError(f"engine must be 'pandas' or 'dask', not {engine!r}")
         where = select(self._source, table, filters).for_arrow()
         if engine == "dask":
-            return cast(pd.DataFrame, self._source.read_with_dask(table, where))
+            return cast(pd.DataFrame, read_with_dask(self._source, table, where))
         rows = self._source.read(table, where)
         order = [(name, "descending" if name == "stage" else "ascending") for name in by if name in rows.column_names]
         return cast(pd.DataFrame, rows.sort_by(order).to_pandas())

@@ -43,7 +43,8 @@ class Where:
             is_at_work = place["state"] == "live" and (place["seconds"] or 0) < WAITS_AFTER_S and len(self.places) > 8
             spot = None if is_at_work else (place["state"], *spot_of(place), place["rank"] == self.first)
             groups[spot].append(place)
-        lines = [_line(places, self.first) if spot else _at_work(places) for spot, places in groups.items()]
+        first = self.first if len(self.places) > 1 else None
+        lines = [_line(places, first) if spot else _at_work(places) for spot, places in groups.items()]
         if most and len(lines) > most:
             rest = [place["rank"] for places in list(groups.values())[most:] for place in places]
             lines[most:] = [f"{listed_ranks(rest)}: in {len(lines) - most:,} other places, which --json lists"]
@@ -52,7 +53,7 @@ class Where:
 
 def read_where(source: Source) -> Where:
     endings, live = read_endings(source), control.live_places(source.dir, source.id)
-    stored = sorted(source.read("places").to_pylist(), key=lambda row: row["time_ns"] or 0)
+    stored = sorted(source.rows("places"), key=lambda row: row["time_ns"] or 0)
     last = {row["rank"]: row for row in stored if row["event"] == "end"}
     places = []
     for rank in sorted({*endings, *live}):

@@ -14,7 +14,7 @@ from analysis.comparison.pairing import Pairing, pair
 from analysis.comparison.result import Diff, Divergence
 from analysis.comparison.side import Side
 from analysis.run import Run
-from analysis.source import one_database
+from analysis.sql import one_database
 
 
 @one_database()

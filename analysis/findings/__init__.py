@@ -7,7 +7,8 @@ import pandas as pd
 from analysis import progress
 from analysis.findings import activations, batches, gradients, loss, parameters, speed, updates
 from analysis.findings.survey import Finding, Survey
-from analysis.source import Source, one_database
+from analysis.source import Source
+from analysis.sql import one_database
 
 _WORST_FIRST = (
     loss.not_finite,

@@ -18,7 +18,8 @@ from urllib.parse import parse_qs, urlsplit
 from analysis.errors import NotFound
 from analysis.report import access, listing, news, pages, series
 from analysis.run import Run
-from analysis.source import Source, one_database
+from analysis.source import Source
+from analysis.sql import one_database
 from tracer.protocol import paths
 from tracer.protocol.messages import RUN_ID
 

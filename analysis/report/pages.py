@@ -23,7 +23,8 @@ from analysis.overview import Overview
 from analysis.report import comparison, contents, heat, series
 from analysis.run import Run
 from analysis.selection import nearest_node, node_names
-from analysis.source import Source, one_database
+from analysis.source import Source
+from analysis.sql import one_database
 
 _SCRIPTS = dict(
     run=("dom", "asking", "view", "charts", "curves", "heat", "ranks", "tail", "tree", "detail", "live", "page"),

@@ -42,7 +42,8 @@ def show(
     """Show one run: its alarms, findings and scalars, each node's costs and time, and what could not be seen."""
     import analysis
     from analysis.overview import Overview
-    from analysis.source import Source, one_database
+    from analysis.source import Source
+    from analysis.sql import one_database
 
     opened = analysis.open_run(dir, run)
     with one_database():

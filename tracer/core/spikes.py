@@ -4,7 +4,9 @@ import math
 import statistics
 from collections import deque
 
-_WINDOW = 100
+_RISES_WINDOW = 100
+_FALLS_WINDOW = 20
+"""Short, so that the steep fall at the start of training does not hide a spike that comes soon after."""
 _LEAST_HISTORY = 10
 _TIMES_EARLIER_JUMPS = 3
 _SHARE_OF_FIRST = 0.05
@@ -15,7 +17,8 @@ class SpikeDetector:
 
     def __init__(self) -> None:
         self._recent: deque[float] = deque(maxlen=10)
-        self._jumps: deque[float] = deque(maxlen=_WINDOW)
+        self._rises: deque[float] = deque(maxlen=_RISES_WINDOW)
+        self._falls: deque[float] = deque(maxlen=_FALLS_WINDOW)
         self._first: float | None = None
         self._is_in_spike = False
 
@@ -27,13 +30,13 @@ class SpikeDetector:
                 self._recent.append(value)
             return None
         usual = statistics.median(self._recent)
-        least_jump = max(
-            _TIMES_EARLIER_JUMPS * max(self._jumps, default=0), abs(usual) / 2, _SHARE_OF_FIRST * abs(self._first or 0)
-        )
-        is_high = len(self._jumps) >= _LEAST_HISTORY and value - usual > least_jump
+        earlier_jump = max(max(self._rises, default=0), max(self._falls, default=0))
+        least_jump = max(_TIMES_EARLIER_JUMPS * earlier_jump, abs(usual) / 2, _SHARE_OF_FIRST * abs(self._first or 0))
+        is_high = len(self._rises) >= _LEAST_HISTORY and value - usual > least_jump
         was_in_spike, self._is_in_spike = self._is_in_spike, is_high or not math.isfinite(value)
         if math.isfinite(value):
             self._recent.append(value)
             if not is_high:  # or one spike would hide the next
-                self._jumps.append(abs(value - usual))
+                self._rises.append(max(value - usual, 0))
+                self._falls.append(max(usual - value, 0))
         return usual if self._is_in_spike and not was_in_spike else None

@@ -135,3 +135,9 @@ def test_noise_and_the_zigzag_of_a_gan_are_no_spikes(seed):
             2000,
             2003,
         ]
+
+
+def test_the_steep_fall_at_the_start_hides_no_spike():
+    values = [0.5 + 10 * 0.7**step for step in range(60)]
+    detector = SpikeDetector()
+    assert [at for at, value in enumerate([*values, 5.0]) if detector.add(value)] == [60]
