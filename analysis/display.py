@@ -28,6 +28,7 @@ def as_html(run: "Run") -> str:
     summary += overview.loss_lines()
     if facts["losses"] and not overview.loss_lines():
         summary.append(f"loss {facts['first_loss']:.4g} to {facts['last_loss']:.4g}")
+    summary += overview.scaler_lines()
     parts = [
         f"<p><b>Run {_text(run.name or run.id)}</b>: {_text(', '.join(summary))}<br>",
         f"<small>{_text(f'{run.id} in {run.dir}')}<br>{_text(shlex.join(info.command))}</small></p>",

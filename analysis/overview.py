@@ -119,6 +119,11 @@ class Overview:
             lines.append(line)
         return lines
 
+    def scaler_lines(self) -> list[str]:
+        skipped = training.skipped_updates(self._source)
+        text = f"the GradScaler skipped {skipped:,} update{'s' * (skipped > 1)}, whose gradients had an Inf or a NaN"
+        return [text] if skipped else []
+
     def cost_lines(self) -> list[str]:
         totals = self.cost_totals
         if totals is None:

@@ -12,9 +12,9 @@ NUMBERED_STEPS = """(
         SELECT step, rank, loss, duration_ns,
             coalesce(kind::VARCHAR, if(train_step IS NULL, 'evaluation', 'training')) AS step_kind,
             step_kind = 'training' AS is_training,
+            coalesce(lead(loss_scale IGNORE NULLS) OVER in_order < loss_scale, false) AS is_skipped,
             train_step IS NOT NULL AND coalesce(
-                updates > lag(updates, 1, 0) OVER in_order OR max(updates) OVER (PARTITION BY rank) = 0
-                    OR lead(loss_scale IGNORE NULLS) OVER in_order < loss_scale,
+                updates > lag(updates, 1, 0) OVER in_order OR max(updates) OVER (PARTITION BY rank) = 0 OR is_skipped,
                 false
             ) AS ends_update,
             split_part(trains::VARCHAR, ', ', 1) AS own, lag(own IGNORE NULLS) OVER in_order AS earlier,
@@ -29,7 +29,7 @@ NUMBERED_STEPS = """(
             sum(ends_update::INT) OVER (PARTITION BY rank, if(takes_turns, name, '') ORDER BY step)::BIGINT AS done
         FROM marked JOIN turns USING (rank)
     )
-    SELECT step, rank, loss, duration_ns, step_kind AS kind, ends_update, series, name AS trains,
+    SELECT step, rank, loss, duration_ns, step_kind AS kind, ends_update, is_skipped, series, name AS trains,
         if(is_training, done + (NOT ends_update)::INT, max(done) OVER (PARTITION BY rank ORDER BY step)) AS "update"
     FROM counted
 )"""
@@ -55,6 +55,12 @@ def summary(source: Source) -> pd.DataFrame:
         FROM by_update GROUP BY series ORDER BY min(step)
     """
     return source.sql(query)
+
+
+def skipped_updates(source: Source) -> int:
+    """How many updates a GradScaler has skipped, on the rank with the most."""
+    query = f"SELECT count(*) AS count FROM {NUMBERED_STEPS} WHERE is_skipped GROUP BY rank"
+    return int(max(source.sql(query)["count"], default=0))
 
 
 def kinds(source: Source) -> pd.DataFrame:

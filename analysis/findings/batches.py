@@ -63,5 +63,5 @@ def _with_batch(finding: Finding, spike: Any) -> Finding:
             f"{spike.median_loss:.4g}" + f"; then come {', '.join(map(str, others))}" * bool(others) + "."
         )
     if spike.is_kept:
-        next_step += f" run.batch(step={spike.step}{f', rank={spike.rank}' * bool(spike.rank)}) returns it."
+        next_step += f" {loss.batch_call(spike.step, spike.rank)} returns it."
     return dataclasses.replace(finding, evidence=evidence, next_step=next_step)

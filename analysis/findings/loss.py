@@ -124,17 +124,19 @@ def _from_its_origin(survey: Survey, step: int, rank: int, what: str, evidence: 
             f"{first.nan_count:,} NaN and {first.inf_count:,} Inf among {first.numel:,} elements."
         )
     has_alarm = survey.rows("SELECT 1 FROM alarms WHERE kind IN ('nan', 'inf') LIMIT 1")
-    return Finding(
-        "not_finite",
-        f"{what} in step {step}{f', first at {node}' if node else ''}.",
-        evidence,
+    next_step = (
         "The run's alarm names the op and its line."
         if has_alarm
-        else "Run again with tracer.set_checked_mode(True), which names the op and its line.",
-        node,
-        step,
-        rank,
+        else "Run again with tracer.set_checked_mode(True), which names the op and its line."
     )
+    if survey.rows("SELECT 1 FROM spikes WHERE is_kept AND step = $step AND rank = $rank", step=step, rank=rank):
+        next_step += f" {batch_call(step, rank)} returns the batch."
+    message = f"{what} in step {step}{f', first at {node}' if node else ''}."
+    return Finding("not_finite", message, evidence, next_step, node, step, rank)
+
+
+def batch_call(step: int, rank: int) -> str:
+    return f"run.batch(step={step}{f', rank={rank}' * bool(rank)})"
 
 
 def spikes(survey: Survey) -> Iterator[Finding]:

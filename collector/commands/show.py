@@ -118,7 +118,7 @@ def _print_heading(run: "Run", overview: "Overview") -> None:
         f"{steps[name]:,} {name.replace('_', ' ')}" for name in ("dropped_rows", "skipped_tensors") if steps[name]
     ]
     say(f"  {', '.join(facts)}")
-    for line in loss_lines:
+    for line in [*loss_lines, *overview.scaler_lines()]:
         say(f"  {line}")
     for kind in kinds if len(kinds) > 1 else ():
         say(f"  {kind['kind']}: {kind['steps']:,} of the steps, median {_milliseconds(kind['median_ns'])} ms")

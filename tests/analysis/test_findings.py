@@ -366,7 +366,7 @@ def distilgpt2():
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").train()
-    text = (ROOT / "docs/reference/steps.md").read_text()[:1500]
+    text = (ROOT / "tests/analysis/prose.txt").read_text()
     tokens = AutoTokenizer.from_pretrained("distilbert/distilgpt2")(text, return_tensors="pt").input_ids
     optimizer = torch.optim.AdamW(model.parameters(), 5e-5, fused=True)
     for part in tokens.split(16, dim=1)[:8]:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import NUMPY_PROGRAM, plain, python, write_script
+from support import NUMPY_PROGRAM, plain, python, python_with_torch, write_script
 
 import analysis
 import tracer
@@ -149,6 +149,19 @@ def test_the_launcher_with_torch_imported_later(tmp_path):
     info = analysis.open_run("traces").info
     assert {"python", "nodetrace", "numpy", "torch"} <= set(info.versions)
     assert info.command[-2:] == ["-m", "train"] and info.kernel in ("avx2", "portable")
+
+
+@pytest.mark.parametrize("flags", [["--timing"], ["--level", "0"], ["--checked", "--level", "1000"]])
+def test_a_run_that_is_stopped_has_only_the_steps_that_ran(tmp_path, flags):
+    code = """
+        import torch
+        model = torch.nn.Sequential(torch.nn.Linear(2, 2))
+        while True:
+            model(torch.ones(2)).sum().backward()
+    """
+    python_with_torch("-m", "tracer", *flags, "--stop-after", 3, write_script(tmp_path, code))
+    run = analysis.open_run("traces")
+    assert list(run.steps().step) == [0, 1, 2] and {*run.values().step, *run.timings().step} <= {0, 1, 2}
 
 
 @pytest.mark.parametrize(

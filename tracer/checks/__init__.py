@@ -59,6 +59,7 @@ class Checks(StepListener):
         limit = self._core.settings.stop_after
         if limit and self._core.steps.train_steps >= limit and not self._has_stopped:
             self._has_stopped = True
+            self._core.steps.leave_out(step)
             self._core.deferred.defer(SystemExit(0))
 
     def _note_misspelt_kinds(self) -> None:

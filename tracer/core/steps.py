@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterable, Iterator
 
 from tracer.core.budget import Budget
-from tracer.core.calls import Step
+from tracer.core.calls import Plan, Step
 from tracer.core.nodes import Site
 from tracer.core.notes import Notes
 from tracer.core.rows import RowBuffer
@@ -301,6 +301,11 @@ class Steps:
                 )
                 number = None
             self._begin(number)
+
+    def leave_out(self, step: Step) -> None:
+        """For a step that has just begun, and that the program will not get to run. It gets no rows."""
+        step.follow(Plan(), is_sampled=False)
+        step.is_written = True
 
     def settle(self, final: bool) -> None:
         """Writes the current step's row early, unless its update is still to come."""

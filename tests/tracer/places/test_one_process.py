@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from place_support import code_at, launched, wait_for_place, where
-from support import NUMPY_PROGRAM, collector, python_with_torch, wait_until, write_script
+from support import NUMPY_PROGRAM, collector, python, python_with_torch, wait_until, write_script
 from torch_support import Apply, Net, batch, train
 
 import analysis
@@ -221,3 +221,37 @@ def test_finishing_while_an_exception_is_on_its_way_out(finished, shared_daemon)
             tracer.finish()
     info = analysis.open_run(shared_daemon.store, run_id).info
     assert (info.state, info.outcome) == ("finished", "failed")
+
+
+def test_where_imports_no_large_library(tmp_path):
+    python(write_script(tmp_path, NUMPY_PROGRAM, "tracer.set_trace_level(1); layer(np.ones(2))"))
+    done = python("-X", "importtime", "-m", "collector", "where")
+    assert "rank 0: completed" in done.stdout and " pyarrow.parquet" in done.stderr
+    assert not re.search(r" (pandas|duckdb|matplotlib)$", done.stderr, re.MULTILINE)
+
+
+@pytest.mark.parametrize("through", ["private", "tcp", "away"])
+def test_the_sender_s_thread_imports_nothing(tmp_path, start_daemon, through):
+    """A fork at that moment would leave the child with the module's lock held for ever."""
+    code = """
+        import threading
+        def note_import(event, args):
+            if event == "import" and threading.current_thread().name == "tracer-sender":
+                print(args[0])
+        sys.addaudithook(note_import)
+        tracer.configure(memory_limit=1000, stall_after=1)
+        tracer.set_trace_level(1000000)
+        tracer.set_node_timing(True)
+        for step in range(5):
+            layer(np.ones(2))
+            tracer.log({"é": step})
+        time.sleep(1.5)
+        tracer.finish(timeout=0.5)
+    """
+    variables = {}
+    if through != "private":
+        daemon = start_daemon("tcp://127.0.0.1:0")
+        variables = dict(TRACER_COLLECTOR=daemon.endpoint)
+    if through == "away":
+        daemon.kill()
+    assert python(write_script(tmp_path, NUMPY_PROGRAM, code), env=variables).stdout == ""

@@ -84,7 +84,9 @@ def test_an_update_that_a_scaler_skips_is_counted(finished):
         model.fc.weight.grad[0, 0] = torch.inf if step == 1 else 0
         scaler.step(optimizer)
         scaler.update()
-    assert finished().losses()[["step", "update"]].values.tolist() == [[0, 1], [1, 2], [2, 3], [3, 4]]
+    run = finished()
+    assert run.losses()[["step", "update"]].values.tolist() == [[0, 1], [1, 2], [2, 3], [3, 4]]
+    assert "the GradScaler skipped 1 update," in show(run)
 
 
 @pytest.mark.parametrize(("level", "names"), [(1, ["Net", "Linear"]), (0, ["SGD", "SGD@2"])])

@@ -56,6 +56,16 @@ def test_a_wrong_label_is_found_too(finished):
     assert finding.step == 250 and "sample 5 of the batch" in finding.evidence
 
 
+def test_a_nan_s_finding_gives_the_call_for_its_batch(finished):
+    tracer.configure(keep_batches=True)
+    tracer.set_trace_level(1000)
+    fit(20, lambda step, x, y: step == 15 and x[3].fill_(torch.nan))
+    run = finished()
+    next_step = run.findings().set_index("kind").next_step["not_finite"]
+    assert next_step.endswith("run.batch(step=15) returns the batch.")
+    assert np.isnan(run.batch(step=15)["batch 0"][3]).all()
+
+
 def test_no_data_is_stored_unless_it_is_asked_for(finished):
     tracer.set_trace_level(1000)
     fit(60, scale_one(lambda step: step == 50))
