@@ -19,8 +19,12 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="python -m tracer",
         usage="%(prog)s [OPTIONS] (SCRIPT | -m MODULE) [ARGS ...]",
-        description="Runs a program under the tracer; at level 1000, unless an option says what to record.",
-        epilog="Each option is also a variable: TRACER_DIR, TRACER_LEVEL and so on.",
+        description="Runs your training script unchanged, and records what each node (a module's call or a "
+        "parameter) does "
+        "in each step (a minibatch). Without --level, --timing, --checked, --record or --costs, it records at "
+        "level 1000. Afterwards, `collector show` prints the summary.",
+        epilog="Example: python -m tracer --timing --run baseline train.py --epochs 3. "
+        "Each option is also an environment variable: TRACER_DIR, TRACER_LEVEL and so on.",
         argument_default=argparse.SUPPRESS,
         allow_abbrev=False,
     )

@@ -25,7 +25,8 @@ from collector.commands import (
 from collector.commands.terminal import complain
 
 app = typer.Typer(
-    help="Receives what the tracer sends, and shows the runs.",
+    help="Shows, compares and manages the runs that nodetrace records. "
+    "Record one with `python -m tracer train.py`, and then try `collector show`.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,

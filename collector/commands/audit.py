@@ -15,17 +15,21 @@ _MAX_HITS = 10
 
 def audit(
     directories: Annotated[
-        list[Path] | None, typer.Argument(metavar="[DIR]...", help="Searched at any depth. [default: as for --dir]")
+        list[Path] | None,
+        typer.Argument(
+            metavar="[DIR]...", help="Directories to search for runs, at any depth. [default: as for --dir]"
+        ),
     ] = None,
     advisories: Annotated[
-        list[Path] | None, typer.Option(metavar="FILE", help="Your own advisories, in TOML, beside the shipped ones.")
+        list[Path] | None,
+        typer.Option(metavar="FILE", help="A TOML file of more bugs to look for, beside the built-in ones."),
     ] = None,
     dir: Annotated[
-        Path | None, typer.Option("--dir", help="One more DIR. [default: ./traces and the daemon's]")
+        Path | None, typer.Option("--dir", help="One more DIR. [default: ./traces and that of your `collector serve`]")
     ] = None,
     json: JsonOption = False,
 ) -> None:
-    """Search past runs for rewrites that are known to give wrong numbers."""
+    """Search past runs for known compiler bugs. Lists the rewrites that are known to give wrong numbers."""
     from analysis import audit as audits
     from analysis import catalog
     from analysis.audit.advisories import SHIPPED, read_advisories

@@ -30,10 +30,21 @@ _NOTHING_TO_CHECK = {
 
 
 def check(
-    program: Annotated[list[str], typer.Argument(metavar="(SCRIPT | -m MODULE) [ARGS]...", help="As after `python`.")],
-    steps: Annotated[int, typer.Option(min=1, help="Stop the program after so many training steps.")] = 60,
-    ignore: Annotated[list[str] | None, typer.Option(help="A kind of alarm, or a glob on nodes, to pass over.")] = None,
-    dir: Annotated[Path | None, typer.Option("--dir", help="Keep the run in this store. [default: discard it]")] = None,
+    program: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="(SCRIPT | -m MODULE) [ARGS]...",
+            help="Your script and its arguments, as you give them to `python`.",
+        ),
+    ],
+    steps: Annotated[int, typer.Option(min=1, help="Stop the program after this many training steps.")] = 60,
+    ignore: Annotated[
+        list[str] | None,
+        typer.Option(help="Give no alarms of this kind, or at nodes that match this glob; may be repeated."),
+    ] = None,
+    dir: Annotated[
+        Path | None, typer.Option("--dir", help="Keep the run in this directory. [default: discard it]")
+    ] = None,
     json: JsonOption = False,
 ) -> None:
     """Run a program's first steps with all checks on. Exits with 1 on an alarm, and with 2 if the program fails."""

@@ -8,12 +8,19 @@ from tracer.protocol.paths import local_directory
 
 
 def deliver(
-    spool: Annotated[Path, typer.Argument(help="The directory that the job named as it ended, or one of spools.")],
+    spool: Annotated[
+        Path,
+        typer.Argument(help="The directory that the job printed when it ended, or one that contains several of those."),
+    ],
     collector: Annotated[
         str | None, typer.Option(metavar="ENDPOINT", help="Send to this collector. [default: the job's]")
     ] = None,
-    dir: Annotated[Path | None, typer.Option(help="Write to this store instead, with no daemon.")] = None,
-    force: Annotated[bool, typer.Option("--force", help="Deliver even to a store that is not the run's.")] = False,
+    dir: Annotated[
+        Path | None, typer.Option(help="Write the rows to this directory of runs instead. Needs no `collector serve`.")
+    ] = None,
+    force: Annotated[
+        bool, typer.Option("--force", help="Deliver even if the rest of the run is in another directory.")
+    ] = False,
 ) -> None:
     """Send the rows that a job had to leave on its own disk."""
     from tracer.transport.delivery import deliver_spool

@@ -11,19 +11,33 @@ def diff(
     a: Annotated[str, typer.Argument(metavar="A", help="A run's id or name.")],
     b: Annotated[str | None, typer.Argument(metavar="[B]", help="The other run. [default: A, with --ranks]")] = None,
     dir: DirOption = None,
-    dir_b: Annotated[Path | None, typer.Option(help="B's store, if it is another.")] = None,
+    dir_b: Annotated[Path | None, typer.Option(help="The directory that holds B. [default: the same as for A]")] = None,
     rtol: Annotated[
-        str, typer.Option(metavar="R|auto", help="The tolerance, relative to a tensor's size; auto takes the dtype's.")
+        str,
+        typer.Option(
+            metavar="R|auto",
+            help="The tolerance, relative to the size of a tensor's values; auto chooses it from the dtype.",
+        ),
     ] = "1e-5",
     atol: Annotated[float, typer.Option(help="Differences up to this size do not count.")] = 0.0,
-    ranks: Annotated[tuple[int, int] | None, typer.Option(help="Compare this rank of A with that of B.")] = None,
-    match: Annotated[str, typer.Option(metavar="names|values", help="What pairs the nodes.")] = "names",
-    name_map: Annotated[Path | None, typer.Option("--map", help="A file that pairs A's nodes with B's.")] = None,
-    save_map: Annotated[Path | None, typer.Option(help="Write the pairs to this file, as a name map.")] = None,
+    ranks: Annotated[
+        tuple[int, int] | None, typer.Option(help="Compare one rank of A with one of B, as in --ranks 0 1.")
+    ] = None,
+    match: Annotated[
+        str,
+        typer.Option(
+            metavar="names|values",
+            help="Pair A's nodes with B's by their names, or by their values if the names differ.",
+        ),
+    ] = "names",
+    name_map: Annotated[Path | None, typer.Option("--map", help="A TOML file that pairs A's nodes with B's.")] = None,
+    save_map: Annotated[
+        Path | None, typer.Option(help="Write the pairs to this file, to edit and give to --map.")
+    ] = None,
     table: Annotated[bool, typer.Option("--table", help="Also print a row for every pair of nodes.")] = False,
     json: JsonOption = False,
 ) -> None:
-    """Find the first step and node where two runs, or two ranks, part. Exits with 1 if they do."""
+    """Find where two runs or ranks begin to differ. Names the step and the node, and exits with 1 if they differ."""
     import pandas as pd
 
     import analysis

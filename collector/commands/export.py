@@ -22,15 +22,19 @@ def export(
         Path | None,
         typer.Option("--output", "-o", metavar="FILE|DIR", help="FILE.json or FILE.json.gz; with --to, a directory."),
     ] = None,
-    to: Annotated[TrackerName | None, typer.Option(help="Write to this tracker, and not for Perfetto.")] = None,
-    follow: Annotated[bool, typer.Option("--follow", help="With --to: go on until the run has ended.")] = False,
+    to: Annotated[
+        TrackerName | None, typer.Option(help="Export to this tracker. [default: a file for Perfetto]")
+    ] = None,
+    follow: Annotated[bool, typer.Option("--follow", help="With --to: keep exporting until the run ends.")] = False,
     dir: DirOption = None,
-    steps: Annotated[str | None, typer.Option(metavar="N|FIRST:END", help="One step, or a range without END.")] = None,
+    steps: Annotated[
+        str | None, typer.Option(metavar="N|FIRST:END", help="One step or a range: 100:200 is steps 100 to 199.")
+    ] = None,
     rank: Annotated[list[int] | None, typer.Option(min=0, metavar="N", help="Only this rank; may be repeated.")] = None,
     nodes: Annotated[list[str] | None, typer.Option(metavar="GLOB", help="Only these nodes; may be repeated.")] = None,
     json: JsonOption = False,
 ) -> None:
-    """Write a trace that Perfetto opens, or send the run's numbers to TensorBoard, W&B or MLflow."""
+    """Export a run to Perfetto, TensorBoard, W&B or MLflow. Perfetto gets a timeline, and the others get curves."""
     if to:
         from analysis.trackers.choice import Request
         from collector.commands.to_tracker import export_to_tracker

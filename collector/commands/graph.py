@@ -18,25 +18,35 @@ Globs = list[str] | None
 def graph(
     source: Annotated[
         str | None,
-        typer.Argument(metavar="[RUN|FILE]", help="A run, or a file of tracer.save_graph. [default: the latest run]"),
+        typer.Argument(
+            metavar="[RUN|FILE]", help="A run, or a file that tracer.save_graph wrote. [default: the latest run]"
+        ),
     ] = None,
     globs: Annotated[Globs, typer.Argument(metavar="[GLOB]...", help="The same as --include.")] = None,
-    depth: Annotated[int | None, typer.Option(min=0, help="Fold what lies deeper; a model is at 0.")] = None,
+    depth: Annotated[
+        int | None, typer.Option(min=0, help="Hide nodes that are nested deeper than this; the model is at depth 0.")
+    ] = None,
     include: Annotated[Globs, typer.Option(metavar="GLOB", help="Show only these nodes and their ancestors.")] = None,
     exclude: Annotated[Globs, typer.Option(metavar="GLOB", help="Leave out these nodes and their children.")] = None,
     all: Annotated[bool, typer.Option("--all", help="Show each call of a module, and not only three.")] = False,
     node: Annotated[str | None, typer.Option(metavar="NAME|POSITION", help="Show one node in full.")] = None,
     dot: Annotated[bool, typer.Option("--dot", help="Print DOT, for Graphviz.")] = False,
     stage: Annotated[
-        str | None, typer.Option(metavar="before|after", help="A recorded graph, before or after rewriting.")
+        str | None,
+        typer.Option(
+            metavar="before|after",
+            help="Show a compiled function's graph before or after rewriting. Needs a run with --record.",
+        ),
     ] = None,
-    rewrites: Annotated[bool, typer.Option("--rewrites", help="List the recorded rewrite events.")] = False,
-    function: Annotated[str | None, typer.Option(metavar="NAME", help="Only this recorded function.")] = None,
-    rank: Annotated[int | None, typer.Option(min=0, help="Whose graph. [default: the first]")] = None,
+    rewrites: Annotated[
+        bool, typer.Option("--rewrites", help="List the compiler's rewrites. Needs a run with --record.")
+    ] = False,
+    function: Annotated[str | None, typer.Option(metavar="NAME", help="Show only this compiled function.")] = None,
+    rank: Annotated[int | None, typer.Option(min=0, help="Show this rank's graph. [default: the first rank]")] = None,
     dir: DirOption = None,
     json: JsonOption = False,
 ) -> None:
-    """Print a graph, as a tree or as DOT, or one node. A node comes with its inputs, clients and line."""
+    """Print a graph, as a tree or as DOT, or one node. For one node, shows its inputs, the nodes that use it, and its source line."""
     import analysis
     from analysis import graph_text
     from analysis.graph_view import View

@@ -16,15 +16,26 @@ _OUT_OF_REACH_FOR_S = 86400
 
 
 def prune(
-    runs: Annotated[list[str] | None, typer.Argument(metavar="[RUN]...", help="Only these, by id or name.")] = None,
+    runs: Annotated[
+        list[str] | None, typer.Argument(metavar="[RUN]...", help="Delete only these runs, by id or name.")
+    ] = None,
     older_than: Annotated[
-        str | None, typer.Option(metavar="AGE", help="Runs last written longer ago than this, such as 12h or 30d.")
+        str | None,
+        typer.Option(
+            metavar="AGE", help="Delete runs that were last written longer ago than this, such as 12h or 30d."
+        ),
     ] = None,
     max_size: Annotated[
-        str | None, typer.Option(metavar="SIZE", help="The oldest runs, until the store fits in this, such as 50GB.")
+        str | None,
+        typer.Option(metavar="SIZE", help="Delete the oldest runs until the rest fit in this size, such as 50GB."),
     ] = None,
     tensors: Annotated[bool, typer.Option("--tensors", help="Delete only the runs' full tensors.")] = False,
-    graphs: Annotated[bool, typer.Option("--graphs", help="Delete graph records too.")] = False,
+    graphs: Annotated[
+        bool,
+        typer.Option(
+            "--graphs", help="Also delete the compiler's graphs, which are otherwise kept for `collector audit`."
+        ),
+    ] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would be deleted.")] = False,
     dir: DirOption = None,
     json: JsonOption = False,

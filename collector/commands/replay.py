@@ -14,7 +14,7 @@ def replay(
     dir: DirOption = None,
     json: JsonOption = False,
 ) -> None:
-    """Run an alarm's op again, without the program. It gets the inputs that it had."""
+    """Run an alarm's op again, without the program. The op gets the inputs that were stored with the alarm."""
     import analysis
 
     opened = analysis.open_run(dir, run)

@@ -11,7 +11,8 @@ def report(
     output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="The HTML file to write.")],
     run: RunArgument = None,
     compare: Annotated[
-        list[str] | None, typer.Option(metavar="RUN", help="Compare it with this run instead; may be repeated.")
+        list[str] | None,
+        typer.Option(metavar="RUN", help="Write a comparison of RUN with this other run; may be repeated."),
     ] = None,
     dir: DirOption = None,
     json: JsonOption = False,

@@ -12,19 +12,27 @@ from tracer.protocol.paths import DEFAULT_DIR, local_directory
 
 
 def serve(
-    dir: Annotated[Path, typer.Option(envvar="TRACER_DIR", help="Where to write.")] = Path(DEFAULT_DIR),
+    dir: Annotated[Path, typer.Option(envvar="TRACER_DIR", help="The directory to store the runs in.")] = Path(
+        DEFAULT_DIR
+    ),
     listen: Annotated[
-        str | None, typer.Option(metavar="ENDPOINT", help="ipc:///PATH or tcp://HOST:PORT, beside your own socket.")
+        str | None,
+        typer.Option(
+            metavar="ENDPOINT", help="Also listen at tcp://HOST:PORT or ipc:///PATH, as for jobs on other hosts."
+        ),
     ] = None,
     http: Annotated[
-        int | None, typer.Option(min=0, max=65535, metavar="PORT", help="Serve the runs' pages here, on loopback.")
+        int | None,
+        typer.Option(
+            min=0, max=65535, metavar="PORT", help="Serve live reports on this port of localhost; 0 picks a free port."
+        ),
     ] = None,
     notify: Annotated[
         str | None,
         typer.Option(envvar="TRACER_NOTIFY", metavar="URL", help="Post alarms, hangs and failures to this webhook."),
     ] = None,
 ) -> None:
-    """Run the daemon, which writes every job's rows to Parquet."""
+    """Run the daemon, which stores the runs of many jobs."""
     from collector.commands import live_page, notifying
     from collector.listening import CannotListen
     from collector.server import Server

@@ -36,25 +36,38 @@ class _Store:
 
 def set(
     run: Annotated[
-        str | None, typer.Argument(metavar="[RUN]", help="An id or a name. [default: the latest live run]")
+        str | None, typer.Argument(metavar="[RUN]", help="A run's id or name. [default: the latest live run]")
     ] = None,
-    level: Annotated[int | None, typer.Option(help="0 steps, 1 shapes, 1000 statistics, 1000000 tensors.")] = None,
+    level: Annotated[
+        int | None,
+        typer.Option(
+            help="0 records each step's time and loss; 1 adds shapes, 1000 statistics, and 1000000 full tensors."
+        ),
+    ] = None,
     timing: Annotated[bool | None, typer.Option("--timing/--no-timing", help="Time each node.")] = None,
-    checked: Annotated[bool | None, typer.Option("--checked/--no-checked", help="Raise alarms.")] = None,
+    checked: Annotated[
+        bool | None, typer.Option("--checked/--no-checked", help="Check for NaN, Inf, wrong shapes and silent bugs.")
+    ] = None,
     costs: Annotated[bool | None, typer.Option("--costs/--no-costs", help="Count FLOPs and saved activations.")] = None,
-    histograms: Annotated[int | None, typer.Option(help="Store histograms in each n-th step; 0 for never.")] = None,
+    histograms: Annotated[int | None, typer.Option(help="Store histograms in every n-th step; 0 for never.")] = None,
     include: Annotated[_Globs, typer.Option(metavar="GLOBS", help="Record only these nodes; '' for all.")] = None,
-    exclude: Annotated[_Globs, typer.Option(metavar="GLOBS", help="Record none of these nodes.")] = None,
-    every: Annotated[int | None, typer.Option(help="Record each n-th step.")] = None,
-    budget: Annotated[float | None, typer.Option(help="The share of step time for tracing; 0 for no limit.")] = None,
-    tensor_limit: Annotated[str | None, typer.Option(metavar="SIZE", help="The cap on the run's tensors.")] = None,
-    steps: Annotated[int | None, typer.Option(min=1, max=1 << 60, help="Undo it after this many steps.")] = None,
+    exclude: Annotated[_Globs, typer.Option(metavar="GLOBS", help="Leave out these nodes.")] = None,
+    every: Annotated[int | None, typer.Option(help="Record nodes only in every n-th step.")] = None,
+    budget: Annotated[
+        float | None, typer.Option(help="The share of step time that tracing may take, such as 0.01; 0 for no limit.")
+    ] = None,
+    tensor_limit: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="The limit on the run's full tensors, such as 20GB.")
+    ] = None,
+    steps: Annotated[
+        int | None, typer.Option(min=1, max=1 << 60, help="Undo the change after this many steps.")
+    ] = None,
     reset: Annotated[bool, typer.Option("--reset", help="First go back to the program's own settings.")] = False,
     timeout: Annotated[float, typer.Option(min=0, help="How many seconds to wait for the ranks.")] = 60,
     dir: DirOption = None,
     collector: CollectorOption = None,
 ) -> None:
-    """Change a running job, at its next step."""
+    """Change what a running job records, from its next step."""
     from tracer.core import settings
 
     globs = {name: ",".join(given) for name, given in dict(include=include, exclude=exclude).items() if given}

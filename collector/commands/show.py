@@ -37,9 +37,9 @@ def show(
     run: RunArgument = None,
     dir: DirOption = None,
     json: JsonOption = False,
-    top: Annotated[int, typer.Option(min=0, help="How many nodes to list; 0 for all. JSON has all.")] = 30,
+    top: Annotated[int, typer.Option(min=0, help="How many nodes to list; 0 for all. --json always lists all.")] = 30,
 ) -> None:
-    """Show one run: its alarms, findings and scalars, each node's costs and time, and what could not be seen."""
+    """Summarize a run. Shows its alarms, findings and scalars, each node's costs and time, and what was not recorded."""
     import analysis
     from analysis.overview import Overview
     from analysis.source import Source, one_database

@@ -3,7 +3,7 @@ from collector.commands.terminal import CollectorOption, JsonOption, print_json,
 
 
 def status(collector: CollectorOption = None, json: JsonOption = False) -> None:
-    """Show a daemon's store, its senders, what it has refused, and whether it can write."""
+    """Show the state of a `collector serve`. Gives its directory, its jobs, refused messages and write errors."""
     from tracer.protocol.endpoints import daemon_endpoint
 
     answer = ask(collector or daemon_endpoint(), "info")

@@ -13,12 +13,23 @@ from tracer.protocol.text import printable
 if TYPE_CHECKING:
     import pandas as pd
 
-RunArgument = Annotated[str | None, typer.Argument(metavar="[RUN]", help="An id or a name. [default: the latest]")]
+RunArgument = Annotated[
+    str | None, typer.Argument(metavar="[RUN]", help="A run's id or name. [default: the latest run]")
+]
 DirOption = Annotated[
-    Path | None, typer.Option("--dir", help="The store. [default: TRACER_DIR, or ./traces and the daemon's]")
+    Path | None,
+    typer.Option(
+        "--dir",
+        help="The directory that holds the runs. [default: TRACER_DIR, or ./traces and that of your `collector serve`]",
+    ),
 ]
 CollectorOption = Annotated[
-    str | None, typer.Option(envvar="TRACER_COLLECTOR", metavar="ENDPOINT", help="The daemon. [default: your own]")
+    str | None,
+    typer.Option(
+        envvar="TRACER_COLLECTOR",
+        metavar="ENDPOINT",
+        help="The address of a `collector serve`. [default: yours on this machine]",
+    ),
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 

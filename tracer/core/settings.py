@@ -121,33 +121,81 @@ def _option(default: Any, check: Callable[[Any], Any], help: str, read: Callable
 
 @dataclass(frozen=True)
 class Settings:
-    level: int = _option(0, whole_number, "0 steps, 1 shapes, 1000 statistics, 1000000 tensors", _read_integer)
-    timing: bool = _option(False, _switch, "time each node", _read_switch)
-    checked: bool = _option(False, _switch, "raise alarms for NaN, Inf, shapes, padding and silent bugs", _read_switch)
-    record: bool = _option(False, _switch, "record graphs before and after rewriting", _read_switch)
+    level: int = _option(
+        0,
+        whole_number,
+        "0 records each step's time and loss; 1 adds shapes, 1000 statistics, and 1000000 full tensors",
+        _read_integer,
+    )
+    timing: bool = _option(False, _switch, "record the time of each node", _read_switch)
+    checked: bool = _option(
+        False,
+        _switch,
+        "check each op and the training loop, and print an alarm for a NaN, an Inf, a wrong shape, a padding "
+        "leak or a silent bug, such as a missing zero_grad()",
+        _read_switch,
+    )
+    record: bool = _option(
+        False, _switch, "record each compiled function's graph before and after the compiler rewrites it", _read_switch
+    )
     costs: bool = _option(False, _switch, "count the FLOPs and the saved activations of each node", _read_switch)
-    on_alarm: str = _option("warn", _one_of("warn", "raise", "debug"), "after an alarm: warn, raise or debug")
-    on_silent_bug: str = _option("warn", _one_of("warn", "raise"), "after the alarm for a silent bug: warn or raise")
-    stop_after: int = _option(0, whole_number, "end the program after so many training steps", _read_integer)
-    ignore: tuple[str, ...] = _option((), _patterns, "kinds of alarm, and globs on nodes, to pass over", _read_list)
-    dir: Path | None = _option(None, _directory, "where a private collector writes (default ./traces)")
-    collector: str | None = _option(None, _endpoint, "the endpoint of a `collector serve`")
+    on_alarm: str = _option(
+        "warn",
+        _one_of("warn", "raise", "debug"),
+        "what an alarm does: warn (the default), raise an exception, or debug at a prompt",
+    )
+    on_silent_bug: str = _option(
+        "warn", _one_of("warn", "raise"), "what the alarm for a silent bug does: warn (the default) or raise"
+    )
+    stop_after: int = _option(0, whole_number, "end the program after this many training steps", _read_integer)
+    ignore: tuple[str, ...] = _option(
+        (), _patterns, "give no alarms of these kinds or at these nodes, such as shape,Net.head*", _read_list
+    )
+    dir: Path | None = _option(None, _directory, "the directory to store the run in (default ./traces)")
+    collector: str | None = _option(
+        None, _endpoint, "send the run to the `collector serve` at tcp://HOST:PORT or ipc:///PATH"
+    )
     run: str | None = _option(None, _text, "the run's name")
-    nodes: str = _option("module", _one_of("module", "op"), "module, or op for each operation too")
-    include: tuple[str, ...] = _option((), _patterns, "record only nodes that match these globs", _read_list)
-    exclude: tuple[str, ...] = _option((), _patterns, "record no node that matches these globs", _read_list)
-    every: int = _option(1, lambda value: whole_number(value, 1), "record each n-th step", _read_integer)
-    budget: float | None = _option(None, _share, "the share of step time for tracing, such as 0.01", _read_number)
-    histograms: int = _option(0, whole_number, "store histograms of exponents in each n-th step", _read_integer)
+    nodes: str = _option(
+        "module", _one_of("module", "op"), "module (the default), or op to record each tensor operation too"
+    )
+    include: tuple[str, ...] = _option(
+        (), _patterns, "record only nodes that match these globs, such as 'Net.encoder.*'", _read_list
+    )
+    exclude: tuple[str, ...] = _option(
+        (), _patterns, "leave out nodes that match these globs, such as '*.bias'", _read_list
+    )
+    every: int = _option(1, lambda value: whole_number(value, 1), "record nodes only in every n-th step", _read_integer)
+    budget: float | None = _option(
+        None, _share, "record only as many steps as fit in this share of the step time, such as 0.01", _read_number
+    )
+    histograms: int = _option(
+        0, whole_number, "store a histogram of each tensor's exponents in every n-th step", _read_integer
+    )
     keep_batches: bool = _option(False, _switch, "store the batches at which the loss spikes", _read_switch)
-    stall_after: int = _option(10, whole_number, "seconds before a slow step may be reported; 0: never", _read_integer)
-    when_full: str = _option("drop", _one_of("drop", "block"), "drop rows, or block, once memory and spool are full")
-    memory_limit: int = _option(256 << 20, _size, "memory for rows that no collector has yet (default 256MB)")
-    spool_limit: int = _option(8 << 30, _size, "disk for rows past the memory limit (default 8GB)")
-    tensor_limit: int = _option(20 << 30, _size, "the most that a run stores of full tensors (default 20GB)")
+    stall_after: int = _option(
+        10,
+        whole_number,
+        "report an unusually slow step after this many seconds at the earliest (default 10); 0 for never",
+        _read_integer,
+    )
+    when_full: str = _option(
+        "drop",
+        _one_of("drop", "block"),
+        "when --memory-limit and --spool-limit are both reached: drop rows (the default), or block training",
+    )
+    memory_limit: int = _option(256 << 20, _size, "memory for rows that are waiting to be stored (default 256MB)")
+    spool_limit: int = _option(
+        8 << 30, _size, "disk space for waiting rows that do not fit in that memory (default 8GB)"
+    )
+    tensor_limit: int = _option(
+        20 << 30, _size, "stop storing full tensors once the run has this much of them (default 20GB)"
+    )
     kernel: str = _option("auto", _kernel, "what computes statistics on a GPU: auto, triton or torch")
     cuda_graphs: bool = _option(False, _switch, "trace the replays of CUDA graphs", _read_switch)
-    strict: bool = _option(False, _switch, "let a fault of the tracer's own raise", _read_switch)
+    strict: bool = _option(
+        False, _switch, "raise the tracer's own errors; by default it prints them, and training goes on", _read_switch
+    )
 
     @property
     def home(self) -> Path:
