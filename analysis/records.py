@@ -47,7 +47,11 @@ class Records:
             raise ValueError(f"the stage must be 'before' or 'after', not {stage!r}")
         self.require()
         if not (rows := [row for row in self.nodes if row["stage"] == stage]):
-            cause = "it began recording too late" if stage == "before" else "its backend's work is not recorded"
+            cause = (
+                "the function was compiled before recording began"
+                if stage == "before"
+                else "the tracer cannot record what this compiler backend does"
+            )
             raise NotFound(f"run {self._run} has no graph from {stage} rewriting: {cause}")
         names = {(row["graph"], str(row["position"])): row["node"] for row in rows}
         functions = {row["graph"]: Node(row["graph"], "function", row["linker"]) for row in rows}

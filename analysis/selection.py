@@ -62,7 +62,7 @@ def select(source: Source, table: str, filters: Filters) -> Selection:
     for name, value in dict(filters).items():
         column = dict(steps="step", updates="step", during="step", nodes="node", phase="phase", rank="rank").get(name)
         if column is None:
-            raise TypeError(f"{name!r} is no filter: they are steps, nodes, phase and rank, and updates and during")
+            raise TypeError(f"{name!r} is not a filter. The filters are steps, nodes, phase, rank, updates and during")
         if value is None:
             continue
         if column not in TABLES[table].columns:

@@ -17,7 +17,10 @@ from tracer.protocol.tables import TABLES
 _NOWHERE: Place = dict.fromkeys(TABLES["places"].columns) | dict(seconds=None)
 _ASKED = re.compile(r"(?:[Tt]ried|trying|Unable) to allocate (\d[\d.]*) ?(\w+)")
 _OUT_OF_TOUCH_S = 10
-_HOST_AHEAD = "These are the places of the host. A GPU runs behind its host, so the cause may be an earlier kernel."
+_HOST_AHEAD = (
+    "This is where the Python code is. "
+    "A GPU runs its kernels later than Python launches them, so the cause may be an earlier kernel."
+)
 
 
 @dataclass(frozen=True)
@@ -138,7 +141,7 @@ def _holders(source: Source, rank: int, step: int) -> str:
     """
     rows = source.sql(query, dict(rank=rank, step=step))
     if rows.empty:
-        return "not known. tracer.set_node_costs(True) records it in the steps that fit."
+        return "not known. tracer.set_node_costs(True) records it in the steps that do not run out of memory."
     sizes = ", ".join(f"{node} {units.size(size)}" for node, size in zip(rows.node, rows.saved_bytes, strict=True))
     return f"{sizes}, as saved for the backward pass in step {rows.step[0]}"
 

@@ -77,7 +77,8 @@ def _judge(pairs: list[_Pair], at_start: dict[str, _Pair]) -> tuple[list[_Pair],
     if any(not pair.shares_gradient for pair in in_ddp):
         return (
             in_ddp,
-            "Their gradients are not averaged. Call the DDP wrapper and not its .module, and leave no_sync().",
+            "Their gradients are not averaged. Call the DDP wrapper and not its .module, and run the last "
+            "backward() of each update outside no_sync().",
         )
     averaged = [pair for pair in differing if pair.shares_gradient]
     if in_ddp or (averaged and 2 * sum(pair.shares_gradient for pair in pairs) > len(pairs)):
@@ -91,7 +92,7 @@ def _judge(pairs: list[_Pair], at_start: dict[str, _Pair]) -> tuple[list[_Pair],
         if left_out:
             return (
                 left_out,
-                "They began equal. Average their gradients over the ranks, as the program does the others'.",
+                "They began equal. Average their gradients over the ranks, as you do for the other parameters.",
             )
     return None
 

@@ -173,7 +173,9 @@ class Server:
         store, run = self._store or self.open_store(), self._runs.get(header["run"])
         if not store.claims.claim(header["stream"]):
             raise Refusal(
-                "another collector of this store still has rows of this sender: let it go on, or end it", "busy"
+                "another collector for this directory still has unwritten rows of this job: "
+                "resume that collector, or stop it",
+                "busy",
             )
         try:
             run = run or OpenRun(store.writer, header["run"], self._troubles)

@@ -76,7 +76,8 @@ class Stream:
         if seq > last + 1:
             self.has_gap = True
             message = (
-                f"batches {last + 1} to {seq - 1} of `{name}` are not in this store, and the sender has them no more."
+                f"batches {last + 1} to {seq - 1} of `{name}` are not in this store, and the job no longer has them, "
+                "so they are lost."
             )
             self.run.add_own_row("notes", self.rank, topic="missing batches", message=message)
         try:

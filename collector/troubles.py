@@ -27,7 +27,7 @@ class Troubles:
         """Returns what to tell the senders."""
         self._failed_at = time.monotonic()
         cause = os.strerror(error.errno) if error.errno else error
-        trouble = f"cannot write to {self._directory}: {cause}. Senders keep their rows until it can."
+        trouble = f"cannot write to {self._directory}: {cause}. Jobs keep their rows until writing works again."
         self._latest, self._has_written_since = trouble, False
         if trouble not in self._logged:
             self._logged.add(trouble)

@@ -234,7 +234,8 @@ class Session(StepListener):
         self._is_waiting_to_open = True
         core.notes.once(
             "late opening",
-            f"the run cannot open yet: {shortage.strerror}. It keeps its rows until it can, but no full tensors.",
+            f"the run cannot open yet: {shortage.strerror}. "
+            "The tracer keeps the rows until it can, except for full tensors.",
         )
 
     def _open_run_at_last(self) -> None:

@@ -93,7 +93,7 @@ def _audit(source: Source, advisories: list[Advisory]) -> Audit:
                 raise ValueError("it has a newer format than this nodetrace reads")
         _search(source, advisories, result)
         if any(row["topic"] == "fault in graph recording" for row in _read(source, "notes", ["topic"])):
-            result.unknown.append("a fault switched its recording off")
+            result.unknown.append("an error in the tracer switched its graph recording off")
     except (OSError, ValueError, KeyError, TypeError, pa.ArrowException) as error:
         result.unknown.append(f"its record cannot be read: {error}")
     return result
@@ -114,7 +114,7 @@ def _search(source: Source, advisories: list[Advisory], result: Audit) -> None:
         if not any(row["stage"] == "before" for row in rows):
             result.unknown.append(f"{function} was compiled before recording began, so its rewrites are unknown")
         elif not any(row["stage"] == "after" for row in rows):
-            result.unknown.append(f"what {rows[0]['linker']} made of {function} is not recorded")
+            result.unknown.append(f"the graph of {function} after {rows[0]['linker']} compiled it is not recorded")
         elif counts[rank, function] < rows[0]["events"]:
             result.unknown.append(f"some rewrite events of {function} are missing")
         versions = dict(version.split("==", 1) for version in rows[0]["versions"])

@@ -94,7 +94,7 @@ def with_loss(first: Divergence | None, steps: pd.DataFrame, rtol: Any, atol: fl
             difference = abs(row["loss"] - row["loss_b"]) / max(abs(row["loss"]), abs(row["loss_b"]))
             first = divergence_at(row, "forward", None, 0, 0, difference, evidence)
         elif row["step"] < first.step:
-            remark = f" The loss parts earlier, in step {row['step']}, where no recorded node does."
+            remark = f" The loss differs earlier, in step {row['step']}, where no recorded node does."
             first = dataclasses.replace(first, evidence=first.evidence + remark)
     return first
 
@@ -130,7 +130,7 @@ def _divergence(row: dict[Any, Any]) -> Divergence:
     if first["mismatch"]:
         evidence = first["mismatch"]
     elif first["bulk"] < 1e-6 and first["difference"] > 0.01:
-        evidence = "Its size and mean are equal, and its fingerprint is not: the elements are in another order."
+        evidence = "Its rms and mean are equal, but its elements are in another order."
     else:
         evidence = f"Its rms is {first['rms']:.7g} in A and {first['rms_b']:.7g} in B."
         # Elements that move both ways leave the rms almost as it was, so it may not explain the difference.
@@ -140,7 +140,7 @@ def _divergence(row: dict[Any, Any]) -> Divergence:
             apart = f"elements are about {gap:.2g}" if is_bulk else f"extremes are {first['peak_gap']:.2g}"
             evidence = f"{evidence[:-1]}, but its {apart} apart."
         if first["difference"] > 0.01 and np.isclose(first["rms"], first["rms_b"], 1e-6, 0):
-            evidence = "Its size is equal, and its mean and fingerprint are not: signs are flipped."
+            evidence = "Its rms is equal, but the statistics that depend on signs are not: signs are flipped."
     return divergence_at(
         row, first["phase"], first["node"], first["output"], first["position"], first["difference"], evidence
     )

@@ -79,7 +79,9 @@ class Webhook:
             failure = self._post(payload(notices))
             if failure and not failure.is_final:
                 if not wait_s:
-                    self._log(f"cannot post to {self._shown}: {failure.cause}. Notices are kept until it takes them.")
+                    self._log(
+                        f"cannot post to {self._shown}: {failure.cause}. Notices are kept, and will be sent again."
+                    )
                 wait_s = min(max(2 * wait_s, self._pace.gap_s), self._pace.longest_wait_s)
                 self._schedule(max(wait_s, failure.retry_after_s), done=0)
                 continue

@@ -54,7 +54,7 @@ def remarks(run: "Run") -> list[Remark]:
             Remark("The run has completed, but its last rows are not here.", "`collector deliver` sends them.")
         )
     elif info.state == "crashed":
-        how = f"crashed ({info.reason})" if info.reason else "fell silent without ending"
+        how = f"crashed ({info.reason})" if info.reason else "stopped sending data and did not end"
         found.append(Remark(f"The run {how}.", "The report has what was stored until then.", is_grave=True))
     if info.state == "live" and not (nodes or steps):
         return [Remark("The run has no steps yet.", "Its first rows come within seconds of the first step's end.")]

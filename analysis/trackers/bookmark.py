@@ -46,7 +46,9 @@ def load(path: Path) -> Bookmark | None:
         return None
     except (ValueError, TypeError, KeyError, AttributeError):
         pass
-    raise ValueError(f"{path} is damaged, or is of a later nodetrace. Delete it to export the run from its start.")
+    raise ValueError(
+        f"{path} is damaged, or was written by a newer nodetrace. Delete it to export the run from its start."
+    )
 
 
 @contextlib.contextmanager

@@ -100,15 +100,17 @@ class Choice:
         defaults, sentences = self._defaults, []
         decided = [*defaults.modules.values(), *defaults.parameters.values()]
         if not all(decided):
-            sentences.append(f"{sum(decided):,} of the {len(decided):,} nodes have series. --nodes '*' takes them all.")
+            sentences.append(
+                f"{sum(decided):,} of the {len(decided):,} nodes are exported. --nodes '*' exports them all."
+            )
         if defaults.stride > 1:
             sentences.append(
-                f"up to step {defaults.thinned_until}, the nodes' series have one step in {defaults.stride}. "
-                "--steps 0: takes every step."
+                f"up to step {defaults.thinned_until}, nodes are exported for only one step in {defaults.stride}. "
+                "`--steps 0:` exports every step."
             )
         if len(info.ranks) > 1 and not self._request.ranks:
-            scalars = f", and the loss and scalars those of {MAX_RANKS} ranks" * (len(info.ranks) > MAX_RANKS)
-            sentences.append(f"the nodes' series are those of rank {defaults.main_rank}{scalars}. --rank takes others.")
+            scalars = f", and the loss and scalars for {MAX_RANKS} ranks" * (len(info.ranks) > MAX_RANKS)
+            sentences.append(f"nodes are exported for rank {defaults.main_rank}{scalars}. --rank chooses others.")
         if self._request.nodes and (known := node_names(self._source)):
             unmatched = [glob for glob in self._request.nodes if not any(globs.matches(name, [glob]) for name in known)]
             sentences += [f"the run has no node {glob!r} so far." for glob in unmatched]

@@ -86,7 +86,10 @@ class Export:
         notes = self._choice.left_out(info)
         names = ((series.partition(":")[2], key) for series, key in self._bookmark.keys.items())
         if renamed := next(((name, key) for name, key in names if name != key), None):
-            notes.append(f"some names were taken or refused. For one, {renamed[0]!r} is written as {renamed[1]!r}.")
+            notes.append(
+                "some names are in use already, or the tracker does not allow them. "
+                f"For example, {renamed[0]!r} is written as {renamed[1]!r}."
+            )
         for note in notes:
             if note not in self._said:
                 self._said.add(note)

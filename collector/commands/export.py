@@ -62,7 +62,7 @@ def export(
     if not trace.span_count:
         complain("the trace has no nodes, as none was timed: tracer.set_node_timing(True), or --timing, times them")
     if trace.first_step is not None:
-        complain(f"nodes begin at step {trace.first_step}, to keep the trace small. --steps 0: takes every step.")
+        complain(f"nodes begin at step {trace.first_step}, to keep the trace small. `--steps 0:` exports every step.")
     size_bytes = output.stat().st_size
     if json:
         print_json(dict(run=opened.id, file=output, size_bytes=size_bytes, spans=trace.span_count))

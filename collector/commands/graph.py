@@ -46,7 +46,7 @@ def graph(
     dir: DirOption = None,
     json: JsonOption = False,
 ) -> None:
-    """Print a graph, as a tree or as DOT, or one node. For one node, shows its inputs, the nodes that use it, and its source line."""
+    """Print a graph, as a tree or as DOT, or one node. A node comes with its inputs, its users and its source line."""
     import analysis
     from analysis import graph_text
     from analysis.graph_view import View

@@ -37,7 +37,10 @@ def serving(store: Path, port: int) -> Iterator[tuple[str, str]]:
     def watch() -> None:
         status = process.wait()
         if not is_ending.is_set():
-            complain(f"the pages' server ended with status {status}. Rows are still written; a restart brings it back.")
+            complain(
+                f"the pages' server ended with status {status}. Rows are still written. "
+                "Restart `collector serve` to get the pages back."
+            )
 
     with process:
         try:

@@ -54,7 +54,10 @@ def posting(store: Path, url: str) -> Iterator[None]:
             process.stdin.flush()
         status = process.wait()
         if not is_ending.is_set():
-            complain(f"the process that posts notices ended with status {status}. A restart brings it back.")
+            complain(
+                f"the process that posts notices ended with status {status}. "
+                "Restart `collector serve` to get notices again."
+            )
 
     try:
         threading.Thread(target=watch, daemon=True).start()

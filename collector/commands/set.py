@@ -110,7 +110,11 @@ def _find(stores: list[_Store], run: str | None) -> "tuple[_Store, list[RankStat
             others = ", ".join(sorted({rank["name"] or rank["run"] for _, rank in live}))
             raise ValueError(
                 f"there is no live run{f' {run!r}' if run else ''} at {' or '.join(str(s.place) for s in stores)}. "
-                + (f"These are live: {others}." if others else "A job that has its own dir needs --dir.")
+                + (
+                    f"These are live: {others}."
+                    if others
+                    else "If the job writes to another directory, give that with --dir."
+                )
             )
         time.sleep(0.1)
 
@@ -144,6 +148,8 @@ def _follow(store: _Store, ranks: "list[RankStatus]", number: int, steps: int | 
         raise ValueError(f"rank {', '.join(map(str, sorted(ended)))} ended before another step began")
     if waiting and timeout_s:
         late = ", ".join(map(str, sorted(waiting.values())))
-        raise TimeoutError(f"rank {late} began no step in {timeout_s:g} s. The change stands, for the next one.")
+        raise TimeoutError(
+            f"rank {late} began no step in {timeout_s:g} s. The change will apply when its next step begins."
+        )
     if doubts:
         raise typer.Exit(1)

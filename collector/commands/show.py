@@ -39,7 +39,7 @@ def show(
     json: JsonOption = False,
     top: Annotated[int, typer.Option(min=0, help="How many nodes to list; 0 for all. --json always lists all.")] = 30,
 ) -> None:
-    """Summarize a run. Shows its alarms, findings and scalars, each node's costs and time, and what was not recorded."""
+    """Summarize a run. Shows alarms, findings and scalars, each node's costs and time, and what was not recorded."""
     import analysis
     from analysis.overview import Overview
     from analysis.source import Source, one_database

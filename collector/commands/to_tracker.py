@@ -44,7 +44,10 @@ def _directory(output: Path) -> Path:
     try:
         directory = paths.local_directory(output)
     except ValueError:
-        raise ValueError("-o takes a directory on this machine. A tracker's own variables name its server.") from None
+        raise ValueError(
+            "-o takes a directory on this machine. "
+            "To choose a server, set the tracker's own environment variable, such as MLFLOW_TRACKING_URI."
+        ) from None
     if str(output) == "-" or (directory.exists() and not directory.is_dir()):
         raise ValueError(f"with --to, -o takes a directory, and {output} is not one")
     return directory

@@ -122,7 +122,7 @@ def test_sql_names_the_tables(run):
         (lambda run: run.fusion_candidates(rank=2**200), "has no rank"),
         (lambda run: analysis.diff(run, run, ranks=(0, 2**70)), "has no rank"),
         (lambda run: analysis.open_run("s3://bucket/traces"), "is a URL"),
-        (lambda run: run.values(step=1), "'step' is no filter"),
+        (lambda run: run.values(step=1), "'step' is not a filter"),
         (lambda run: run.steps(nodes="Net"), "`steps` has no node"),
         (lambda run: run.plot_values(statistic="norm"), "statistic must be one of numel, abs_sum"),
         (lambda run: run.plot_timing(steps=99), "has no timings with steps=99"),

@@ -325,7 +325,7 @@ def test_bad_input_to_save_graph(call, error, message):
         (lambda document: document.pop("shapes"), "'shapes' is missing"),
         (lambda document: document["nodes"][0].update(inputs=[1]), r"\[1\] as its inputs"),
         (lambda document: document["nodes"][-1].update(parent="Net.fc"), "lies within itself"),
-        (lambda document: document["tensors"][0].update(dtype="object"), "no type of number"),
+        (lambda document: document["tensors"][0].update(dtype="object"), "not a numeric dtype"),
         (lambda document: document["tensors"][0].update(shape=[10**12]), "do not fit its shape"),
     ],
 )

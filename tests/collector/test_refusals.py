@@ -151,7 +151,7 @@ def test_the_socket_and_the_keys_are_private(start_daemon):
 def test_a_token_that_was_pasted_in_part_is_named():
     variables = dict(TRACER_COLLECTOR="tcp://127.0.0.1:9", TRACER_TOKEN=keys.own_keys().token.spell()[:-1])
     errors = python("-c", "import tracer; tracer.set_trace_level(1)", env=variables, status=1).stderr
-    assert "TRACER_TOKEN is no token" in errors and variables["TRACER_TOKEN"] not in errors
+    assert "TRACER_TOKEN is not a valid token" in errors and variables["TRACER_TOKEN"] not in errors
 
 
 @pytest.mark.parametrize("endpoint", [None, TCP])

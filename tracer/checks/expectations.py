@@ -15,7 +15,7 @@ _MAX_WAITING = 1000
 def _parsed(text: str) -> Axes:
     axes = tuple(text.split())
     if wrong := [axis for axis in axes if not (re.fullmatch(r"[0-9]+|\.\.\.", axis) or axis.isidentifier())]:
-        raise ValueError(f"{wrong[0]!r} in {text!r} is no axis: write names, sizes, _ or ..., with spaces between")
+        raise ValueError(f"{wrong[0]!r} in {text!r} is not an axis: write names, sizes, _ or ..., with spaces between")
     if axes.count("...") > 1:
         raise ValueError(f"{text!r} has more than one ...")
     return axes

@@ -143,6 +143,6 @@ class Budget:
         if fixed > 2 * share and kind.passed.count > 4 * _REVIEW_EVERY:
             self._notes.once(
                 "over budget",
-                f"budget={share:g} cannot be kept: the steps that are not recorded already cost {fixed:.1%}. "
-                "Recording goes on, within a tenth of the budget.",
+                f"budget={share:g} cannot be met: the steps that are not recorded already cost {fixed:.1%}. "
+                "The tracer still records some steps, which adds at most a tenth of the budget.",
             )

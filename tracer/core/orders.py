@@ -103,12 +103,15 @@ class Orders:
         names = self._core.names.all()
         given = [glob for option in ("include", "exclude") for glob in order["changes"].get(option, ())]
         if names and (unmatched := [glob for glob in given if not any(globs.matches(name, [glob]) for name in names)]):
-            return f"no node so far matches {' or '.join(map(repr, unmatched))}. Names are like {max(names)}."
+            return (
+                f"no node so far matches {' or '.join(map(repr, unmatched))}. "
+                f"An example of a node's name is {max(names)}."
+            )
         return None
 
     def _obey(self, order: Order) -> str:
         if unknown := set(order["changes"]) - set(CHANGEABLE):
-            raise ValueError(f"{min(unknown)!r} cannot be changed from outside")
+            raise ValueError(f"{min(unknown)!r} cannot be changed with `collector set`")
         changes = {
             name: None if (name, value) == ("budget", 0) else options.checked(name, value)
             for name, value in order["changes"].items()

@@ -75,8 +75,8 @@ class Sampler(StepListener):
         if features.checking and settings.budget:
             self._notes.once(
                 "checks and budget",
-                f"checked mode looks at every step, whatever that costs: budget={settings.budget:g} spaces only "
-                "the recording.",
+                f"checked mode looks at every step, whatever that costs: budget={settings.budget:g} limits only "
+                "how many steps are recorded.",
             )
 
     def end_step(self, step: Step) -> None:
@@ -87,7 +87,9 @@ class Sampler(StepListener):
         if step.calls and (settings.include or settings.exclude) and not self._names.selects_any():
             example = step.calls[-1].node.name
             choice = f"include={list(settings.include)} and exclude={list(settings.exclude)}"
-            self._notes.once(f"no node in {choice}", f"{choice} leave no node to record. Names are like {example}.")
+            self._notes.once(
+                f"no node in {choice}", f"{choice} leave no node to record. An example of a node's name is {example}."
+            )
         if self._features.tracing and step.trained and settings.every > 1:
             self._unsampled_training = self._unsampled_training + 1 if step.number % settings.every else 0
             if self._unsampled_training > 10 * settings.every:

@@ -122,8 +122,9 @@ class Steps:
             if len(step.calls) >= MAX_STEP_NODES:
                 self._notes.once(
                     "long step",
-                    f"step {step.number} passed {MAX_STEP_NODES:,} nodes and was cut, as later ones will be. Mark "
-                    "each minibatch with tracer.step(), or run inference under no_grad or in eval mode.",
+                    f"step {step.number} reached {MAX_STEP_NODES:,} nodes, so the tracer split it, and will split "
+                    "later ones too. Mark each minibatch with tracer.step(), or run inference under no_grad or "
+                    "in eval mode.",
                 )
                 step = self._begin()
             return step

@@ -12,5 +12,5 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
         extended: np.dtype[Any] = np.dtype(getattr(ml_dtypes, name))
         return extended
     if (dtype := np.dtype(name)).kind not in "biufc":  # an object array made from stored bytes would hold pointers
-        raise TypeError(f"{name} is no type of number")
+        raise TypeError(f"{name} is not a numeric dtype")
     return dtype

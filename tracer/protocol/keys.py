@@ -60,7 +60,9 @@ def given_token() -> Token | None:
     if not (text := os.environ.get(TOKEN_VARIABLE, "").strip()):
         return None
     if not _TOKEN.fullmatch(text):
-        raise ValueError(f"{TOKEN_VARIABLE} is no token: paste the whole line that `collector serve --listen` printed")
+        raise ValueError(
+            f"{TOKEN_VARIABLE} is not a valid token: paste the whole line that `collector serve --listen` printed"
+        )
     raw = base64.urlsafe_b64decode(text.removeprefix("nt-") + "==")
     return Token(z85.encode(raw[:32]), z85.encode(raw[32:]))
 

@@ -104,7 +104,8 @@ def deliver(
                 cause = f"{keys.TOKEN_VARIABLE} is missing or wrong" if is_turned_away else cause.rstrip(".")
                 own = f" Its run went to {_own_store(label)}." if label.get("store") else ""
                 raise ConnectionError(
-                    f"the collector at {endpoint}: {cause}. The spool is kept; --dir needs no daemon.{own}"
+                    f"the collector at {endpoint}: {cause}. The spool is kept. "
+                    f"To store it without a collector, give --dir.{own}"
                 )
         spool.remove()
     return stream.run, heard["dir"]

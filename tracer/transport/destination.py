@@ -70,12 +70,16 @@ class Destination:
         if link.connection.is_turned_away:
             self._notes.once(
                 "turned away",
-                f"the collector at {self.endpoint} turns this job away: {keys.TOKEN_VARIABLE} is missing or wrong. "
+                f"the collector at {self.endpoint} refuses this job: {keys.TOKEN_VARIABLE} is missing or wrong. "
                 "Paste the line that `collector serve --listen` printed. The rows are kept.",
             )
         elif self.is_away(link) and has_had_time_to_answer and not is_ending and not self.trouble:
             where = "the private collector" if self._private else f"the collector at {self.endpoint}"
-            self._notes.once("away", f"{where} takes no rows just now; run {self._stream.run} keeps them for it.")
+            self._notes.once(
+                "away",
+                f"{where} is not accepting rows. "
+                f"The job keeps the rows of run {self._stream.run}, and will send them when it can.",
+            )
 
     def hear(self, status: dict[str, Any], on_store: Callable[[str, str | None], None]) -> None:
         """`on_store` gets the store and its host, when they are first heard of and when they change."""

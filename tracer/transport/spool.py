@@ -59,12 +59,17 @@ class Spool:
         for pattern in (_LABEL, f"*/{_LABEL}", f"{paths.spool_dir(Path())}/*/{_LABEL}"):
             if labels := sorted(directory.glob(pattern), key=lambda label: label.stat().st_mtime):
                 return [label.parent for label in labels]
-        raise FileNotFoundError(f"{directory} is no spool and has none, or it has been delivered already")
+        raise FileNotFoundError(
+            f"{directory} has no rows to deliver: "
+            "it is not the directory that a job printed, or it has been delivered already"
+        )
 
     @classmethod
     def load(cls, directory: Path) -> "Spool":
         if not (directory / _LABEL).is_file():
-            raise FileNotFoundError(f"{directory} is no spool, or it has been delivered already")
+            raise FileNotFoundError(
+                f"{directory} has no rows to deliver: it is not a spool, or it has been delivered already"
+            )
         try:
             label = json.loads((directory / _LABEL).read_bytes())
             version = label.get("spool_version", 1)
@@ -72,7 +77,9 @@ class Spool:
             if not is_newer and not _names_a_stream(label):
                 raise ValueError
         except (ValueError, KeyError, TypeError, AttributeError):
-            raise ValueError(f"{directory / _LABEL} is damaged, so nobody knows whose rows these are") from None
+            raise ValueError(
+                f"{directory / _LABEL} is damaged, so it is not known which run these rows belong to"
+            ) from None
         if is_newer:
             raise ValueError(
                 f"{directory} has spool version {version}, and this nodetrace reads up to {SPOOL_VERSION}: "

@@ -130,7 +130,7 @@ def test_ranks():
         store.add_losses([0], rank)
         store.add_values([0], rank)
     store.add("alarms", [dict(step=0, rank=9, alarm_id=0, kind="nan", count=1, message="NaN")])
-    assert "those of rank 0, and the loss and scalars those of 8 ranks" in export(*flags("tensorboard")).stderr
+    assert "for rank 0, and the loss and scalars for 8 ranks" in export(*flags("tensorboard")).stderr
     scalars, _, texts = read("tensorboard")
     assert set(scalars) == {"loss", "layer/rms", *(f"rank{rank}/loss" for rank in range(1, 8))}
     assert list(texts) == ["rank9/alarms/nan_0"]

@@ -148,7 +148,7 @@ def test_each_glob_that_matches_nothing_is_named(looping):
     stop = looping(NUMPY_LOOP)
     for globs in ("typo*", "layer,tpyo*", "again*"):
         errors = collector("set", "--include", globs, status=1).stderr
-        assert f"no node so far matches {globs.split(',')[-1]!r}. Names are like other." in errors
+        assert f"no node so far matches {globs.split(',')[-1]!r}. An example of a node's name is other." in errors
     assert sum("leave no node to record" in note for note in stop().notes().message) == 2
 
 
@@ -188,7 +188,7 @@ def test_an_order_cannot_move_the_rows_or_break_the_job(looping, tmp_path):
     time.sleep(0.1)
     run = stop()
     assert [message.partition("ignored: ")[2] for message in run.notes().message] == [
-        "'strict' cannot be changed from outside",
+        "'strict' cannot be changed with `collector set`",
         "level must be 0 or more, not -1",
     ]
     assert set(run.steps().level) == {1000}

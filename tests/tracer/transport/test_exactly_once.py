@@ -110,7 +110,7 @@ def test_two_daemons_share_a_store_and_a_stream_moves_between_them(start_daemon,
     peer.send(1)
     wait_until(lambda: peer.ping()["committed"])
     moved = connect(second.endpoint, **peer.address)
-    assert "another collector of this store" in moved.ping()["refusal"]
+    assert "another collector for this directory" in moved.ping()["refusal"]
     first.kill()
     moved.send(1, oldest=True), moved.send(2)
     wait_until(lambda: moved.ping(timings=2).get("sealed") == {"timings": 2})
@@ -165,7 +165,7 @@ def test_a_full_disk_loses_nothing_and_is_said_once(small_disk, start_daemon, st
         assert steps_in(daemon.store) == [0, 1, 2]
     (small_disk / "ballast").unlink()
     assert job("tracer.flush(60)")
-    assert job.end().count("No space left on device. Senders keep their rows until it can.") == 1
+    assert job.end().count("No space left on device. Jobs keep their rows until writing works again.") == 1
     assert steps_in(daemon.store) == steps_in(daemon.store, "tensors") == list(range(12))
     assert "finished" in collector("runs").stdout
     assert daemon.stop().count("No space left on device") == 1

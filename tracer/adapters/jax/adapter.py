@@ -358,7 +358,10 @@ class JaxAdapter(Adapter):
             message = f"models of one class are named in the order of their parameters among the arguments: in {name}, "
             notes.once(f"models in {name}", message + f"{which}.")
         if self._core.gaps.marks:
-            notes.once("gaps in JAX", f"the statistics and the checks of {name} do not leave marked padding out.")
+            notes.once(
+                "gaps in JAX",
+                f"the statistics and the checks of {name} include the padding: mark_gaps() has no effect on them.",
+            )
 
     def _record(self, jitted: Jitted, program: Program, args: Any, kwargs: Any) -> None:
         self._recorded.add(program)

@@ -56,7 +56,10 @@ class Watch:
             with jax.debug_nans(False), jax.debug_infs(False), jax.transfer_guard("allow"):
                 if found := Search(program, place, self._checks.alarms).find(inputs, bad):
                     return found
-            why = "no op made it when the function ran again, op by op: it is a constant, or comes of fusion"
+            why = (
+                "no op made it when the function ran again, op by op: "
+                "it is a constant, or appears only when XLA fuses ops"
+            )
         alarm = self._checks.alarms.non_finite(kind, place, verb="found")
         alarm.details.append(("origin", why))
         return [(alarm, program.output_names[bad[0]] if bad else "the loss")]

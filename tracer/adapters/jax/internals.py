@@ -18,7 +18,7 @@ try:
     NamedScope: Any = source_info_util.ExtendNameStackContextManager
     _Transform: Any = source_info_util.Transform
 except (ImportError, AttributeError) as error:
-    raise ImportError(f"nodetrace knows jax 0.10 to 0.12, and this is {jax.__version__}: {error}") from error
+    raise ImportError(f"nodetrace supports jax 0.10 to 0.12, and this is {jax.__version__}: {error}") from error
 
 Line = tuple[str | None, int | None]
 NO_LINE: Line = None, None

@@ -141,7 +141,7 @@ class PyTensorAdapter(NumpyAdapter):
             core.steps.at_node()
             self._record(gate, name := self._name(gate.function))
             if core.features.tracing:
-                message = f"the compiled code of {name} was taken to be run elsewhere, where it cannot be traced. "
+                message = f"the compiled code of {name} is run by another library, where it cannot be traced. "
                 core.notes.once("bypassed", message + 'For PyMC, pass nuts_sampler="pymc".')
 
     def _plan(self, function: Any, name: str) -> Plan | None:
@@ -182,5 +182,8 @@ class PyTensorAdapter(NumpyAdapter):
         graphs, events = self._compiler.record(maker, name)
         self._core.writer.add_record(graphs, events)
         if graphs and graphs[0]["stage"] != "before":
-            message = f"{name} was compiled before recording began, so its rewrites are unknown, and so is any audit."
+            message = (
+                f"{name} was compiled before recording began, so its rewrites are unknown, and `collector audit` "
+                "cannot check it."
+            )
             self._core.notes.once("unknown rewrites", message)

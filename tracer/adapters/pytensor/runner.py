@@ -143,7 +143,7 @@ class Runner:
     def _begin_iteration(self, task: Task, scan: Call) -> Call | None:
         paused_ns, core, step = self._thread.program_ns(), self._core, self._step
         if len(step.calls) >= steps.MAX_STEP_NODES:
-            message = f"a call passed {steps.MAX_STEP_NODES:,} nodes; from there on a Scan's iterations are no nodes."
+            message = f"a call has over {steps.MAX_STEP_NODES:,} nodes, so a Scan's later iterations are not recorded."
             core.notes.once("long scan", message)
             return None
         site = core.names.site(f"{scan.node.name}/iteration", "function", None, "iteration")

@@ -204,7 +204,7 @@ class TorchAdapter(Adapter):
         inbox = self._parts.inbox
         is_whole = inbox.exchange(wait=True)
         if not is_whole and self._core.features.is_closing:
-            inbox.give_up("device hangs", "the GPU had not done its work when the time to finish ran out.")
+            inbox.give_up("device hangs", "the GPU was still busy when the timeout for ending the run passed.")
         return is_whole
 
 

@@ -69,7 +69,7 @@ try:
     _frames = _c._dynamo.eval_frame
     _SKIP = _frames._FrameExecStrategy(_frames._FrameAction.SKIP, _frames._FrameAction.SKIP)
 except AttributeError as error:
-    raise ImportError(f"nodetrace does not know torch {torch.__version__}: {error}") from error
+    raise ImportError(f"nodetrace does not support torch {torch.__version__}: {error}") from error
 
 # These are called for each tensor or module, and cost less than functions written in Python.
 base_of: Callable[[torch.Tensor], Any] = attrgetter("_base")

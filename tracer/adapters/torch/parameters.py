@@ -150,8 +150,8 @@ class Parameters:
         if strays := [p for p in trained if id(p) not in owned and p.grad is not None]:
             self._core.notes.once(
                 "stray parameters",
-                f"the optimizer trains a parameter of shape {list(strays[0].shape)} that no called model owns, so it "
-                "is no node. Make it an attribute of the model to record it.",
+                f"the optimizer trains a parameter of shape {list(strays[0].shape)} that belongs to no model that "
+                "was called, so it is not recorded. Make it an attribute of the model to record it.",
             )
 
     def _add(self, owned: dict[str, Slot], member: Member, attribute: str) -> Slot:

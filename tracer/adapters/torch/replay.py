@@ -69,5 +69,5 @@ def _decode(value: Any, evidence: Mapping[str, NDArray[Any]]) -> Any:
 
 def _constant(name: str) -> Any:
     if not isinstance(constant := vars(torch).get(name), torch.dtype | torch.layout | torch.memory_format):
-        raise TypeError(f"{name!r} is no dtype, layout or memory format")
+        raise TypeError(f"{name!r} is not a dtype, layout or memory format")
     return constant

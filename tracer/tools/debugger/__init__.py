@@ -126,7 +126,7 @@ class Debugger(Observer):
             case "c" | "q" | "p" | "d", _:
                 raise Mistake(f"{command} takes no argument. To compute with the node's tensors, use d.")
             case _:
-                raise Mistake(f"{command!r} is no command: there are n, u, c, p, d, q and help")
+                raise Mistake(f"{command!r} is not a command. The commands are n, u, c, p, d, q and help")
         return True
 
     def _named(self, name: str, node: NodeView) -> Goal:

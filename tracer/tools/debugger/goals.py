@@ -88,7 +88,9 @@ class Named:
         if self._is_meant(node.name) or (node.kind == "module" and node.module == self._name):
             return True
         if self._last_step is not None and node.step > self._last_step and _is_computed(node):
-            raise Mistake(f"{self._name} did not run in a whole step. The same command now waits for it.")
+            raise Mistake(
+                f"{self._name} did not run in a whole step. Give the same command again to keep waiting for it."
+            )
         return False
 
     def _is_meant(self, full: str) -> bool:

@@ -206,7 +206,7 @@ def test_an_in_place_node_shows_its_input_from_before(nodes):
 @pytest.mark.parametrize(
     ("command", "words"),
     [
-        ("x", "'x' is no command"),
+        ("x", "'x' is not a command"),
         ("n 0", "n takes a number of nodes"),
         ("n two", "not 'two'"),
         ("n ²", "n takes a number"),
@@ -216,7 +216,7 @@ def test_an_in_place_node_shows_its_input_from_before(nodes):
         ("u head/linear", 'only after tracer.configure(nodes="op")'),
         ("u lambda arg, node:", "SyntaxError"),
         ("u lambda arg: True", "TypeError: too many positional arguments. Write, say:"),
-        ("\x1b[2J", "'\\x1b[2J' is no command"),
+        ("\x1b[2J", "'\\x1b[2J' is not a command"),
     ],
 )
 def test_a_mistake_is_explained_and_costs_no_step(command, words):

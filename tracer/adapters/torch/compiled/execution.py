@@ -92,7 +92,7 @@ class Execution:
             core.notes.once(
                 "compiled timing",
                 f"a compiled region such as {call.node.name} is timed whole, as its kernels are fused across modules. "
-                "nodes.contains lists the modules in each.",
+                "The column `contains` of run.nodes() lists the modules in each.",
             )
         if not parent:
             self._context.parts.clocks.before_outermost(thread, step, args)

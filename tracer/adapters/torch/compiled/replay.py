@@ -37,7 +37,7 @@ class RegionFacts:
         inputs = region.marked.graph.find_nodes(op="placeholder")
         self.written = [number for number, node in enumerate(inputs) if _may_be_written(node)]
         targets = [str(node.target) for part in graphs_in(region.marked) for node in part.graph.nodes]
-        self.obstacle = "it talks to other ranks" if any("c10d" in target for target in targets) else None
+        self.obstacle = "it communicates with other ranks" if any("c10d" in target for target in targets) else None
         self.has_shapes_checked = False
         self.on_purpose: list[int] | None = None
         """The worst in each result, when all of that last proved to be meant, as a mask of -inf is."""

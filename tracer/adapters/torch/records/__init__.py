@@ -228,7 +228,9 @@ class Records(Passes, StepListener):
     def _write_foreign(self, region: Region) -> None:
         if ("forward", "after") not in region.listings:
             message = f"of a region compiled by {region.backend}, only the graph that Dynamo hands over is recorded."
-            self._core.notes.once(f"backend {region.backend}", message + " Its rewrites are unknown to an audit.")
+            self._core.notes.once(
+                f"backend {region.backend}", message + " `collector audit` cannot check its rewrites."
+            )
         self._write(region, "forward")
 
     def _missed(self) -> dict[str, CodeType]:
@@ -237,8 +239,9 @@ class Records(Passes, StepListener):
             name = "".join(descriptions.function_name(next(iter(missed.values()))))
             self._core.notes.once(
                 "unknown rewrites",
-                f"{name} was compiled before recording began, so its rewrites are unknown, and so is any audit. "
-                "Call torch.compiler.reset() before you switch recording on, to have it compiled again.",
+                f"{name} was compiled before recording began, so its rewrites are unknown, and `collector audit` "
+                "cannot check it. Call torch.compiler.reset() before you switch recording on, to have it "
+                "compiled again.",
             )
         return missed
 

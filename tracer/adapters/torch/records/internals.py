@@ -85,7 +85,7 @@ def known() -> Iterator[None]:
     try:
         yield
     except (AttributeError, ImportError, KeyError) as error:
-        raise ImportError(f"nodetrace does not know the compiler of torch {torch.__version__}: {error}") from error
+        raise ImportError(f"nodetrace does not support the compiler of torch {torch.__version__}: {error}") from error
 
 
 def patches(wrappers: list[tuple[tuple[str, str], Callable[[Any], Any]]]) -> list[Patch]:

@@ -164,7 +164,7 @@ def test_raise(finished):
 @pytest.mark.parametrize(
     ("x", "axes", "error", "words"),
     [
-        (np.ones(2), "batch, time", ValueError, "'batch,' in 'batch, time' is no axis"),
+        (np.ones(2), "batch, time", ValueError, "'batch,' in 'batch, time' is not an axis"),
         (np.ones(2), "... ...", ValueError, "more than one"),
         (np.ones(2), (2,), TypeError, "axes as a string"),
         ([1, 2], "n", TypeError, "a tensor or an array, not list"),

@@ -296,7 +296,7 @@ def test_other_backends(finished, shared_daemon):
     run = finished()
     assert set(zip(run.graphs().stage, run.graphs().linker, strict=True)) == {("before", "aot_eager")}
     assert "only the graph that Dynamo hands over" in run.notes().message.str.cat()
-    assert verdict(run).unknown == ["what aot_eager made of Net.forward is not recorded"]
+    assert verdict(run).unknown == ["the graph of Net.forward after aot_eager compiled it is not recorded"]
     assert "linear(_, _, None)" in collector("graph", run.id, "--dir", shared_daemon.store).stdout
     torch.compiler.reset()
     tracer.set_graph_recording(True)
@@ -312,7 +312,7 @@ def test_an_unknown_compiler_switches_only_recording_off(finished, monkeypatch):
     tracer.set_graph_recording(True)
     assert torch.allclose(step(), step(lambda model: model), atol=1e-6)
     run = finished()
-    assert f"does not know the compiler of torch {torch.__version__}" in run.notes().message.str.cat()
+    assert f"does not support the compiler of torch {torch.__version__}" in run.notes().message.str.cat()
     assert verdict(run).verdict == "unknown"
 
 

@@ -44,10 +44,12 @@ class StaleByHand(SilentRule):
         if stale:
             details = {
                 "parameters": self.listed(stale),
-                "evidence": "they have moved against their gradients, and those are still there",
+                "evidence": "the parameters were updated with their gradients, and .grad still holds those gradients",
                 "fix": "Set each .grad to None or to 0 after the update.",
             }
-            headline = "backward() adds to gradient that an update by hand has applied, because nothing cleared it"
+            headline = (
+                "backward() adds to gradient that a manual update has already applied, because nothing cleared it"
+            )
             yield self.violation(headline, self.place_in_loop("backward", "backward", stale), details)
 
     def after_backward(self) -> Found:

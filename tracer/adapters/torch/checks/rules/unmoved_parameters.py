@@ -111,7 +111,7 @@ class UnmovedParameters(SilentRule):
         details = {
             "elements": f"of those that get gradients, {evidence}",
             "rate": f"{rate:.3g}",
-            "fix": "Raise the rate; or keep the parameters in float32, and use autocast for a half type.",
+            "fix": "Raise the learning rate; or keep the parameters in float32, and use autocast for a half type.",
         }
         headline = f"parameters do not move, because their updates are lost in the rounding of {dtype}"
         yield self.violation(headline, self.place_in_loop("step", "update", parameters), details)

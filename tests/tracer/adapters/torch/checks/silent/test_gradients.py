@@ -178,7 +178,7 @@ def by_hand(clears, accumulates=1):
 
 def test_an_update_by_hand_that_never_clears(finished):
     by_hand(clears=False)
-    assert_found(finished, "stale_gradient", "an update by hand", "backward()")
+    assert_found(finished, "stale_gradient", "a manual update", "backward()")
 
 
 @pytest.mark.parametrize("accumulates", [1, 2])
