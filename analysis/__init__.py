@@ -1,7 +1,9 @@
 """Reads runs into pandas, and plots them.
 
-run = analysis.open_run("traces")
-run.plot_timing()
+Example:
+
+    run = analysis.open_run("traces")
+    run.plot_timing()
 """
 
 from analysis.catalog import list_runs, open_run

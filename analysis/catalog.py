@@ -21,9 +21,9 @@ _COLUMNS = ["id", "name", "state", "start", "steps", "ranks", "size_bytes", "hos
 
 
 def open_run(dir: Directory = None, run: str | None = None) -> Run:
-    """The run with this id or name, or else the latest.
+    """Opens the run in the directory `dir` whose id or name is `run`. Without `run`, opens the latest.
 
-    With no `dir`, looks in TRACER_DIR if that is set, or else in ./traces and in the daemon's store.
+    With no `dir`, looks in TRACER_DIR if that is set, or else in ./traces and where your `collector serve` writes.
 
     Example:
 
@@ -44,7 +44,7 @@ def choose(dir: Directory, run: str | None) -> Source:
 
 
 def list_runs(dir: Directory = None) -> pd.DataFrame:
-    """A row for each run, oldest first. What cannot be read is named on stderr.
+    """Returns a DataFrame with a row for each run, oldest first. Files that cannot be read are named on stderr.
 
     Example:
 

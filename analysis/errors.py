@@ -5,7 +5,15 @@ from collections.abc import Iterable
 
 
 class NotFound(LookupError, ValueError):
-    """There is no such store, run, node or row. The message says what there is."""
+    """There is no such store, run, node or row. The message says what there is.
+
+    Example:
+
+        try:
+            run.tensor("Net.haed", step=0)
+        except analysis.NotFound as error:
+            print(error)  # ... Did you mean 'Net.head'?
+    """
 
 
 class DamagedFile(OSError, ValueError):

@@ -16,7 +16,7 @@ Rows = list[dict[str, Any]]
 
 
 def load_graph(path: str | os.PathLike[str]) -> Graph:
-    """Opens a file of `tracer.save_graph`. It needs neither the framework nor the model's code.
+    """Opens a file that `tracer.save_graph` wrote. It needs neither the framework nor the model's code.
 
     Example:
 

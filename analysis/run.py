@@ -20,8 +20,20 @@ _EXECUTION_ORDER = ("step", "rank", "position", "output", "time_ns", "offset_byt
 
 
 class Run(Plots):
-    """Each table is a method. It takes the filters `steps`, `updates`, `during`, `nodes`, `phase` and `rank`, which
-    are applied before loading. Example:
+    """A stored run, from `analysis.open_run`. Each table is a method that returns a pandas DataFrame.
+
+    Those methods and most plots take these filters, which are applied before loading:
+
+        steps=range(100)          Minibatches, counted from 0: a number, a range, a slice or a list.
+        updates=10                The steps of these optimizer updates, counted from 1.
+        during="training"         Only steps of this kind, or of "evaluation" or "generation".
+        nodes="Net.encoder.*"     Modules and parameters: a name, a glob or a list of them.
+        phase="backward"          "forward" for outputs and parameters, or "backward" for their gradients.
+        rank=0                    Processes of a distributed job: a number or a list.
+
+    With `engine="dask"`, a table is a Dask DataFrame, for runs that do not fit in memory.
+
+    Example:
 
         run.values(nodes="Net.encoder.*", phase="backward", updates=range(100, 200))
     """
@@ -49,7 +61,7 @@ class Run(Plots):
         return read_info(self._source)
 
     def nodes(self, *, engine: Engine = "pandas", **filters: Unpack[Filters]) -> pd.DataFrame:
-        """Each node, once for each rank, with the step that first ran it.
+        """Each node (a module's call, a parameter or an op), once for each rank, with the step that first ran it.
 
         Example:
 
@@ -58,7 +70,7 @@ class Run(Plots):
         return self._table("nodes", engine, filters)
 
     def graph(self, rank: int = 0) -> Graph:
-        """The nodes with their inputs, clients and shapes. `print` gives the tree.
+        """The nodes with their shapes, inputs and clients (the nodes that use them). `print` gives the tree.
 
         Example:
 
@@ -67,7 +79,7 @@ class Run(Plots):
         return read_graph(self._source, rank)
 
     def shapes(self, *, engine: Engine = "pandas", **filters: Unpack[Filters]) -> pd.DataFrame:
-        """Each tensor when it is first seen, and when its shape changes.
+        """Each tensor's shape and dtype: a row when it is first seen, and another whenever its shape changes.
 
         Example:
 
@@ -76,7 +88,7 @@ class Run(Plots):
         return self._table("shapes", engine, filters)
 
     def values(self, *, engine: Engine = "pandas", **filters: Unpack[Filters]) -> pd.DataFrame:
-        """The statistics of each tensor in each step.
+        """The statistics of each tensor in each step, such as `min`, `max` and `rms`. Needs trace level 1000.
 
         Example:
 
@@ -85,7 +97,7 @@ class Run(Plots):
         return self._table("values", engine, filters)
 
     def tensors(self, *, engine: Engine = "pandas", **filters: Unpack[Filters]) -> pd.DataFrame:
-        """The chunks of full tensors, with their bytes. `tensor` puts one together.
+        """The stored chunks of full tensors, as bytes. To get a tensor as an array, use `run.tensor`.
 
         Example:
 
@@ -94,7 +106,7 @@ class Run(Plots):
         return self._table("tensors", engine, filters)
 
     def timings(self, *, engine: Engine = "pandas", **filters: Unpack[Filters]) -> pd.DataFrame:
-        """The time of each node and phase in each step.
+        """The time of each node in each step, forward and backward. Needs `tracer.set_node_timing(True)`.
 
         Example:
 
@@ -112,7 +124,7 @@ class Run(Plots):
         return self._table("alarms", engine, filters)
 
     def evidence(self, alarm_id: int, rank: int = 0) -> dict[str, NDArray[Any]]:
-        """The guilty op's inputs (`input 0`, ...) and the model's (`batch 0`, ...) at an alarm's first row.
+        """The inputs of the op (`input 0`, ...) and of the model (`batch 0`, ...) when an alarm first occurred.
 
         Example:
 
@@ -121,7 +133,7 @@ class Run(Plots):
         return tensors.read_evidence(self._source, alarm_id, rank)
 
     def graphs(self, *, engine: Engine = "pandas", **filters: Unpack[Filters]) -> pd.DataFrame:
-        """Each node of each recorded function, before and after rewriting.
+        """Each node of each compiled function, before and after rewriting. Needs `tracer.set_graph_recording(True)`.
 
         Example:
 
@@ -130,7 +142,7 @@ class Run(Plots):
         return self._table("graphs", engine, filters, ("step", "rank", "graph", "stage", "position"))
 
     def rewrites(self, *, engine: Engine = "pandas", **filters: Unpack[Filters]) -> pd.DataFrame:
-        """Each rewrite event of each recorded function.
+        """Each change that a compiler made to a function's graph. Needs `tracer.set_graph_recording(True)`.
 
         Example:
 
@@ -149,7 +161,9 @@ class Run(Plots):
 
     def losses(self, **filters: Unpack[Filters]) -> pd.DataFrame:
         """The loss of each whole update, which is the sum over its micro-batches. Updates count from 1, as in the log
-        of Hugging Face's Trainer. `trains` tells the losses of a GAN apart. Example:
+        of Hugging Face's Trainer. The column `trains` names the model that a loss trains, as in a GAN.
+
+        Example:
 
             run.losses().groupby("trains").loss.last()
         """
@@ -159,52 +173,70 @@ class Run(Plots):
         )
 
     def scalars(self, *, engine: Engine = "pandas", **filters: Unpack[Filters]) -> pd.DataFrame:
-        """The numbers of `tracer.log`, the learning rates, the gradient norms and the loss in evaluation. Example:
+        """The numbers of `tracer.log`, the learning rates, the gradient norms and the loss in evaluation.
 
-        run.scalars().query("name == 'lr'").value
+        Example:
+
+            run.scalars().query("name == 'lr'").value
         """
         return self._with_update(self._table("scalars", engine, filters))
 
     def updates(self, *, engine: Engine = "pandas", **filters: Unpack[Filters]) -> pd.DataFrame:
-        """How far each update has moved each parameter: `update_rms`, and its `ratio` to the parameter's rms. Example:
+        """How far each update has moved each parameter: `update_rms`, and its `ratio` to the parameter's rms.
 
-        run.updates().groupby("node").ratio.median()
+        Example:
+
+            run.updates().groupby("node").ratio.median()
         """
         return self._with_update(self._table("updates", engine, filters))
 
     def costs(self, *, engine: Engine = "pandas", **filters: Unpack[Filters]) -> pd.DataFrame:
-        """Each node's `flops` and `saved_bytes`, in the first step and whenever the shapes change. Example:
+        """Each node's `flops` and `saved_bytes`, in the first step and whenever the shapes change.
 
-        run.costs(steps=0).nlargest(5, "saved_bytes")
+        Needs `tracer.set_node_costs(True)`.
+
+        Example:
+
+            run.costs(steps=0).nlargest(5, "saved_bytes")
         """
         return self._table("costs", engine, filters)
 
     def histograms(self, *, engine: Engine = "pandas", **filters: Unpack[Filters]) -> pd.DataFrame:
-        """How many of a tensor's values have each binary exponent, from `lowest` up. Example:
+        """How many of a tensor's values have each binary exponent, from `lowest` up.
 
-        run.histograms(nodes="Net.head", phase="backward")
+        Needs `tracer.configure(histograms=...)`.
+
+        Example:
+
+            run.histograms(nodes="Net.head", phase="backward")
         """
         return self._table("histograms", engine, filters)
 
     def out_of_range(self, dtype: Any = "float16", *, scale: float = 1, **filters: Unpack[Filters]) -> pd.DataFrame:
         """For each tensor, the shares of its values that would underflow or overflow in `dtype`, after they have been
-        multiplied by `scale`. Zeros, NaN and Inf do not count. It needs histograms. Example:
+        multiplied by `scale`. Zeros, NaN and Inf do not count. It needs histograms.
+
+        Example:
 
             run.out_of_range("float16", scale=1024, phase="backward")
         """
         return histograms.out_of_range(self._source, dtype, scale, filters)
 
     def spikes(self, *, engine: Engine = "pandas", **filters: Unpack[Filters]) -> pd.DataFrame:
-        """Each jump of the loss or the gradient norm that the tracer saw while it was keeping batches. Example:
+        """Each jump of the loss or the gradient norm. Needs `tracer.configure(keep_batches=True)` or checked mode.
 
-        run.spikes()[["step", "value", "worst_samples"]]
+        Example:
+
+            run.spikes()[["step", "value", "worst_samples"]]
         """
         return self._table("spikes", engine, filters)
 
     def batch(self, step: int, rank: int = 0) -> dict[str, NDArray[Any]]:
-        """What was kept at a spike: the model's inputs and, where they are known, `target` and `sample_loss`. Example:
+        """The batch that was stored at a spike: the model's inputs and, if known, `target` and `sample_loss`.
 
-        run.batch(step=312)["sample_loss"].argmax()
+        Example:
+
+            run.batch(step=run.spikes().step.iloc[0])["sample_loss"].argmax()
         """
         return tensors.read_batch(self._source, step, rank)
 
@@ -218,7 +250,7 @@ class Run(Plots):
         return self._table("system", engine, filters)
 
     def notes(self, *, engine: Engine = "pandas", **filters: Unpack[Filters]) -> pd.DataFrame:
-        """What was dropped, or could not be seen.
+        """The tracer's messages about this run, such as that rows were dropped or that a module could not be traced.
 
         Example:
 
@@ -227,7 +259,9 @@ class Run(Plots):
         return self._table("notes", engine, filters)
 
     def tensor(self, node: str, step: int, phase: str = "forward", output: int = 0, rank: int = 0) -> NDArray[Any]:
-        """A tensor from level 1000000, bit for bit. bfloat16 and float8 come as the types of `ml_dtypes`.
+        """A full tensor as a NumPy array, bit for bit. Needs trace level 1000000.
+
+        bfloat16 and float8 come as the types of `ml_dtypes`.
 
         Example:
 
@@ -245,9 +279,11 @@ class Run(Plots):
         return self._source.sql(query, parameters)
 
     def timing_summary(self, **filters: Unpack[Filters]) -> pd.DataFrame:
-        """Each node's calls and mean times. The node that took the most time of its own comes first. Example:
+        """Each node's calls and mean times. The node that took the most time of its own comes first.
 
-        run.timing_summary(during="training")
+        Example:
+
+            run.timing_summary(during="training")
         """
         return timing.timing_summary(self._source, filters)
 

@@ -1,7 +1,11 @@
-"""Streams what every node of a training graph does to a collector.
+"""Records what each module and parameter of your model does in each minibatch. `analysis` reads what it stores.
 
-import tracer
-tracer.set_trace_level(1000)
+Example:
+
+    import tracer
+
+    tracer.set_trace_level(1000)
+    train()
 """
 
 from tracer.api import (

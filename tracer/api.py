@@ -47,18 +47,20 @@ def set_trace_level(level: int) -> None:
 
         tracer.set_trace_level(1000)
         train()
+        tracer.finish()
         analysis.open_run().values()
     """
     choose(dict(level=options.checked("level", level)), arm=True)
 
 
 def set_node_timing(enable: bool) -> None:
-    """Records the time of each node in each step, forward and backward, at any level.
+    """Records the time of each node (a module's call) in each step, forward and backward, at any trace level.
 
     Example:
 
         tracer.set_node_timing(True)
         train()
+        tracer.finish()
         analysis.open_run().timing_summary()
     """
     choose(dict(timing=options.checked("timing", enable)), arm=True)
@@ -70,9 +72,11 @@ def set_checked_mode(
     ignore: str | Iterable[str] = (),
     on_silent_bug: Literal["warn", "raise"] = "warn",
 ) -> None:
-    """Raises alarms for NaN, Inf, shapes and padding, and for silent bugs such as a missing `zero_grad`, at any level.
+    """Checks each op and the training loop, and prints an alarm with your source line. It works at any trace level.
 
-    `on_alarm` is for the first four, and `on_silent_bug` for the others. `ignore` takes kinds and globs on nodes.
+    `on_alarm` says what follows a NaN, an Inf, a wrong shape or a padding leak: "warn" goes on, "raise" raises
+    `tracer.AlarmError`, and "debug" opens a prompt. `on_silent_bug` does the same for bugs that give no NaN and no
+    exception, such as a missing `zero_grad()`. `ignore` lists kinds of alarm, or globs on node names, to leave out.
 
     Example:
 
@@ -89,6 +93,7 @@ def set_graph_recording(enable: bool) -> None:
 
         tracer.set_graph_recording(True)
         torch.compile(model)(x)
+        tracer.finish()
         analysis.open_run().rewrites()
     """
     choose(dict(record=options.checked("record", enable)), arm=True)
@@ -97,20 +102,25 @@ def set_graph_recording(enable: bool) -> None:
 def set_node_costs(enable: bool) -> None:
     """Counts each module's FLOPs, and the memory that it keeps for the backward pass, at any level.
 
-    They are counted again only when the shapes of the model's inputs change. Example:
+    They are counted again only when the shapes of the model's inputs change.
+
+    Example:
 
         tracer.set_node_costs(True)
         train()
+        tracer.finish()
         analysis.open_run().costs()
     """
     choose(dict(costs=options.checked("costs", enable)), arm=True)
 
 
 def log(numbers: Mapping[str, Any]) -> None:
-    """Stores your own numbers in the current step, for `run.scalars()`. While no run is armed, it does nothing.
+    """Stores your own numbers in the current step, for `run.scalars()`. While tracing is off, it does nothing.
 
     A value is a number or a tensor of one element. The host does not wait for a tensor on a GPU. Any other value gets
-    a note on stderr, and never an exception. Example:
+    a note on stderr, and never an exception.
+
+    Example:
 
         tracer.log({"val/loss": loss, "val/accuracy": 0.93})
     """
@@ -124,13 +134,13 @@ def log(numbers: Mapping[str, Any]) -> None:
 
 
 def expect_shape(x: _T, axes: str) -> _T:
-    """In checked mode, raises an alarm unless `x` fits `axes`, such as "batch time 256". Returns `x`.
+    """In checked mode, gives an alarm unless `x` fits `axes`, such as "batch time 256". Returns `x`.
 
     A name must have one size throughout a step. `_` is any one axis, and `...` any number of them.
 
     Example:
 
-        h = tracer.expect_shape(self.encoder(x), "batch time 256")
+        h = tracer.expect_shape(model.encoder(x), "batch time 256")
     """
     if not _is_compiling():
         from tracer.checks.expectations import parse_axes
@@ -146,7 +156,9 @@ def expect_shape(x: _T, axes: str) -> _T:
 
 
 def mark_gaps(x: _T, lengths: Any, *, batch_first: bool = True) -> _T:
-    """Says which positions of the batch `x` are padding, and returns `x`.
+    """Says which positions of the batch `x` are padding ("gaps"), and returns `x`.
+
+    In this step, statistics leave those positions out, and checked mode gives an alarm if they affect the loss.
 
     `lengths` has each sequence's length, or is a mask that is true (or 1) at the real positions.
 
@@ -184,28 +196,28 @@ def configure(
     kernel: Literal["auto", "triton", "torch"] | None = _UNCHANGED,
     cuda_graphs: bool | None = _UNCHANGED,
 ) -> None:
-    """Sets where rows go and which are recorded. It does not switch tracing on: a `set_*` call does that.
+    """Sets where the run is stored, and what it records. It does not switch tracing on: a `set_*` call does that.
 
-    An option that is left out stays, and None resets it. Changing `dir`, `collector` or `run` ends an open run and
-    begins another.
+    An option that is left out keeps its value, and None resets it. Changing `dir`, `collector` or `run` ends an open
+    run and begins another.
 
     Options, each with an example:
 
-        dir="runs"                   The directory that a private collector writes to. The default is ./traces.
-        collector="ipc:///tmp/nt"    The endpoint of a `collector serve` to send the rows to.
+        dir="runs"                   The directory to store the run in. The default is ./traces.
+        collector="ipc:///tmp/nt"    Sends the run to the `collector serve` at this address.
         run="baseline"               The run's name.
         nodes="op"                   Makes each operation a node, as well as each module.
         include="Net.encoder.*"      Records only the nodes whose names match a glob, or one of a list.
-        exclude="*.bias"             Leaves such nodes out.
+        exclude="*.bias"             Leaves out the nodes whose names match.
         every=10                     Records nodes only in steps 0, 10, 20 and so on.
         budget=0.01                  Records as many steps as it can in 1% of the step time.
         histograms=100               Stores histograms of each tensor's exponents in every 100th step.
         keep_batches=True            Stores the batch when the loss or the gradient norm jumps.
         stall_after=60               Reports a slow step after 60 seconds at the earliest. 0 reports none.
-        when_full="block"            Makes training wait when memory and spool are full. The default drops rows.
-        memory_limit="256MB"         Memory for rows that no collector has yet.
-        spool_limit="8GB"            Disk for the rows past that.
-        tensor_limit="20GB"          The most that a run stores of full tensors.
+        when_full="block"            Waits when the next two limits are reached. The default drops rows.
+        memory_limit="256MB"         Memory for rows that are waiting to be stored.
+        spool_limit="8GB"            Disk space for waiting rows that do not fit in that memory.
+        tensor_limit="20GB"          Stops storing full tensors once the run has this much of them.
         kernel="torch"               Computes statistics on a GPU with torch's ops, and not with Triton.
         cuda_graphs=True             Traces the replays of CUDA graphs that you capture yourself.
 
@@ -272,7 +284,7 @@ def current_run() -> RunInfo | None:
 
 
 def flush(timeout: float = 30) -> bool:
-    """Waits until plain pandas can read all rows so far, and returns whether it can.
+    """Waits until all rows so far are in Parquet files. Returns False if that takes more than `timeout` seconds.
 
     Example:
 
@@ -284,7 +296,7 @@ def flush(timeout: float = 30) -> bool:
 
 
 def finish(timeout: float = 30) -> bool:
-    """Flushes, ends the run, removes every hook and resets the settings. It runs by itself at exit.
+    """Stores the last rows, ends the run, removes every hook and resets the settings. It runs by itself at exit.
 
     Returns whether all rows were stored within `timeout` seconds.
 
@@ -318,6 +330,8 @@ def node(function: Any = None, /, *, name: str | None = None) -> Any:
         @tracer.node
         def dense(x, weights):
             return np.tanh(x @ weights)
+
+        dense(np.ones((5, 4)), np.ones((4, 2)))  # while tracing is on, this call is the node "dense"
     """
     if name is not None:
         checked_name(name)
@@ -348,7 +362,9 @@ def jax_jit(fn: Any = _UNCHANGED, /, **options: Any) -> Any:
 
         @tracer.jax_jit
         def train_step(weights, x):
-            return weights - 0.1 * jax.grad(loss)(weights, x)
+            return weights - 0.1 * jax.grad(lambda w: (x @ w).sum())(weights)
+
+        train_step(np.ones(4), np.ones((5, 4)))
     """
     if fn is _UNCHANGED:
         return functools.partial(jax_jit, **options)
@@ -360,7 +376,9 @@ def jax_jit(fn: Any = _UNCHANGED, /, **options: Any) -> Any:
 
 
 def register_op_hook(callback: Callable[["NodeView", str, Any], object]) -> "OpHook":
-    """Calls `callback(node, phase, value)` for each node's values and gradients. The handle has `remove()`.
+    """Calls `callback(node, phase, value)` with each node's value ("forward") and its gradient ("backward").
+
+    To stop the calls, use the result in a `with` block, or call its `remove()`.
 
     Example:
 
@@ -376,9 +394,10 @@ def register_op_hook(callback: Callable[["NodeView", str, Any], object]) -> "OpH
 def debug_model(
     model: _T, in_stream: Any = None, out_stream: Any = None, exit_func: Callable[[int], object] = sys.exit
 ) -> _T:
-    """Returns `model` with a stop after each node, forward and backward. Calling the original does not stop.
+    """Returns a version of `model` that stops at a prompt after each node, forward and backward.
 
-    The streams default to the standard ones. They need only `readline`, and `write` and `flush`.
+    Calling the original does not stop. The prompt reads from `in_stream` and writes to `out_stream`, which default to
+    stdin and stdout. They need only `readline`, and `write` and `flush`. The command `q` calls `exit_func`.
 
     Example:
 
@@ -429,7 +448,10 @@ def bisect_rewrites(is_right: Callable[[], object]) -> list[str]:
         tracer.bisect_rewrites(is_right)
     """
     if not callable(is_right):
-        raise TypeError(f"bisect_rewrites() takes a function that compiles, runs and judges, not {is_right!r:.100}")
+        raise TypeError(
+            "bisect_rewrites() takes a function that compiles and runs your code and returns whether the result "
+            f"is right, not {is_right!r:.100}"
+        )
     from tracer.tools import bisection
 
     return bisection.bisect_rewrites(is_right)

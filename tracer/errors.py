@@ -6,6 +6,7 @@ class AlarmError(Exception):
 
     Example:
 
+        tracer.set_checked_mode(True, on_alarm="raise")
         try:
             train()
         except tracer.AlarmError as alarm:

@@ -28,13 +28,18 @@ def diff(
     match: str = "names",
     name_map: NameMap | str | os.PathLike[str] | None = None,
 ) -> Diff:
-    """Compares the steps of equal `train_step`, and each rank with its like, or else `a`'s and `b`'s two `ranks`.
+    """Finds the first step and node at which two runs differ. Print the result, or read its `first` and `differs`.
+
+    It compares steps that have the same `train_step`, and ranks that have the same number. With `ranks=(0, 1)`, it
+    compares rank 0 of `a` with rank 1 of `b`.
 
     Two tensors differ where they are further apart than both `rtol` of their size and `atol`. With `rtol="auto"`, each
     tensor's tolerance follows from its dtype and from the rounding before it.
 
     `match` pairs the nodes by their "names", or by their "values" and order. `name_map`, a dict of globs or the path of
     a file, gives pairs that hold in either case.
+
+    Example:
 
         found = analysis.diff(reference, port, rtol="auto", match="values")
         print(found.first.node, found.first.node_b, found.first.cause)

@@ -93,9 +93,11 @@ class Diff:
         return lines.plot_difference(self, ax)
 
     def plot_depth(self, ax: "Axes | None" = None) -> "Axes":
-        """The differences in `pairs` against the nodes' order, with the tolerance.
+        """Plots the difference of each pair of nodes, from the first layer to the last, with the tolerance.
 
-        analysis.diff(a, b, "auto", match="values").plot_depth().figure.savefig("depth.png")
+        Example:
+
+            analysis.diff(a, b, "auto", match="values").plot_depth().figure.savefig("depth.png")
         """
         from analysis.plots import depth
 
@@ -104,8 +106,10 @@ class Diff:
     def save_map(self, path: str | os.PathLike[str]) -> None:
         """Writes the pairs as a name map, which you can edit and give to another diff.
 
-        analysis.diff(a, b, match="values").save_map("names.toml")
-        analysis.diff(a, b, name_map="names.toml")
+        Example:
+
+            analysis.diff(a, b, match="values").save_map("names.toml")
+            analysis.diff(a, b, name_map="names.toml")
         """
         name_map.save(path, dict(zip(self.pairs.node, self.pairs.node_b, strict=True)) | dict.fromkeys(self.only_a))
 

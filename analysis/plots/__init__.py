@@ -26,7 +26,9 @@ class Plots:
         by: By = "step",
         **filters: Unpack[Filters],
     ) -> "Axes":
-        """The time of the `top` slowest nodes in each step. A node at `depth` stands for all that it calls.
+        """Plots the time of the `top` slowest nodes in each step.
+
+        `time="self"` leaves out the nodes that a node calls. With `depth`, deeper nodes count toward their ancestor.
 
         Example:
 
@@ -46,7 +48,7 @@ class Plots:
         by: By = "step",
         **filters: Unpack[Filters],
     ) -> "Axes":
-        """A column of `values` in each step, for the first output of the `top` nodes where it is largest.
+        """Plots a column of `run.values()` in each step, for the first output of the `top` nodes where it is largest.
 
         Example:
 
@@ -59,7 +61,7 @@ class Plots:
     def plot_flame(
         self, ax: "Axes | None" = None, *, step: int | None = None, rank: int = 0, depth: int | None = None
     ) -> "Axes":
-        """Where one step's time went, each node under its caller. The default is a step of median length.
+        """Plots where one step's time went, each node under its caller. The default is a step of median length.
 
         Example:
 
@@ -79,7 +81,7 @@ class Plots:
         depth: int | None = None,
         **filters: Unpack[Filters],
     ) -> "Axes":
-        """A column of `values`, or `self_ns` or `total_ns`, by node and step, with the alarms. One phase at a time.
+        """Plots a column of `run.values()`, or `self_ns` or `total_ns`, by node and step, for one phase, with alarms.
 
         With `relative`, each node is divided by its median, which shows change where the nodes' sizes differ.
 
@@ -94,9 +96,9 @@ class Plots:
     def plot_gradient_flow(
         self, ax: "Axes | None" = None, *, depth: int | None = None, **filters: Unpack[Filters]
     ) -> "Axes":
-        """The size of each layer's gradient, from input to output, in up to five steps across the run.
+        """Plots the size of each layer's gradient, from input to output, in up to five steps across the run.
 
-        A layer's is the largest among its parameters. A node at `depth` stands for all the layers inside it.
+        For each layer, it takes the parameter with the largest gradient. With `depth`, deeper layers are merged.
 
         Example:
 
@@ -109,7 +111,7 @@ class Plots:
     def plot_histogram(
         self, node: str, step: int, phase: str = "forward", output: int = 0, rank: int = 0, *, ax: "Axes | None" = None
     ) -> "Axes":
-        """The elements of a tensor from level 1000000.
+        """Plots a histogram of one tensor's elements. Needs trace level 1000000.
 
         Example:
 
@@ -122,7 +124,7 @@ class Plots:
     def plot_image(
         self, node: str, step: int, phase: str = "forward", output: int = 0, rank: int = 0, *, ax: "Axes | None" = None
     ) -> "Axes":
-        """A tensor from level 1000000 as a picture. With more than two axes, its matrices lie side by side.
+        """Plots one tensor as a picture. With more than two axes, its matrices lie side by side. Needs level 1000000.
 
         Example:
 
@@ -133,9 +135,11 @@ class Plots:
         return tensor.plot_image(self._source, ax, node, step, phase, output, rank)
 
     def plot_loss(self, ax: "Axes | None" = None, *, by: By = "step", **filters: Unpack[Filters]) -> "Axes":
-        """The loss of each step or of each whole update, with the alarms. A GAN gets a line for each model. Example:
+        """Plots the loss of each step or of each whole update, with the alarms. A GAN gets a line for each model.
 
-        run.plot_loss(by="update")
+        Example:
+
+            run.plot_loss(by="update")
         """
         from analysis.plots import scalars
 
@@ -144,9 +148,11 @@ class Plots:
     def plot_scalars(
         self, names: str | Iterable[str], ax: "Axes | None" = None, *, by: By = "step", **filters: Unpack[Filters]
     ) -> "Axes":
-        """The scalars with these names or globs. Several values in one step, or in one update, are averaged. Example:
+        """Plots the scalars with these names or globs. Several values in one step, or in one update, are averaged.
 
-        run.plot_scalars("grad_norm*")
+        Example:
+
+            run.plot_scalars("grad_norm*")
         """
         from analysis.plots import scalars
 
@@ -155,25 +161,29 @@ class Plots:
     def plot_updates(
         self, ax: "Axes | None" = None, *, top: int = 8, by: By = "update", **filters: Unpack[Filters]
     ) -> "Axes":
-        """The size of each update as a share of its parameter, for the `top` that are farthest from the rest. Example:
+        """Plots each update's size relative to its parameter, for the `top` parameters farthest from the median.
 
-        run.plot_updates(nodes="*.weight")
+        Example:
+
+            run.plot_updates(nodes="*.weight")
         """
         from analysis.plots import scalars
 
         return scalars.plot_updates(self._source, ax, top, by, filters)
 
     def plot_exponents(self, ax: "Axes | None" = None, *, dtype: Any = "float16", **filters: Unpack[Filters]) -> "Axes":
-        """The histograms of exponents over the steps, added up over the chosen nodes, against `dtype`'s range. Example:
+        """Plots the exponents of the chosen nodes' values over the steps, against `dtype`'s range. Needs histograms.
 
-        run.plot_exponents(nodes="Net.head", phase="backward", dtype="float8_e5m2")
+        Example:
+
+            run.plot_exponents(nodes="Net.head", phase="backward", dtype="float8_e5m2")
         """
         from analysis.plots import exponents
 
         return exponents.plot_exponents(self._source, ax, dtype, filters)
 
     def plot_system(self, ax: "Axes | None" = None, **filters: Unpack[Filters]) -> "Axes":
-        """Memory over time, with the CPU in a strip under it.
+        """Plots memory over time, with the CPU in a strip under it.
 
         Example:
 
@@ -184,7 +194,7 @@ class Plots:
         return ranks.plot_system(self._source, ax, filters)
 
     def plot_ranks(self, ax: "Axes | None" = None, **filters: Unpack[Filters]) -> "Axes":
-        """Each rank's mean training step, split into waiting for data, forward, backward and the rest.
+        """Plots each rank's mean training step, split into waiting for data, forward, backward and the rest.
 
         Example:
 

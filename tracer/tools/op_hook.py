@@ -26,6 +26,14 @@ class OpHook(Observer, AbstractContextManager["OpHook"]):
                 raise
 
     def remove(self) -> None:
+        """Stops calling the callback.
+
+        Example:
+
+            hook = tracer.register_op_hook(lambda node, phase, value: print(node.name))
+            model(x)
+            hook.remove()
+        """
         if session.current:
             with guard("observers"):
                 session.current.core.set_observing(self, False)
