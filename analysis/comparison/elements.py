@@ -69,7 +69,7 @@ def _closest_layout(a: NDArray[Any], b: NDArray[Any], row: dict[Any, Any]) -> ND
 def _distance(a: NDArray[Any], b: NDArray[Any]) -> float:
     """The rms of the difference, over the finite elements."""
     with np.errstate(invalid="ignore", over="ignore"):
-        gap = np.nan_to_num(a - b, copy=False, posinf=0, neginf=0)
+        gap = np.nan_to_num(np.asarray(a - b), copy=False, posinf=0, neginf=0)
     return float(np.linalg.norm(gap.ravel()) / np.sqrt(gap.size))
 
 
