@@ -420,3 +420,14 @@ def test_the_command(train):
     found = json.loads(collector(*runs, "--map", "m", "--json", status=1).stdout)
     assert (found["first"]["node_b"], found["match"], len(found["pairs"])) == ("B.3", "map", 12)
     assert "a number or auto" in collector(*runs, "--rtol", "tight", status=2).stderr
+
+
+def test_full_tensors_of_one_number(finished):
+    runs = []
+    for factor in (1, 2):
+        tracer.set_trace_level(1_000_000)
+        torch.manual_seed(0)
+        nn.Sequential(nn.Linear(4, 4), Apply(lambda x, factor=factor: factor * x.sum()))(torch.ones(4))
+        runs.append(finished())
+    assert names(diff(*runs, match="names")) == ("Sequential.1", "Sequential.1")
+    assert names(diff(*runs, match="names", name_map={"Sequential.1": "Sequential.1"}))[0] == "Sequential.1"
