@@ -39,10 +39,11 @@ class Source:
 
         `others` are what `read` raises for a missing file, beside FileNotFoundError.
         """
+        missing: tuple[type[Exception], ...] = (FileNotFoundError, *others)
         for _ in range(_ATTEMPTS - 1):
             try:
                 return read()
-            except (FileNotFoundError, *others):
+            except missing:
                 continue
         return read()
 
