@@ -10,8 +10,8 @@ _ALARMS = """
     WITH counts AS (SELECT rank, alarm_id, max(count) AS most FROM alarms GROUP BY ALL)
     SELECT alarms.* REPLACE (most AS count) FROM alarms JOIN counts USING (rank, alarm_id)
     QUALIFY row_number() OVER (PARTITION BY rank, alarm_id ORDER BY alarms.count, step) = 1
-    ORDER BY step, regexp_matches(coalesce(message, ''), '^(NaN|Inf) found in the (backward|update)'), rank != $first,
-        time_ns, rank, position
+    ORDER BY step, regexp_matches(coalesce(message, ''), '^(NaN|Inf) found in the (backward|update|gradients)'),
+        rank != $first, time_ns, rank, position
 """
 _NOTES = """
     SELECT first(COLUMNS(['step', 'rank', 'time_ns', 'message']) ORDER BY step, time_ns), topic,

@@ -66,11 +66,15 @@ class Overview:
         """A timing summary for each kind of step that has one, with `flops_per_s` if the run has costs."""
         found = {}
         for kind in self.kinds.kind if len(self.kinds) > 1 else [None]:
-            times = timing.timing_summary(self._source, Filters(during=kind))
+            times = timing.timing_summary(self._source, Filters(during=kind), without_warm_up=True)
             name = kind or next(iter(self.kinds.kind), "training")
             if len(times):
                 found[name] = times.merge(costs.rates(self._source, name), how="left") if len(self.costs) else times
         return found
+
+    @cached_property
+    def step_parts(self) -> dict[str, float]:
+        return timing.step_parts(self._source)
 
     @cached_property
     def where(self) -> Where:

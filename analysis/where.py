@@ -17,6 +17,10 @@ from tracer.protocol.tables import TABLES
 _NOWHERE: Place = dict.fromkeys(TABLES["places"].columns) | dict(seconds=None)
 _ASKED = re.compile(r"(?:[Tt]ried|trying|Unable) to allocate (\d[\d.]*) ?(\w+)")
 _OUT_OF_TOUCH_S = 10
+_OTHER_COLLECTIVES = (
+    "The ranks wait in different collectives, so they have not all made the same calls. "
+    "The rank that is ahead may have skipped one, or the one behind may have run out of batches."
+)
 _HOST_AHEAD = (
     "This is where the Python code is. "
     "A GPU runs its kernels later than Python launches them, so the cause may be an earlier kernel."
@@ -51,6 +55,9 @@ class Where:
         if most and len(lines) > most:
             rest = [place["rank"] for places in list(groups.values())[most:] for place in places]
             lines[most:] = [f"{listed_ranks(rest)}: in {len(lines) - most:,} other places, which --json lists"]
+        waiting = {spot_of(place) for place in self.places if place["in_collective"]}
+        if first is not None and len(waiting) > 1 and all(place["in_collective"] for place in self.places):
+            lines.append(_OTHER_COLLECTIVES)
         return lines + [_HOST_AHEAD] * any(place["is_host_ahead"] for place in self.places)
 
 
@@ -142,7 +149,7 @@ def _holders(source: Source, rank: int, step: int) -> str:
     """
     rows = source.sql(query, dict(rank=rank, step=step))
     if rows.empty:
-        return "not known. tracer.set_node_costs(True) records it in the steps that do not run out of memory."
+        return "not known. That needs --costs or tracer.set_node_costs(True), and an earlier step that had room."
     sizes = ", ".join(f"{node} {units.size(size)}" for node, size in zip(rows.node, rows.saved_bytes, strict=True))
     return f"{sizes}, as saved for the backward pass in step {rows.step[0]}"
 

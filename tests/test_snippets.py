@@ -111,6 +111,7 @@ def run_command(command, shown, stage, status):
             break
     has_finding = done.returncode == 1 and re.match(r"collector (diff|audit) ", command) and "Traceback" not in output
     assert done.returncode == status or has_finding, f"{command}\n{output}"
+    assert "Exception ignored" not in output, f"{command}\n{output}"  # as for a fault of ours in an exit handler
     assert missing == [], f"{command}\n{output}"
 
 

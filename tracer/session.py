@@ -90,7 +90,11 @@ class Session(StepListener):
             self.core.scalars.log(numbers)
 
     def _watch_exits(self) -> Exits:
-        return Exits(lambda ending: finish(None, ending), lambda: self.flush(None))
+        return Exits(finish, lambda: self.flush(None))
+
+    def _end_if_signal_waits(self) -> None:
+        if self._exits:
+            self._exits.end_if_signal_waits()
 
     def _has_nothing_to_store(self) -> bool:
         return self.core.steps.current is None or not self.core.features.is_armed
@@ -207,7 +211,7 @@ class Session(StepListener):
             return
         try:
             with holding_signals():
-                self.sender = Sender(core, self._orders, is_terminating)
+                self.sender = Sender(core, self._orders, is_terminating, self._end_if_signal_waits)
         except ValueError as error:
             core.faults.report("tracing", error, f"{error}. Nothing is traced.")
             return

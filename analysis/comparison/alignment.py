@@ -106,7 +106,8 @@ def _scores(a: Outputs, b: Outputs, row: int, among: slice | Indices) -> Floats:
         score += 6 * has_its_weights
         may_differ_in_size |= has_its_weights
     is_possible = (has_its_size | may_differ_in_size) & ((values.eps > 0) == (value.eps > 0))
-    return np.asarray(np.where(has_its_size, score, score / 2) * is_possible)
+    # Equal weights say less if the ops differ too: MultiheadAttention has those of a Linear with a wider output.
+    return np.asarray(score / np.where(has_its_size, 1, np.where(alike["op"], 2, 4)) * is_possible)
 
 
 def _in_order(a: Outputs, b: Outputs, rows: Indices, rows_b: Indices) -> list[tuple[int, int]]:

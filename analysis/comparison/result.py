@@ -171,7 +171,7 @@ class Diff:
         yield f"first difference: {place}, {what}{f', output {first.output}' * (first.output > 0)}"
         if first.node_b != first.node:
             yield f"  In B it is {first.node_b}."
-        limit = f"{first.tolerance:.2g}, which rtol=auto allows here" if self.rtol == "auto" else self._tolerance()
+        limit = f"the tolerance of {first.tolerance:.2g}" if self.rtol == "auto" else self._tolerance()
         size = f"The relative difference is {first.difference:.2g}, above {limit}."
         yield f"  {first.evidence} {size}" if math.isfinite(first.difference) else f"  {first.evidence}"
         if first.cause:
@@ -185,10 +185,12 @@ class Diff:
             yield from [f"  The parameters first differ in step {moved.min()}."] * bool(moved.min() > first.step)
         elif self.match == "names" and (count := self.growth.step[self.growth.parameters > 0].nunique()):
             yield f"  The parameters' statistics agree in {'all ' * (count > 1)}{_steps(count)}."
-        yield from ("", f"  {'step':>8}  {'tensors that differ':>19}  {'largest':>8}  {'loss A':>10}  {'loss B':>10}")
+        has_losses = bool(self.growth[["loss", "loss_b"]].notna().any(axis=None))  # runs of inference have none
+        heading = f"  {'step':>8}  {'tensors that differ':>19}  {'largest':>8}"
+        yield from ("", heading + f"  {'loss A':>10}  {'loss B':>10}" * has_losses)
         # Steps ever further apart, since a difference tends to grow by a factor in each.
         for row in later.iloc[sorted({round(len(later) ** (at / 6)) - 1 for at in range(7)})].to_dict("records"):
-            losses = "".join(f"  {row[name]:>10.6g}" for name in ("loss", "loss_b"))
+            losses = "".join(f"  {row[name]:>10.6g}" for name in ("loss", "loss_b") if has_losses)
             counts = f"{row['differing']:,} of {row['compared']:,}"
             yield f"  {row['step']:>8}  {counts:>19}  {row['largest']:>8.2g}{losses}"
 

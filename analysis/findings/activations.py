@@ -25,7 +25,7 @@ def dead(survey: Survey) -> Iterator[Finding]:
         yield Finding(
             "dead_activation",
             f"{subject(names, 'node')} {'are' if names[1:] else 'is'} dead, so almost no gradient passes.",
-            f"It begins in step {step}. From step {survey.late_step} on, {state}."
+            f"It begins in step {step}. At the end of the run, {state}."
             + f" Also: {listed(names[1:])}." * (len(names) > 1),
             "Lower the learning rate, check the bias of the layer before it, or use a leaky activation. "
             'run.plot_heatmap(statistic="zero_count") shows how it died.',

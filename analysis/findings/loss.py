@@ -95,7 +95,7 @@ _NAN_OUTPUTS = """
 def not_finite(survey: Survey) -> Iterator[Finding]:
     bad = survey.steps[survey.steps.bad_loss | survey.steps.bad_gradient]
     for at in _on_first_rank(survey, bad).to_dict("records"):
-        what = "The loss" if at["bad_loss"] else "A parameter's gradient"
+        what = "The loss" if at["bad_loss"] else "The gradient"
         evidence = f"{bad.step.nunique():,} of {survey.steps.step.nunique():,} training steps have a NaN or an Inf."
         yield _from_its_origin(survey, at["step"], at["rank"], f"{what} stops being finite", evidence)
         return
@@ -127,7 +127,7 @@ def _from_its_origin(survey: Survey, step: int, rank: int, what: str, evidence: 
     next_step = (
         "The run's alarm names the op and its line."
         if has_alarm
-        else "Run again with tracer.set_checked_mode(True), which names the op and its line."
+        else "Run again with --checked, or tracer.set_checked_mode(True), which names the op and its line."
     )
     if survey.rows("SELECT 1 FROM spikes WHERE is_kept AND step = $step AND rank = $rank", step=step, rank=rank):
         next_step += f" {batch_call(step, rank)} returns the batch."

@@ -15,8 +15,8 @@ _CONVERGED = 0.01
 """Of its largest gradient. With less than this left, a whole model that stands still has found its minimum."""
 _STEPS_WITHOUT_UPDATE = 20
 _NEXT_STEP = (
-    "Check that the optimizer was given it, that optimizer.step() runs, and that the learning rate is large "
-    "enough for its dtype. If it is meant to be frozen, requires_grad_(False) saves the time of its gradient."
+    "Check that the optimizer was given each such parameter, that optimizer.step() runs, and that the learning rate "
+    "is large enough for the dtype. If one is meant to be frozen, requires_grad_(False) saves the time of its gradient."
 )
 
 # The steps in which a parameter has one value make a stretch. For the last stretch of each: its first step, its length,
@@ -52,8 +52,8 @@ def without_gradient(survey: Survey) -> Iterator[Finding]:
             "no_gradient",
             f"{subject(names, 'parameter')} {'get' if names[1:] else 'gets'} no gradient.",
             f"In {missing['count'].max():,} recorded training steps, backward() never reached {listed(names)}.",
-            "Look for a detach(), a no_grad or a layer that is never used. If it is meant to be frozen, call "
-            "requires_grad_(False) on it.",
+            "Look for a detach() or a no_grad after the last of these layers, or for a layer that is never used. If a "
+            "layer is meant to be frozen, call requires_grad_(False) on it.",
             names[0],
         )
     zero = found[(found.gradient_rms.groupby(found.parent).transform("max") == 0) & has_rows]

@@ -62,9 +62,11 @@ def remarks(run: "Run") -> list[Remark]:
         advice = "tracer.set_trace_level(1000) records their statistics, and tracer.set_node_timing(True) their times."
         return [*found, Remark("The run has no nodes.", advice)]
     if not values:
-        found.append(Remark("The run has no statistics.", "tracer.set_trace_level(1000) records them."))
+        found.append(
+            Remark("The run has no statistics.", "--level 1000, or tracer.set_trace_level(1000), records them.")
+        )
     if not timings:
-        found.append(Remark("The run has no node times.", "tracer.set_node_timing(True) records them."))
+        found.append(Remark("The run has no node times.", "--timing, or tracer.set_node_timing(True), records them."))
     return found
 
 

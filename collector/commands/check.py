@@ -15,7 +15,11 @@ if TYPE_CHECKING:
     from analysis import Run
 
 FOUND, FAILED = 1, 2
-_IN_EVERY_STEP = {"nan": "a NaN does harm", "inf": "an Inf does harm", "shape": "a shape goes wrong"}
+_IN_EVERY_STEP = {
+    "nan": "a NaN does harm",
+    "inf": "an Inf does harm",
+    "shape": "an op or a module has a shape that looks like a mistake",
+}
 _NOTHING_TO_CHECK = {
     "stale_gradient": "no optimizer made two updates",
     "scaled_gradient": "no loss was scaled",

@@ -113,7 +113,7 @@ def _find(stores: list[_Store], run: str | None) -> "tuple[_Store, list[RankStat
                 + (
                     f"These are live: {others}."
                     if others
-                    else "If the job writes to another directory, give that with --dir."
+                    else "A job is live from its first step on. If it writes elsewhere, give that directory with --dir."
                 )
             )
         time.sleep(0.1)
@@ -132,7 +132,9 @@ def _follow(store: _Store, ranks: "list[RankStatus]", number: int, steps: int | 
         for rank in heard:
             taken, step = rank["taken"]
             if taken >= number:
-                say(f"rank {rank['rank']} took it at step {step}" + (f", for {steps} steps" if steps else ""))
+                say(
+                    f"rank {rank['rank']} applied the change at step {step}" + (f", for {steps} steps" if steps else "")
+                )
                 if taken == number and (doubt := rank.get("doubt")):
                     doubts[doubt] = None
             elif not rank["has_ended"]:

@@ -26,6 +26,14 @@ _OVERHEAD = """
     )
 """
 _MOST_KEEPING, _MOST_ALARMS = 10, 200
+_STEP_PARTS = dict(
+    data_ns="waiting for data",
+    forward_ns="forward pass",
+    between_passes_ns="between the passes (the loss)",
+    backward_ns="backward pass",
+    after_backward_ns="after backward (the optimizer)",
+    tracing_ns="tracing",
+)
 _TIMES = {
     "self ms": "self_ns",
     "forward ms": "forward_ns",
@@ -60,6 +68,7 @@ def _show(opened: "Run", overview: "Overview", json: bool, top: int) -> None:
         facts |= dict(steps=records(overview.steps)[0], overhead=records(overhead)[0], cost_totals=overview.cost_totals)
         facts |= dict(where=overview.where.as_json(), out_of_memory=list(map(dict, overview.memory_errors)))
         facts |= dict(timing_by_kind={kind: records(rows) for kind, rows in overview.timings.items()})
+        facts |= dict(step_parts=overview.step_parts)
         print_json(dict(facts, **{name: records(rows) for name, rows in tables.items()}))
         return
     _print_heading(opened, overview)
@@ -128,7 +137,7 @@ def _print_overhead(overhead: dict[Any, float]) -> None:
     if not math.isnan(overhead["share"]):
         say(
             f"  overhead {overhead['share']:.2%} of step time ({overhead['thread_share']:.2%} in the program's thread, "
-            f"{overhead['sender_share']:.2%} in the sender's), and {overhead['start_ns'] / 1e9:.2f} s to start"
+            f"{overhead['sender_share']:.2%} in a background thread), and {overhead['start_ns'] / 1e9:.2f} s to start"
         )
 
 
@@ -139,7 +148,7 @@ def _print_scalars(scalars: "pd.DataFrame", top: int) -> None:
         [row["name"], f"{row['first']:.4g}", f"{row['last']:.4g}", f"{row['step']:,}"]
         for row in scalars[: top or None].to_dict("records")
     )
-    print_table(["scalar", "first", "last", "in step"], rows, left=["scalar"])
+    print_table(["scalar", "first", "last", "last step"], rows, left=["scalar"])
     _print_rest(len(scalars), top, "scalars")
     say()
 
@@ -169,7 +178,14 @@ def _print_costs(overview: "Overview", top: int) -> None:
 
 def _print_timings(overview: "Overview", top: int) -> None:
     if not overview.timings:
-        say("no timings: tracer.set_node_timing(True), or --timing, records them")
+        say("no timings: --timing, or tracer.set_node_timing(True), records them")
+    elif parts := overview.step_parts:
+        whole_ns = sum(parts.values())
+        rows = (
+            [_STEP_PARTS[part], f"{time_ns / whole_ns:.1%}", _milliseconds(time_ns)] for part, time_ns in parts.items()
+        )
+        print_table(["part of a training step", "share", "ms"], rows, left=["part of a training step"])
+        say()
     for number, (kind, timing) in enumerate(overview.timings.items()):
         if number:
             say()

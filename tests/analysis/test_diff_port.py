@@ -431,3 +431,31 @@ def test_full_tensors_of_one_number(finished):
         runs.append(finished())
     assert names(diff(*runs, match="names")) == ("Sequential.1", "Sequential.1")
     assert names(diff(*runs, match="names", name_map={"Sequential.1": "Sequential.1"}))[0] == "Sequential.1"
+
+
+def test_attention_is_not_paired_with_the_projection_that_has_its_weights(train):
+    class ByHand(nn.Module):
+        def __init__(self, attention):
+            super().__init__()
+            self.qkv, self.out = nn.Linear(16, 48), nn.Linear(16, 16)
+            self.qkv.load_state_dict(dict(weight=attention.in_proj_weight, bias=attention.in_proj_bias))
+            self.out.load_state_dict(attention.out_proj.state_dict())
+
+        def forward(self, x):
+            q, k, v = (part.unflatten(-1, (2, 8)).transpose(1, 2) for part in self.qkv(x).chunk(3, -1))
+            return self.out(F.scaled_dot_product_attention(q, k, v, scale=1 / 4).transpose(1, 2).flatten(2))
+
+    class Port(nn.Module):
+        def __init__(self, layer):
+            super().__init__()
+            self.attn, self.n1, self.n2 = ByHand(layer.self_attn), layer.norm1, layer.norm2
+            self.mlp = nn.Sequential(layer.linear1, nn.ReLU(), layer.linear2)
+
+        def forward(self, x):
+            x = self.n1(x + self.attn(x))
+            return self.n2(x + self.mlp(x))
+
+    torch.manual_seed(0)
+    layer, x = nn.TransformerEncoderLayer(16, 2, 32, 0.0, batch_first=True), torch.randn(4, 10, 16)
+    port = Port(copy.deepcopy(layer))
+    assert names(diff(train(layer, x, "Layer"), train(port, x))) == ("Layer.self_attn", "Port.attn.out")

@@ -17,6 +17,7 @@ from tracer.core import source
 from tracer.core.assembly import Core
 from tracer.core.calls import Call, Step
 from tracer.core.gaps import Mark, make_mark
+from tracer.core.notes import say
 from tracer.core.steps import StepListener
 from tracer.errors import AlarmError
 from tracer.protocol.alarms import CHECKED, SILENT_BUGS
@@ -60,6 +61,7 @@ class Checks(StepListener):
         if limit and self._core.steps.train_steps >= limit and not self._has_stopped:
             self._has_stopped = True
             self._core.steps.leave_out(step)
+            say(f"stopping the program after {limit:,} training step{'s' * (limit > 1)}.")
             self._core.deferred.defer(SystemExit(0))
 
     def _note_misspelt_kinds(self) -> None:
@@ -108,6 +110,11 @@ class Checks(StepListener):
         """Only a run that is cut short, as by `collector check`, lists the checks that had something to look at."""
         if self._core.settings.stop_after:
             self._core.notes.once(CHECKED + kind, f"{kind} was checked.", is_said=False)
+
+    def note_doubt(self, kind: str, message: str) -> None:
+        """What a check had to assume in order to pass. As above, only a run that is cut short says so."""
+        if self._core.settings.stop_after:
+            self._core.notes.once(f"doubt about {kind}", f"{kind}: {message}", is_said=False)
 
     def before_model(self, inputs: list[Any], begins_step: bool) -> None:
         self._expectations.before_model(inputs, begins_step)

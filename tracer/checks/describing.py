@@ -26,7 +26,8 @@ def ranges(array: NDArray[Any], index: tuple[int, ...] | None = None) -> str:
     found = Statistics.unpack(measure_array(array))
     words = [form(array.dtype.name, array.shape)]
     if found.numel > found.nan_count + found.inf_count:
-        words.append(f"{found.min:.4g}" if found.min == found.max else f"{found.min:.4g} to {found.max:.4g}")
+        every = "all " * (found.numel > 1 and not (found.nan_count or found.inf_count))
+        words.append(f"{every}{found.min:.4g}" if found.min == found.max else f"{found.min:.4g} to {found.max:.4g}")
     words += [f"{count:,} {name}" for count, name in ((found.nan_count, "NaN"), (found.inf_count, "Inf")) if count]
     if index:
         words.append(f"{_number(array[index])} at {list(index)}")

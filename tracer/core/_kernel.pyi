@@ -42,4 +42,14 @@ def norm_of_tensors(tensors: list[Any], /) -> float | None:
 def report_exit_status(file: int, offset: int, pipe: int, /) -> None:
     """If the process exits with a status above 0, writes that into the file, and waits for the pipe to close."""
 
+def notice_signal(number: int, /) -> None:
+    """Call it after `signal.signal`, whose next call undoes it. When the signal comes, it waits for `take_signal`. If
+    that is not called within 5 seconds, the signal ends the process as it would without a handler."""
+
+def take_signal(least_s: float, /) -> int:
+    """The signal that has waited for at least so long, which then waits no more; or 0."""
+
+def end_by_signal(number: int, /) -> None:
+    """Ends the process as the signal would without a handler. Any thread may call it."""
+
 def xla_handlers() -> tuple[object, object]: ...

@@ -23,6 +23,8 @@ def innermost() -> dict[int, FrameType]:
 
 
 def stack_from(frame: FrameType | None) -> Stack:
+    if frame is None:  # to `accumulate`, that would mean that there is no first item
+        return []
     outwards = takewhile(bool, accumulate(repeat("f_back"), getattr, initial=frame))
     return [(found, found.f_lineno) for found in _without_collecting(partial(list, outwards))]
 

@@ -104,7 +104,7 @@ class Orders:
         given = [glob for option in ("include", "exclude") for glob in order["changes"].get(option, ())]
         if names and (unmatched := [glob for glob in given if not any(globs.matches(name, [glob]) for name in names)]):
             return (
-                f"no node so far matches {' or '.join(map(repr, unmatched))}. "
+                f"no node so far matches {' or '.join(map(repr, unmatched))}, so that pattern has no effect yet. "
                 f"An example of a node's name is {max(names)}."
             )
         return None

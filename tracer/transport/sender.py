@@ -47,10 +47,16 @@ _PAUSE_IN_SHORTAGE_S = 0.1
 class Sender(Output):
     """Opens a run at its collector, and sends it the row buffer's contents from a thread. The session makes it."""
 
-    def __init__(self, core: Core, orders: Orders, is_terminating: Callable[[], bool]) -> None:
-        """`is_terminating` tells whether a signal is waiting to end the process."""
+    def __init__(
+        self, core: Core, orders: Orders, is_terminating: Callable[[], bool], on_turn: Callable[[], None]
+    ) -> None:
+        """`is_terminating` tells whether a signal is waiting to end the process.
+
+        The thread calls `on_turn` a few times a second.
+        """
         descriptors.check_spare()
         self._is_terminating = is_terminating
+        self._on_turn = on_turn
         self._core = core
         self._orders = orders
         settings = core.settings
@@ -244,6 +250,7 @@ class Sender(Output):
             while not self._stopping:
                 self._turn(_DRAIN_WHILE_SKIPPING_EVERY_S)
                 self._core.tick(time.thread_time_ns())
+                self._on_turn()
         except Exception as error:
             self._core.faults.report("tracing", error)
 

@@ -255,3 +255,24 @@ def test_the_sender_s_thread_imports_nothing(tmp_path, start_daemon, through):
     if through == "away":
         daemon.kill()
     assert python(write_script(tmp_path, NUMPY_PROGRAM, code), env=variables).stdout == ""
+
+
+def test_an_exception_at_the_top_of_the_script_has_a_place(tmp_path):
+    script = write_script(tmp_path, NUMPY_PROGRAM, "tracer.set_trace_level(1); layer(np.ones(2))\n1 / 0")
+    assert "Exception ignored" not in python(script, status=1).stderr
+    (place,) = where()["ranks"]
+    assert (place["state"], code_at(place)) == ("failed", "1 / 0")
+
+
+@pytest.mark.parametrize(("library", "outcome"), [("CDLL", "stopped"), ("PyDLL", "killed")])
+def test_sigterm_ends_a_job_that_is_blocked_in_c(tmp_path, library, outcome):
+    """PyDLL holds the GIL. Like a collective, and unlike `sleep`, a mutex goes on waiting after a signal."""
+    Path("go").touch()
+    lock = f"ctypes.{library}(None).pthread_mutex_lock(mutex)"
+    code = f"mutex = ctypes.create_string_buffer(64); {lock}; open('locked', 'w'); {lock}"
+    with launched(write_script(tmp_path, NUMPY_PROGRAM, JOB), code) as (job,):
+        wait_until(lambda: Path("locked").exists() and "futex" in Path(f"/proc/{job.pid}/wchan").read_text())
+        job.terminate()
+        assert job.wait(30) == -signal.SIGTERM
+        wait_for_place(state=outcome, step=6, node="last")
+    assert "Exception" not in Path("rank0.log").read_text()

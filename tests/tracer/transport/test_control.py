@@ -74,9 +74,9 @@ def looping(tmp_path):
 
 
 def change(*args, **options):
-    """The step at which each rank took it."""
+    """The step at which each rank applied the change."""
     output = collector("set", *args, **options).stdout
-    return {int(rank): int(step) for rank, step in re.findall(r"rank (\d+) took it at step (\d+)", output)}
+    return {int(rank): int(step) for rank, step in re.findall(r"rank (\d+) applied the change at step (\d+)", output)}
 
 
 def test_a_job_at_level_0_on_a_private_collector_gives_three_whole_steps(looping, tmp_path):
@@ -148,7 +148,8 @@ def test_each_glob_that_matches_nothing_is_named(looping):
     stop = looping(NUMPY_LOOP)
     for globs in ("typo*", "layer,tpyo*", "again*"):
         errors = collector("set", "--include", globs, status=1).stderr
-        assert f"no node so far matches {globs.split(',')[-1]!r}. An example of a node's name is other." in errors
+        assert f"no node so far matches {globs.split(',')[-1]!r}, so that pattern has no effect yet." in errors
+        assert "An example of a node's name is other." in errors
     assert sum("leave no node to record" in note for note in stop().notes().message) == 2
 
 

@@ -46,7 +46,7 @@ int describe_in_any_order(PyObject *tensor, Tensor *x);
 void name_event_attributes(void);
 int set_place(PyObject *thread, int64_t node_index, int64_t since_ns);
 
-extern PyMethodDef EVENT_METHODS[], EXIT_METHODS[], TORCH_METHODS[], UPDATE_METHODS[], XLA_METHODS[];
+extern PyMethodDef EVENT_METHODS[], EXIT_METHODS[], SIGNAL_METHODS[], TORCH_METHODS[], UPDATE_METHODS[], XLA_METHODS[];
 
 /* Takes over the reference. -1 after an error. */
 static inline int64_t integer(PyObject *value) {

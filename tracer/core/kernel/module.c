@@ -81,7 +81,7 @@ PyMODINIT_FUNC PyInit__kernel(void) {
     make_signs();
     name_event_attributes();
     PyObject *module = PyModule_Create(&MODULE);
-    PyMethodDef *const others[] = {EVENT_METHODS, EXIT_METHODS, TORCH_METHODS, UPDATE_METHODS, XLA_METHODS};
+    PyMethodDef *const others[] = {EVENT_METHODS, EXIT_METHODS, SIGNAL_METHODS, TORCH_METHODS, UPDATE_METHODS, XLA_METHODS};
     for (size_t at = 0; module && at < sizeof others / sizeof *others; at++)
         if (PyModule_AddFunctions(module, others[at])) Py_CLEAR(module);
     return module;

@@ -21,19 +21,28 @@ class NothingToTest(Exception):
     """The model or the batch is not of a kind that can have this leak."""
 
 
+class FirstAxisMixes(Exception):
+    """That is right if the first axis is time, and nothing shows whether it is."""
+
+
 class Leak(NamedTuple):
     origin: Op
     evidence: str
 
 
-def find_sample_leak(probe: Probe, known_source: tuple[Source, int] | None) -> Leak | None:
-    """`known_source` has the batch's axis, where targets that are shifted in time have shown it."""
+def find_sample_leak(probe: Probe, known_source: tuple[Source, int] | None, batch_size: int | None) -> Leak | None:
+    """`known_source` has the batch's axis, where targets that are shifted in time have shown it.
+
+    `batch_size` is that of a DataLoader, if one has stacked unrelated samples along the first axis.
+    """
     tape = probe.tape
     source = known_source[0] if known_source else _source_of(tape)
     if source is None or _takes_a_graph(tape):
         raise NothingToTest
     shape = source.value.shape
     axes = [known_source[1]] if known_source else [0, 1] if len(shape) > 2 else [0]
+    if not known_source and len(shape) == 3 and shape[0] == batch_size != shape[1]:
+        axes = [0]
     suspects = []
     for axis in axes:
         outputs = [output for output in tape.outputs if _has_batch_axis(output, shape, axis)]
@@ -48,6 +57,11 @@ def find_sample_leak(probe: Probe, known_source: tuple[Source, int] | None) -> L
         if leaking and (axis == axes[0] or len(shape) == 3):
             suspects.append((change, leaking))
         elif not leaking and any(found.any() for found in differences):
+            if suspects and len(shape) == 3:
+                raise FirstAxisMixes(
+                    f"for a tensor of shape {list(shape)}, the model mixes along axis 0, so that axis was taken for "
+                    "time. If it is your batch, check batch_first."
+                )
             return None  # this axis is a batch's, so the other one may well be time
     if not suspects:
         raise NothingToTest

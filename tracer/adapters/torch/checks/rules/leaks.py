@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from tracer.adapters.torch import internals
-from tracer.adapters.torch.checks.leaks.batch import Leak, NothingToTest, find_sample_leak
+from tracer.adapters.torch.checks.leaks.batch import FirstAxisMixes, Leak, NothingToTest, find_sample_leak
 from tracer.adapters.torch.checks.leaks.future import find_future_leak, find_shift
 from tracer.adapters.torch.checks.leaks.probe import Probe
 from tracer.adapters.torch.checks.leaks.tape import CannotProbe, Tape
 from tracer.adapters.torch.checks.rule import Found, RuleContext
+from tracer.adapters.torch.checks.rules.repeated_data import shuffles
 from tracer.adapters.torch.checks.silent import Schedule, SilentRule
 from tracer.adapters.torch.op_calls import OpCall
 from tracer.adapters.torch.operators import Operator
@@ -46,6 +47,18 @@ class Leaks(SilentRule):
         self._has_counted_pass = self._is_owed = False
         self._known_sites = 0
         self._call_line: tuple[str | None, int | None] = None, None
+        self._batch_size: int | None = None
+        """Of the latest DataLoader, if it shuffles its samples and stacks them along the first axis."""
+
+    def after_fetch(self, iterator: object, batch: object) -> Found:
+        if internals.batches_taken_from(iterator) == 1:
+            sampler, parts = internals.sampler_of(iterator), self.context.core.adapters.tensors_in(batch)
+            size = getattr(sampler, "batch_size", None)
+            is_stacked = any(
+                type(part) is Tensor and not part.is_nested and part.shape[:1] == (size,) for _, part in parts
+            )
+            self._batch_size = size if is_stacked and shuffles(sampler) else None
+        return ()
 
     def begin_step(self) -> None:
         if self._tape:  # no backward pass has come
@@ -103,7 +116,7 @@ class Leaks(SilentRule):
     def _probe(self, probe: Probe) -> Found:
         shift = find_shift(probe.tape)
         yield from self._test(
-            "sample_leak", lambda: find_sample_leak(probe, shift and (shift.source, shift.batch_axis))
+            "sample_leak", lambda: find_sample_leak(probe, shift and (shift.source, shift.batch_axis), self._batch_size)
         )
         if shift:
             yield from self._test("future_leak", lambda: find_future_leak(probe, shift))
@@ -115,6 +128,9 @@ class Leaks(SilentRule):
             leak = find()
         except NothingToTest:
             return
+        except FirstAxisMixes as doubt:
+            self.context.common.note_doubt(kind, str(doubt))
+            leak = None
         self.note_checked(kind)
         if leak and leak.origin.call:
             (headline, fix), place = _WORDS[kind], leak.origin.call.place()

@@ -182,11 +182,11 @@ class Mode(SilentRule):
         line = short_line(history.validation.file, history.validation.line)
         details = {
             "validation": f"{line}, step {history.validation_step}",
-            "now missing": "; ".join(lost),
+            "missing since": "; ".join(lost),
             "fix": "Call model.train() when the validation ends.",
         }
         return self.violation(
-            f"{call.node.site.name} trains on in eval mode after a validation", _place_of(call), details
+            f"{call.node.site.name} is still in eval mode as training goes on", _place_of(call), details
         )
 
     def _in_train_mode(self, call: Call, effects: Effects) -> Violation | None:

@@ -137,6 +137,8 @@ class NonFinite(Rule):
         if not self._origins.ruined_loss:
             node, module = (call.node.name, call.node.site.module) if call else (f"/{op}", None)
             alarm = self._origins.alarm(Place(node, module, op, *source.user_line(), phase, 0), tensor, worst, "found")
+            if op == "step" and not call:
+                alarm.headline = f"{alarm.what} the gradients at optimizer.step()"
             alarm.details.append(("origin", _UNSEEN if tag.status is Status.FOREIGN else "a literal in the program"))
             tag = origins.fault(alarm)
         tag = self._origins.ruined_loss or tag

@@ -89,7 +89,7 @@ class RepeatedData(SilentRule):
         has_just_enough = epoch.samples >= LEAST_ELEMENTS and not had_enough
         if has_just_enough and any(map(any, epoch.digests)):
             digest, first = hash(str(epoch.digests)), f"the first {epoch.samples} samples"
-            if _shuffles(internals.sampler_of(iterator)):
+            if shuffles(internals.sampler_of(iterator)):
                 self._fetched.append(_Chance(digest, place, f"{first} of a shuffled epoch"))
             elif workers and _draws(internals.dataset_of(iterator)):
                 self._fetched.append(_Chance(digest, place, f"{first} that the workers drew", _SEED_WORKERS))
@@ -160,7 +160,7 @@ def _digest(tensor: Tensor, least: int = LEAST_ELEMENTS) -> int | None:
     return hash(elements.tobytes()) if is_varied else None
 
 
-def _shuffles(sampler: Any) -> bool:
+def shuffles(sampler: Any) -> bool:
     """A sampler's draws may be NumPy's or Python's, which no op shows. So this looks at what its code calls."""
     while sampler is not None:
         if getattr(sampler, "shuffle", True) and _SHUFFLES & _names_in(sampler, "__iter__"):

@@ -111,6 +111,25 @@ def test_samples_that_mix_on_purpose(finished, name):
     assert assert_healthy(finished).notes().empty
 
 
+@pytest.mark.parametrize("way", ["wrong", "batch_first", "transposed"])
+def test_a_loader_that_shuffles_tells_which_axis_is_the_batch_s(finished, way):
+    model = nn.Sequential(First(nn.LSTM(WIDTH, WIDTH, batch_first=way == "batch_first")), nn.Linear(WIDTH, 3))
+    loader = torch.utils.data.DataLoader(torch.randn(4 * BATCH, TIME, WIDTH), BATCH, shuffle=True)
+    swap = (0, 1) if way == "transposed" else (0, 0)
+    fit(model, lambda model: model(next(iter(loader)).transpose(*swap)).square().mean(), 1)
+    if way == "wrong":
+        assert_found(finished, "sample_leak", "batch_first", module="0.inner")
+    else:
+        assert_healthy(finished)
+
+
+def test_a_short_run_says_which_axis_it_took_for_time(finished, monkeypatch):
+    monkeypatch.setenv("TRACER_STOP_AFTER", "9")
+    model = nn.Sequential(First(nn.LSTM(WIDTH, WIDTH)), nn.Linear(WIDTH, 3))
+    fit(model, lambda model: model(torch.randn(BATCH, TIME, WIDTH)).square().mean(), 1)
+    assert finished().notes().message.str.contains("axis 0, so that axis was taken for time").sum() == 1
+
+
 def test_time_first(finished):
     model = nn.Sequential(First(nn.LSTM(WIDTH, WIDTH)), nn.Linear(WIDTH, 3))
     fit(model, lambda model: model(torch.randn(TIME, BATCH, WIDTH)).square().mean(), 1)

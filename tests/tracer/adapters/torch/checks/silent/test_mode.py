@@ -34,7 +34,7 @@ def validated(model, before=nn.Module.eval, after=nn.Module.train, context=torch
 @pytest.mark.parametrize("layer", [nn.Dropout(0.2), Centre(True)], ids=["dropout", "own statistics"])
 def test_training_goes_on_in_eval_mode(finished, layer):
     validated(mlp(copy.deepcopy(layer)), after=lambda model: None)
-    assert_found(finished, "mode", "trains on in eval mode")
+    assert_found(finished, "mode", "is still in eval mode")
 
 
 @pytest.mark.parametrize("context", [torch.no_grad, torch.inference_mode])
@@ -118,7 +118,7 @@ def test_adversarial_examples_are_made_in_eval_mode(finished):
 
 def test_only_the_model_s_own_flag_is_set_back(finished):
     validated(mlp(nn.Dropout()), after=lambda model: setattr(model, "training", True))
-    assert_found(finished, "mode", "trains on in eval mode")
+    assert_found(finished, "mode", "is still in eval mode")
 
 
 def test_a_second_phase_trains_in_eval_mode_on_purpose(finished):
