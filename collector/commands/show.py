@@ -179,19 +179,21 @@ def _print_costs(overview: "Overview", top: int) -> None:
 def _print_timings(overview: "Overview", top: int) -> None:
     if not overview.timings:
         say("no timings: --timing, or tracer.set_node_timing(True), records them")
-    elif parts := overview.step_parts:
-        whole_ns = sum(parts.values())
-        rows = (
-            [_STEP_PARTS[part], f"{time_ns / whole_ns:.1%}", _milliseconds(time_ns)] for part, time_ns in parts.items()
-        )
-        print_table(["part of a training step", "share", "ms"], rows, left=["part of a training step"])
-        say()
     for number, (kind, timing) in enumerate(overview.timings.items()):
         if number:
             say()
         if len(overview.kinds) > 1:
             say(f"time in {kind}")
         _print_timing(timing, top)
+    if overview.timings and overview.step_parts:
+        say()
+        _print_step_parts(overview.step_parts)
+
+
+def _print_step_parts(parts: dict[str, float]) -> None:
+    whole_ns = sum(parts.values())
+    rows = ([_STEP_PARTS[part], f"{time_ns / whole_ns:.1%}", _milliseconds(time_ns)] for part, time_ns in parts.items())
+    print_table(["part of a training step", "share", "ms"], rows, left=["part of a training step"])
 
 
 def _print_timing(timing: "pd.DataFrame", top: int) -> None:

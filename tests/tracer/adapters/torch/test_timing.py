@@ -1,9 +1,11 @@
 """A planted delay is credited to one node and phase, and to no other."""
 
+import json
 import time
 
 import pytest
 import torch
+from support import collector
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch_support import Apply, batch, train
@@ -142,3 +144,43 @@ def test_the_tracer_s_own_work_is_left_out(finished, monkeypatch):
     monkeypatch.setattr(tensors, "_measure", lambda *args: time.sleep(DELAY_S / 2) or measure(*args))
     train(Parent(), 3)
     assert delayed(finished) == {}
+
+
+@pytest.mark.parametrize("slow", ["data", "forward", "between_passes", "backward", "after_backward"])
+def test_show_finds_the_slow_part_of_a_step(finished, slow):
+    def pause(part):
+        time.sleep(5 * DELAY_S * (part == slow))
+
+    def layer(x):
+        pause("forward")
+        x = x * 1
+        x.register_hook(lambda _: pause("backward"))
+        return x
+
+    tracer.set_node_timing(True)
+    model = nn.Sequential(nn.Linear(4, 4), Apply(layer))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for _ in range(4):
+        pause("data")
+        loss = model(batch()).sum()
+        pause("between_passes")
+        loss.backward()
+        pause("after_backward")
+        optimizer.step()
+    run = finished()
+    parts = json.loads(collector("show", run.id, "--dir", run.dir, "--json").stdout)["step_parts"]
+    assert max(parts, key=parts.get) == f"{slow}_ns"
+    assert sum(parts.values()) == pytest.approx(run.steps(steps=[1, 2]).duration_ns.mean())
+
+
+def test_show_leaves_the_first_call_out_of_the_means(finished):
+    delays = iter([10 * DELAY_S, 0, 0, 0])
+    tracer.set_node_timing(True)
+    model = nn.Sequential(nn.Linear(4, 4), Apply(lambda x: time.sleep(next(delays)) or x * 1))
+    for _ in range(4):
+        model(batch()).sum().backward()
+    run = finished()
+    shown = json.loads(collector("show", run.id, "--dir", run.dir, "--json").stdout)["timing_by_kind"]["training"]
+    (row,) = (row for row in shown if row["node"] == "Sequential.1")
+    later = run.timings(nodes="Sequential.1", phase="forward", steps=[1, 2, 3])
+    assert (row["calls"], row["forward_ns"]) == (4, pytest.approx(later.total_ns.mean()))
