@@ -127,7 +127,8 @@ def test_a_loader_that_shuffles_tells_which_axis_is_the_batch_s(finished, way):
 
 def test_a_short_run_says_which_axis_it_took_for_time(finished, monkeypatch):
     monkeypatch.setenv("TRACER_STOP_AFTER", "9")
-    tracer.set_checked_mode(True)  # which reads the variable
+    tracer.finish()  # so that the variable is read
+    tracer.set_checked_mode(True)
     model = nn.Sequential(First(nn.LSTM(WIDTH, WIDTH)), nn.Linear(WIDTH, 3))
     fit(model, lambda model: model(torch.randn(BATCH, TIME, WIDTH)).square().mean(), 1)
     assert finished().notes().message.str.contains("axis 0, so that axis was taken for time").sum() == 1
