@@ -1,6 +1,6 @@
 import re
 
-from support import ROOT, python
+from support import ROOT, python_with_torch
 
 import analysis
 from tracer.core.settings import OPTIONS
@@ -41,7 +41,7 @@ def test_the_readme_lists_each_page():
 
 
 def test_the_demo(tmp_path):
-    output = python(ROOT / "examples/digits.py").stdout
+    output = python_with_torch(ROOT / "examples/digits.py").stdout
     assert "Digits.conv2" in output
     assert (tmp_path / "timing.png").read_bytes().startswith(b"\x89PNG")
     run = analysis.open_run("traces")

@@ -48,5 +48,6 @@ def test_from_a_git_url(tmp_path, checkout):
     assert kernel_of_installed(tmp_path, f"git+file://{checkout}") in ("avx2", "portable")
 
 
+@pytest.mark.slow
 def test_without_a_compiler(tmp_path, checkout):
     assert kernel_of_installed(tmp_path, checkout, env={"CC": "/no/compiler"}) == "numpy"

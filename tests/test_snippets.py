@@ -25,7 +25,7 @@ from typing import NamedTuple
 import matplotlib.pyplot as plt
 import pytest
 import stages
-from support import ROOT, Daemon, collector, free_port, python_with_torch
+from support import ROOT, Daemon, collector, free_port, python_with_torch, start_with_torch, wait_until
 
 import tracer
 
@@ -86,10 +86,13 @@ def execute(command, stage):
 
 def start_job(command, stage):
     """Returns once the job has opened its run."""
-    job = subprocess.Popen(shlex.split(command), stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True)
-    stage.cleanup.callback(job.communicate, timeout=60)
+    program, *args = shlex.split(command)
+    assert program == "python", command
+    (log := Path("job.log")).touch()
+    job = start_with_torch(*args, env={}, stderr=log)
+    stage.cleanup.callback(job.wait, timeout=60)
     stage.cleanup.callback(job.terminate)
-    assert any(line.startswith("tracer: run ") for line in job.stderr), command
+    wait_until(lambda: "tracer: run " in log.read_text(), 60)
     stage.has_job = True
 
 

@@ -2,13 +2,13 @@
 
 import copy
 import json
-import sys
 import time
 
 import pytest
 import torch
 import workloads
-from support import ROOT, collector, python, python_with_torch, run_command, write_script
+from place_support import launched
+from support import ROOT, collector, python_with_torch, write_script
 from torch import nn
 from torch.nn import functional as F
 from torch_support import Apply, run_case
@@ -185,6 +185,7 @@ def test_a_planted_fault_is_found(finished, train):
     assert kind == "exploding_gradient" or set(found.kind) == {kind}
 
 
+@pytest.mark.slow
 def test_a_leak(tmp_path):
     """In a process of its own: this one may have freed memory for a leak to fill."""
     script = write_script(
@@ -226,8 +227,8 @@ def test_a_straggler_under_ddp(tmp_path, shared_daemon, place):
         dist.destroy_process_group()
         """,
     )
-    torchrun = (sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", 2)
-    run_command(*torchrun, "-m", "tracer", "--timing", script, place, env={"TRACER_RUN": f"lag in {place}"})
+    with launched("-m", "tracer", "--timing", script, place, ranks=2, TRACER_RUN=f"lag in {place}") as jobs:
+        assert [job.wait(120) for job in jobs] == [0, 0]
     found = analysis.open_run(shared_daemon.store, f"lag in {place}").findings()
     assert found[["kind", "node", "rank"]].iloc[0].tolist() == ["straggler", "Net" if place == "node" else None, 1]
     assert found.message.str.contains("of rank 1's time is between steps").any() == (place == "loader")
@@ -414,7 +415,7 @@ def test_low_levels_still_see_the_loss(finished, level):
 def test_runs_with_almost_nothing(tmp_path, finished):
     tracer.step()
     crash = "import os, tracer; tracer.configure(dir='crashed'); tracer.set_trace_level(1); tracer.step()"
-    python("-c", crash + "; tracer.flush(); os._exit(1)", status=1, env={"TRACER_COLLECTOR": ""})
+    python_with_torch("-c", crash + "; tracer.flush(); os._exit(1)", status=1, env={"TRACER_COLLECTOR": ""})
     for run in (finished(), analysis.open_run("crashed"), analysis.open_run(ROOT / "tests/stored/format-1")):
         assert list(run.findings().columns) == COLUMNS and run.findings().empty
 

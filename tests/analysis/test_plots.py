@@ -10,7 +10,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pytest
 import torch
-from support import ROOT, python
+from support import ROOT, python_with_torch
 from torch import nn
 from torch_support import Apply, Net, train
 
@@ -232,7 +232,7 @@ for step in range(3):
     tracer.step(), tracer.node(numpy.exp)(numpy.ones(2))
 tracer.flush(), os._exit(1)
 """
-    python("-c", crash, status=1)
+    python_with_torch("-c", crash, status=1)
     for run in (analysis.open_run("traces"), analysis.open_run(ROOT / "tests/stored/format-1")):
         for name in ("timing", "values", "flame", "heatmap", "ranks"):
             assert plot(run, name).has_data(), name

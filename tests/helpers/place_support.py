@@ -6,8 +6,9 @@ import os
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
-from support import free_port, wait_until
+from support import free_port, start_with_torch, wait_until
 
 import analysis
 from analysis.source import Source
@@ -39,18 +40,21 @@ def code_at(place):
 
 
 @contextlib.contextmanager
-def launched(script, *args, ranks=1, **variables):
+def launched(script, *args, ranks=1, with_torch=False, **variables):
     """Processes whose stderr goes to `rank0.log` and so on. Several share a process group of torch's."""
     common = dict(WORLD_SIZE=ranks, MASTER_ADDR="127.0.0.1", MASTER_PORT=free_port(), GLOO_SOCKET_IFNAME="lo")
     jobs = []
     try:
         for rank in range(ranks):
-            own = variables | (dict(common, RANK=rank) if ranks > 1 else {})
-            with open(f"rank{rank}.log", "w") as log:
+            own, log = variables | (dict(common, RANK=rank) if ranks > 1 else {}), Path(f"rank{rank}.log")
+            log.write_text("")
+            if with_torch or ranks > 1:
+                jobs.append(start_with_torch(script, *args, env=own, stderr=log))
+            else:
                 env = os.environ | {name: str(value) for name, value in own.items()}
-                jobs.append(
-                    subprocess.Popen([sys.executable, script, *args], stderr=log, env=env, start_new_session=True)
-                )
+                with log.open("w") as file:
+                    command = [sys.executable, script, *args]
+                    jobs.append(subprocess.Popen(command, stderr=file, env=env, start_new_session=True))
         yield jobs
     finally:
         for job in jobs:

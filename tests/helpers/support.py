@@ -14,6 +14,7 @@ import pandas as pd
 
 ROOT = Path(__file__).parents[2]
 COLLECTOR = shutil.which("collector", path=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
+WITH_TORCH = ("torch", "torch._dynamo")
 
 # A program that needs no torch, and so starts quickly.
 NUMPY_PROGRAM = """
@@ -92,7 +93,13 @@ def collector(*args, **options):
 
 def python_with_torch(*args, **options):
     """For a program that does not care whether torch was imported before it began."""
-    return forked(("torch", "torch._dynamo"), *args, **options)
+    return forked(WITH_TORCH, *args, **options)
+
+
+def start_with_torch(*args, env, stderr):
+    """As `python_with_torch`, without waiting for it. `stderr` is a path."""
+    variables = os.environ | {name: str(value) for name, value in env.items()}
+    return fork_server.Fork(WITH_TORCH, list(map(str, args)), variables, [os.devnull, str(stderr)])
 
 
 def plain(table, store="traces"):

@@ -1,5 +1,6 @@
 """Adds to the job's place what only its Python stack can tell."""
 
+import itertools
 import re
 import sys
 import threading
@@ -136,6 +137,7 @@ class Stacks:
 
     def _read(self, stack: Stack) -> dict[str, Any]:
         """The columns of a place that the stack gives."""
+        is_importing = _is_importing_a_library(stack)
         stack = [entry for entry in stack if not source.is_ours(entry[0].f_code.co_filename)]
         found: dict[str, Any] = {}
         outside = [entry for entry in stack if not source.is_library(entry[0].f_code.co_filename)]
@@ -149,7 +151,17 @@ class Stacks:
         if self._place.cells[cell.PHASE] != cell.DATA:
             names = {code.co_name for code in codes}
             excuses += [name for name, functions in _EXCUSED_FUNCTIONS.items() if any(map(functions.fullmatch, names))]
+        excuses += ["importing"] * is_importing
         return found | (dict(excuse=excuses[0]) if excuses else {})
+
+
+def _is_importing_a_library(stack: Stack) -> bool:
+    """The program's own modules do not count, since one of them may train as it is imported."""
+    files = [frame.f_code.co_filename for frame, _ in stack]
+    return any(
+        caller.startswith("<frozen importlib") and not file.startswith("<") and source.is_installed(file)
+        for file, caller in itertools.pairwise(files)
+    )
 
 
 def _identity(error: BaseException) -> object:

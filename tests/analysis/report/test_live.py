@@ -8,6 +8,7 @@ from urllib.parse import urlsplit
 
 import numpy as np
 import psutil
+import pytest
 from pages import HOSTILE, drawn, row
 from playwright.sync_api import expect
 from support import ROOT, collector, plain, wait_until
@@ -23,6 +24,7 @@ def ask(daemon, path, method="GET", **headers):
         return response.status, response.read().decode()
 
 
+@pytest.mark.slow
 def test_rows_arrive_in_an_open_page(page, daemon):
     page.goto(daemon.address)
     expect(page.locator("main")).to_contain_text("There are no runs yet")

@@ -51,7 +51,7 @@ def get(address, **asked):
 
 
 def test_a_real_job_s_nan_and_hang_show_without_a_reload(page, daemon, tmp_path):
-    with launched(write_script(tmp_path, JOB)):
+    with launched(write_script(tmp_path, JOB), with_torch=True):
         page.goto(daemon.address)
         page.locator("#runs a").click()
         expect(page.locator("#detail h3")).to_have_text("Sequential")
@@ -100,6 +100,7 @@ def test_new_rows_are_drawn_without_reading_the_run_again(page, daemon):
     wait_until(lambda: max(drawn(page, "Step time", "median")) == 52)
 
 
+@pytest.mark.slow
 def test_an_update_does_not_swallow_a_click(page, daemon):
     two_nodes(range(2))
     open_run(page, daemon)
@@ -113,6 +114,7 @@ def test_an_update_does_not_swallow_a_click(page, daemon):
     expect(row(page, "c")).to_be_visible()
 
 
+@pytest.mark.slow
 def test_a_server_that_hangs_and_comes_back(page, daemon):
     two_nodes(range(3))
     open_run(page, daemon)

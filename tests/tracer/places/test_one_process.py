@@ -101,7 +101,8 @@ def test_a_job_that_holds_the_gil(tmp_path, start_daemon, through):
 
 def test_work_that_may_take_long_is_no_stall(tmp_path):
     code = """
-    import time, torch, tracer
+    import sys, time, torch, tracer
+    sys.path.append(f"{sys.path[0]}/site-packages")
     tracer.configure(stall_after=1)
     tracer.set_trace_level(1)
 
@@ -120,6 +121,7 @@ def test_work_that_may_take_long_is_no_stall(tmp_path):
 
     model = Slow(2, 2)
     pauses = {
+        3: lambda: __import__("slow_library"),
         5: lambda: model.eval()(torch.ones(2)),
         7: lambda: torch.save(model, "checkpoint"),
         9: lambda: torch.compile(torch.sin, backend=backend)(torch.ones(2)),
@@ -129,9 +131,10 @@ def test_work_that_may_take_long_is_no_stall(tmp_path):
         model.train()(torch.ones(2)).sum().backward()
         pauses.get(step, int)()
     """
+    (library := tmp_path / "site-packages").mkdir()
+    write_script(library, "import time; time.sleep(2.2)", name="slow_library.py")
     errors = python_with_torch(write_script(tmp_path, code)).stderr
-    (report,) = re.findall("this step has taken.*", errors)
-    assert "step 12, outside any model, at train.py:24" in report
+    assert re.findall(r"this step has taken.* is at (.*:\d+)", errors) == ["step 12, outside any model, at train.py:26"]
     (note,) = analysis.open_run("traces").notes().query("topic.str.startswith('stall')").message
     assert "step 12" in note and where()["first"] is None
 

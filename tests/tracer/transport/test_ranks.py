@@ -94,6 +94,7 @@ def test_ddp_with_private_collectors(tmp_path):
     np.testing.assert_allclose(np.mean(own, axis=0), np.load("rank0.npz")["gradient1"], atol=1e-6)
 
 
+@pytest.mark.slow
 def test_fsdp2_with_a_daemon_gives_each_rank_s_shard(tmp_path, start_daemon):
     daemon = start_daemon()
     torchrun("-m", "tracer", "--level", 1000, "--timing", write_script(tmp_path, TRAINING), "fsdp")

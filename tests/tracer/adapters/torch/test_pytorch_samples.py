@@ -19,8 +19,8 @@ MADE_OF_OTHER_OPS = [
     ("context", "dtype", "count"),
     [
         ("training", torch.float32, 8),
-        ("training", torch.complex64, 8),
-        ("lazy", torch.complex64, 5),
+        pytest.param("training", torch.complex64, 8, marks=pytest.mark.slow),
+        pytest.param("lazy", torch.complex64, 5, marks=pytest.mark.slow),
         ("inference+autocast", torch.float32, 5),
     ],
     ids=str,

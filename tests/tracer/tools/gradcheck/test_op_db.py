@@ -24,6 +24,7 @@ def test_blames_nothing_that_pytorch_accepts(dtype):
     assert counts[True] >= 20 and counts[None] <= 0.1 * counts[True]
 
 
+@pytest.mark.slow
 def test_blames_the_same_ops_with_a_fault_planted():
     """So that a check which passes everything cannot pass the test above."""
     counts = collections.Counter(report.ok for _, report in op_db.verdicts(SAMPLE, torch.float32, 1, plant=True))

@@ -316,6 +316,7 @@ def test_an_unknown_compiler_switches_only_recording_off(finished, monkeypatch):
     assert verdict(run).verdict == "unknown"
 
 
+@pytest.mark.slow
 def test_the_compiler_is_loaded_only_by_the_program(tmp_path):
     script = """
         import sys, torch, tracer

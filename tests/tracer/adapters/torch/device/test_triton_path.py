@@ -31,6 +31,7 @@ def small_model():
     return nn.Sequential(nn.Linear(4, 2))
 
 
+@pytest.mark.slow
 def test_a_transformer_under_the_interpreter_equals_the_c_kernels_run(shared_daemon):
     program = [sys.executable, "-m", "tracer", "--level", "1000", "--collector", shared_daemon.endpoint]
     script = ROOT / "tests" / "cases" / "small_transformer.py"
