@@ -99,7 +99,7 @@ def python_with_torch(*args, **options):
 def start_with_torch(*args, env, stderr):
     """As `python_with_torch`, without waiting for it. `stderr` is a path."""
     variables = os.environ | {name: str(value) for name, value in env.items()}
-    return fork_server.Fork(WITH_TORCH, list(map(str, args)), variables, [os.devnull, str(stderr)])
+    return fork_server.Fork(WITH_TORCH, list(map(str, args)), variables, [os.devnull, os.path.abspath(stderr)])
 
 
 def plain(table, store="traces"):
