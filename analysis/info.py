@@ -104,7 +104,7 @@ def _endings(source: Source, rows: list[dict[str, Any]]) -> dict[int, dict[str, 
     newest_ns = max((place["heard_ns"] for place in places.values()), default=0)
     found = {}
     for rank, row in latest.items():
-        ending = dict(rank=rank, outcome=outcomes.outcome_of(row), time_ns=row["time_ns"])
+        ending = dict(rank=rank, outcome=outcomes.outcome_of(row), reason=row["reason"], time_ns=row["time_ns"])
         if row["state"] == "live":
             heard_ns = places.get(rank, {}).get("heard_ns", newest_ns)
             if label := outcomes.left_in_spool(row):

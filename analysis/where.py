@@ -74,6 +74,8 @@ def read_where(source: Source) -> Where:
             place["seconds"] = max(place["time_ns"] - place["since_ns"], 0) / 1e9
         if ending["outcome"] == "live" and place.get("heard_ns"):
             place["unheard_s"] = time.time() - place["heard_ns"] / 1e9
+        if ending["outcome"] == "failed":  # an exit status comes only after the place was stored
+            place["error"] = place["error"] or ending.get("reason")
         places.append(place | dict(rank=rank, state=ending["outcome"], ended_ns=ending["time_ns"]))
     first = first_rank(places)
     return Where(first, sorted(places, key=lambda place: place["rank"] != first))

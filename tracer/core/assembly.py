@@ -24,7 +24,7 @@ from tracer.core.steps import StepListener, Steps
 from tracer.core.threads import Threads
 from tracer.core.writer import RowWriter
 
-PLACES = "recording where the job is"
+PLACES = "the record of where the job is"
 _TICK_EVERY_NS = 400_000_000
 
 

@@ -40,7 +40,7 @@ class Faults:
         self._features.switch_off(feature)
         place = "".join(f" at {f.filename}:{f.lineno}" for f in traceback.extract_tb(error.__traceback__)[-1:])
         usual_message = (
-            f"{feature} is switched off by a fault in the tracer{place}: {type(error).__name__}: {error}. "
+            f"{feature} switched off by a fault in the tracer{place}: {type(error).__name__}: {error}. "
             "This does not stop your program. TRACER_STRICT=1 shows the traceback."
         )
         self._notes.once(f"fault in {feature}", message or usual_message)

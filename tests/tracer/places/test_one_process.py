@@ -63,7 +63,8 @@ def test_each_outcome(tmp_path, ending):
     assert outcome_in("traces") == ENDINGS[ending] == analysis.list_runs("traces").outcome[0]
     if "exit" not in ending.lower() and ending != "pass":
         assert (place["step"], place["node"], place["phase"]) == (6, "last", "forward")
-    assert analysis.open_run("traces").info.reason == "exit status 3" or "SystemExit" not in ending
+    if "SystemExit" in ending:
+        assert analysis.open_run("traces").info.reason == "exit status 3" == place["error"]
 
 
 @pytest.mark.parametrize("ending", [ending for at, ending in enumerate(ENDINGS) if at in (0, 2, 4, 5, 6)])

@@ -41,8 +41,10 @@ static void make_timer(int number) {}
 static void set_timer(int number, int seconds) {}
 #endif
 
-static void on_signal(int number, siginfo_t *info, void *context) {
-    if (info->si_code == SI_TIMER && waiting) {
+static int has_waited(double seconds) { return waiting && now_ns() - waiting_since_ns >= seconds * 1e9; }
+
+static void on_signal(int number) {
+    if (has_waited(LAST_RESORT_S)) {
         end_by(number);
     } else if (!waiting) {
         waiting_since_ns = now_ns(), waiting = number;
@@ -56,17 +58,17 @@ static PyObject *notice_signal(PyObject *self, PyObject *given) {
     struct sigaction action;
     if (PyErr_Occurred()) return NULL;
     if (sigaction(number, NULL, &action)) return PyErr_SetFromErrno(PyExc_OSError);
-    if (!(action.sa_flags & SA_SIGINFO) && action.sa_handler != SIG_DFL && action.sa_handler != SIG_IGN) {
+    if (action.sa_handler != on_signal && action.sa_handler != SIG_DFL && action.sa_handler != SIG_IGN) {
         make_timer(number);
         pythons_handler = action.sa_handler, waiting = 0;
-        action.sa_sigaction = on_signal, action.sa_flags |= SA_SIGINFO;
+        action.sa_handler = on_signal;
         sigaction(number, &action, NULL);
     }
     return Py_NewRef(Py_None);
 }
 
 static PyObject *take_signal(PyObject *self, PyObject *least_s) {
-    const int number = waiting && now_ns() - waiting_since_ns >= PyFloat_AsDouble(least_s) * 1e9 ? waiting : 0;
+    const int number = has_waited(PyFloat_AsDouble(least_s)) ? waiting : 0;
     if (number) set_timer(number, 0), waiting = 0;
     return PyErr_Occurred() ? NULL : PyLong_FromLong(number);
 }

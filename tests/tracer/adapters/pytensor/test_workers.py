@@ -52,7 +52,7 @@ def test_workers_are_ranks(tmp_path, method):
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("pymc"), reason="PyMC needs Python 3.12: ./dev test-newest")
-@pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.parametrize("method", ["fork", pytest.param("spawn", marks=pytest.mark.slow)])
 def test_pymc_samples_as_it_does_untraced(tmp_path, method):
     python(write_script(tmp_path, SAMPLING), method)
     run = analysis.open_run("traces")
