@@ -1,5 +1,8 @@
 """What the tests of the report and of the live page share."""
 
+from analysis.overview import Overview
+from analysis.source import Source
+
 HOSTILE = [
     "<script>",
     "</script><img src=x onerror=console.error(1)>",
@@ -27,3 +30,8 @@ def drawn(page, title, line):
     chart = page.locator("figure", has=page.locator("figcaption b", has_text=title)).locator(".js-plotly-plot")
     x, y = chart.evaluate("(chart, name) => ['x', 'y'].map(axis => chart.data.find(t => t.name === name)[axis])", line)
     return dict(zip(x, y, strict=True))
+
+
+def shown_times(run):
+    """The times of a run's training steps as `collector show` gives them, without each node's first call."""
+    return Overview(Source(run.dir, run.id)).timings["training"]

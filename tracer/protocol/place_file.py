@@ -44,10 +44,11 @@ class PlaceFile:
         self.label: dict[str, Any] = {}
         """Whose file this is, and where its rows go."""
         self._end = _LINES_AT
+        """How far the watcher has read."""
 
     def copy_to(self, descriptor: int) -> "PlaceFile":
         # Written out, since a store into a page that a full disk cannot provide would end the job with SIGBUS.
-        if os.pwrite(descriptor, self._memory, 0) < _LINES_AT:
+        if os.write(descriptor, self._memory) < _LINES_AT:
             raise OSError("there is no room for a temporary file")
         copy = PlaceFile(descriptor)
         for index, facts in self.nodes.items():
@@ -74,7 +75,11 @@ class PlaceFile:
         text = os.pread(self.descriptor, max(os.fstat(self.descriptor).st_size - self._end, 0), self._end)
         *lines, unfinished = text.split(b"\n")
         self._end += len(text) - len(unfinished)
-        for entry in map(json.loads, lines):
+        for line in lines:
+            try:
+                entry = json.loads(line)
+            except ValueError:  # the disk was full, and took only a part of it
+                continue
             if isinstance(entry, dict):
                 self.label |= entry
             else:
@@ -100,8 +105,7 @@ class PlaceFile:
         return place
 
     def _append(self, entry: object) -> None:
+        """Two threads call this. The kernel moves the file's offset for each write, so their lines do not overlap."""
         if self.descriptor is not None:
-            text = json.dumps(entry, default=str).encode() + b"\n"
             with contextlib.suppress(OSError):  # the disk is full, so the watcher will lack a name
-                if os.pwrite(self.descriptor, text, self._end) == len(text):
-                    self._end += len(text)
+                os.write(self.descriptor, json.dumps(entry, default=str).encode() + b"\n")

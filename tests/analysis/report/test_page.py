@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from pages import HOSTILE, drawn, row, shown_nodes
+from pages import HOSTILE, drawn, row, shown_nodes, shown_times
 from playwright.sync_api import expect
 from support import NUMPY_PROGRAM, ROOT, collector, python, start_python, wait_until, write_script
 
@@ -63,7 +63,7 @@ def test_an_alarm_leads_to_its_node_and_history(page, finished):
     wait_until(lambda: step_ranges(charts) == whole)
 
     page.get_by_role("button", name="Slowest").click()
-    assert shown_nodes(page) == list(run.timing_summary().node)
+    assert shown_nodes(page) == list(shown_times(run).node)
     page.get_by_role("button", name="Slowest").click()
     row(page, "Twin.encoder#2").click()
     page.reload()
@@ -99,7 +99,7 @@ def test_the_tree_folds_and_is_searched(page, finished):
     page.get_by_text("Fold all", exact=True).click()
     assert shown_nodes(page) == ["Net"]
 
-    expect(page.locator("#heading")).to_contain_text("no statistics. tracer.set_trace_level(1000)")
+    expect(page.locator("#heading")).to_contain_text("no statistics. --level 1000, or tracer.set_trace_level(1000)")
     expect(page.locator("#detail")).to_contain_text("This node has no history")
     expect(page.locator("#slowest")).to_be_hidden()
 
@@ -131,7 +131,7 @@ def test_hostile_names_stay_text(page, finished):
     ("program", "said"),
     [
         ("tracer.set_trace_level(0); tracer.step()", "The run has no nodes. tracer.set_trace_level(1000)"),
-        ("tracer.set_trace_level(1); layer(np.ones(2))", "The run has no node times. tracer.set_node_timing(True)"),
+        ("tracer.set_trace_level(1); layer(np.ones(2))", "The run has no node times. --timing, or"),
         ("tracer.set_trace_level(1000); layer(np.ones(2)); layer(None)", "The run crashed (TypeError)."),
     ],
     ids=["empty", "level 1", "crashed"],

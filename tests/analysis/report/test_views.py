@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from pages import HOSTILE, drawn, row
+from pages import HOSTILE, drawn, row, shown_times
 from playwright.sync_api import expect
 from support import NUMPY_PROGRAM, collector, start_python, wait_until, write_script
 from torch import nn
@@ -101,7 +101,7 @@ def test_a_missing_node_a_mask_and_the_slowest_list(page, finished):
     assert "NaN or Inf" not in page.locator("main").inner_text()
 
     page.get_by_role("button", name="Slowest").click()
-    slowest = run.timing_summary().iloc[0]
+    slowest = shown_times(run).iloc[0]
     expect(row(page, slowest.node)).to_contain_text(f"{slowest.share:.1%}")
     assert row(page, slowest.node).locator(".name").evaluate("name => name.scrollWidth <= name.clientWidth")
 

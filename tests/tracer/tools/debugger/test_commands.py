@@ -136,7 +136,7 @@ class TestEachModel:
             "weight: float32[2, 8]",
             np.array2string(output.detach().numpy(), precision=4, prefix="  "),
             f"('{build.__name__}.head', torch.Size([5, 2]), 3)\n(Pdb) c\n[tracer forward] >>> u head",
-            "gradient: float32[5, 2], 1\n",
+            "gradient: float32[5, 2], all 1\n",
             "(10.0, 'backward')\n(Pdb) q\n[tracer backward] >>> help\nn, n K",
         ):
             assert expected in script.text

@@ -23,7 +23,7 @@ def test_in_a_terminal(tmp_path):
         ("LinearLinear", "c"),
         ("[tracer forward] >>> ", "u b"),
         ("[tracer backward] >>> ", "p"),
-        ("gradient: float32[2, 3], 1", None),
+        ("gradient: float32[2, 3], all 1", None),
         ("[tracer backward] >>> ", None),
     ]:
         terminal.expect_exact(expected)

@@ -45,7 +45,9 @@ def test_with_any_tracing_a_module_that_raises(finished):
     tracer.set_trace_level(1)
     note = note_of(lambda: Net()(torch.ones(3, 7)))
     alarm = only_alarm(finished())
-    assert "RuntimeError in the forward pass of Net.fc, step 0" in note and "float32[3, 7], 1, strides [7, 1]" in note
+    assert (
+        "RuntimeError in the forward pass of Net.fc, step 0" in note and "float32[3, 7], all 1, strides [7, 1]" in note
+    )
     assert alarm.kind == "error" and alarm.code == "return self.head(self.act(self.fc(x)))"
 
 
