@@ -43,7 +43,10 @@ def with_dask(run):
 
 
 def timed(read, store):
-    import analysis
+    import pyarrow.dataset  # noqa: F401
+
+    import analysis.run
+    import analysis.sql  # as the others, so that its import is not timed
 
     began_at = time.monotonic()
     outcome = read(analysis.open_run(store))
