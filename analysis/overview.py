@@ -22,6 +22,14 @@ _STEPS = """
     FROM steps
 """
 _MOST_PLACES = 8
+_STEP_PARTS = dict(
+    data_ns="waiting for data",
+    forward_ns="forward pass",
+    between_passes_ns="between the passes (the loss)",
+    backward_ns="backward pass",
+    after_backward_ns="after backward (the optimizer)",
+    tracing_ns="tracing",
+)
 _MEMORY = dict(
     parameter_bytes="parameters",
     gradient_bytes="gradients",
@@ -127,6 +135,11 @@ class Overview:
         skipped = training.skipped_updates(self._source)
         text = f"the GradScaler skipped {skipped:,} update{'s' * (skipped > 1)}, whose gradients had an Inf or a NaN"
         return [text] if skipped else []
+
+    def step_part_rows(self) -> list[tuple[str, float, float]]:
+        """Each part of a training step in words, with its share of the step and its mean time in nanoseconds."""
+        whole_ns = sum(self.step_parts.values())
+        return [(_STEP_PARTS[part], time_ns / whole_ns, time_ns) for part, time_ns in self.step_parts.items()]
 
     def cost_lines(self) -> list[str]:
         totals = self.cost_totals

@@ -31,7 +31,7 @@ _SCRIPTS = dict(
     compare=("dom", "asking", "view", "charts", "compare"),
     runs=("dom", "asking", "runs"),
 )
-_SECTIONS = ("heading", "alarm-list", "finding-list", "costs", "about")
+_SECTIONS = ("heading", "alarm-list", "finding-list", "step-parts", "costs", "about")
 _MOST_PLACES = 8
 _MARKS = 50
 """Of alarms, and of findings. More lines than this would hide a chart."""

@@ -26,14 +26,6 @@ _OVERHEAD = """
     )
 """
 _MOST_KEEPING, _MOST_ALARMS = 10, 200
-_STEP_PARTS = dict(
-    data_ns="waiting for data",
-    forward_ns="forward pass",
-    between_passes_ns="between the passes (the loss)",
-    backward_ns="backward pass",
-    after_backward_ns="after backward (the optimizer)",
-    tracing_ns="tracing",
-)
 _TIMES = {
     "self ms": "self_ns",
     "forward ms": "forward_ns",
@@ -187,12 +179,11 @@ def _print_timings(overview: "Overview", top: int) -> None:
         _print_timing(timing, top)
     if overview.timings and overview.step_parts:
         say()
-        _print_step_parts(overview.step_parts)
+        _print_step_parts(overview)
 
 
-def _print_step_parts(parts: dict[str, float]) -> None:
-    whole_ns = sum(parts.values())
-    rows = ([_STEP_PARTS[part], f"{time_ns / whole_ns:.1%}", _milliseconds(time_ns)] for part, time_ns in parts.items())
+def _print_step_parts(overview: "Overview") -> None:
+    rows = ([part, f"{share:.1%}", _milliseconds(time_ns)] for part, share, time_ns in overview.step_part_rows())
     print_table(["part of a training step", "share", "ms"], rows, left=["part of a training step"])
 
 

@@ -1,5 +1,6 @@
 """The heat map, the ranks, the metrics, the zoom and the comparison of runs, read in a browser."""
 
+import time
 from pathlib import Path
 
 import numpy as np
@@ -9,11 +10,13 @@ from pages import HOSTILE, drawn, row, shown_times
 from playwright.sync_api import expect
 from support import NUMPY_PROGRAM, collector, start_python, wait_until, write_script
 from torch import nn
-from torch_support import Apply, Net, train
+from torch_support import Apply, Net, batch, train
 
 import analysis
 import tracer
+from analysis.overview import Overview
 from analysis.report import pages
+from analysis.source import Source
 
 
 def show(page, run, hash=""):
@@ -125,6 +128,16 @@ def test_scalars_updates_costs_and_histograms(page, finished):
     page.locator("#cost-table").get_by_text("Net.act").click()
     expect(page.locator("#detail")).to_contain_text("160 B")
     assert page.locator("img").count() == 0
+
+
+def test_the_parts_of_a_step_show_a_wait_for_data(page, finished):
+    tracer.set_node_timing(True)
+    train(Net(), 4, inputs=lambda: time.sleep(0.1) or batch())
+    show(page, run := finished())
+    share = Overview(Source(run.dir, run.id)).step_part_rows()[0][1]
+    waiting = page.locator("#step-parts tr", has_text="Waiting for data")
+    expect(waiting).to_contain_text(f"{share:.1%}")
+    assert share > 0.5
 
 
 def test_each_rank_by_itself(page, finished, shared_daemon):
