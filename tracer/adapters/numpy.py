@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tracer.checks import Checks, describing, place_of, wants_note
+from tracer.checks import Checks, describing, place_of, place_of_failure, wants_note
 from tracer.checks.alarms import Alarm
 from tracer.checks.functions import FunctionOrigins
 from tracer.core import statistics, twin
@@ -77,7 +77,8 @@ class NumpyAdapter(Adapter):
             except Exception as fault:
                 core.faults.report("tracing", fault)
             if error and wants_note(error):
-                core.faults.call("error notes", self._checks.note_error_of_call, error, place_of(call), (args, kwargs))
+                place = place_of_failure(call, error)
+                core.faults.call("error notes", self._checks.note_error_of_call, error, place, (args, kwargs))
             elif core.features.checking:
                 self._checks.guarded(self._check, call, function, (args, kwargs), output)
             del error

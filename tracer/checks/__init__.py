@@ -2,6 +2,7 @@
 
 import difflib
 import sys
+import traceback
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from functools import partial
 from types import FrameType
@@ -31,6 +32,12 @@ def place_of(call: Call, phase: str = "forward", frame: FrameType | None = None)
     node = call.node
     file, line = node.source if phase == "backward" else source.user_line(frame)
     return Place(node.name, node.site.module, node.site.op, file, line, phase, max(call.position, 0))
+
+
+def place_of_failure(call: Call, error: BaseException, frame: FrameType | None = None) -> Place:
+    """Has the line inside the call that raised `error`. If only the framework's code ran there, it has the caller's."""
+    place, inside = place_of(call, frame=frame), source.best_line(list(traceback.walk_tb(error.__traceback__))[::-1])
+    return place._replace(file=inside[0], line=inside[1]) if inside else place
 
 
 def error_alarm(error: BaseException, place: Place, details: Iterable[tuple[str, str]] = ()) -> Alarm:

@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 import sys
+from collections.abc import Iterable
 from types import CodeType, FrameType
 
 _INSTALLED = re.compile(r"/(site|dist)-packages/|/lib/python3\.\d+/|^<")
@@ -42,6 +43,13 @@ def own_line() -> tuple[str | None, int | None]:
     while frame and is_installed(frame.f_code.co_filename):
         frame = user_frame(frame.f_back)
     return user_line(frame or first)
+
+
+def best_line(stack: Iterable[tuple[FrameType, int]]) -> tuple[str, int] | None:
+    """The innermost line of the program's own files, or else of any package that is no framework. `stack` has frames
+    with their lines, the innermost first."""
+    lines = [(frame.f_code.co_filename, line) for frame, line in stack if not is_library(frame.f_code.co_filename)]
+    return min(lines, key=lambda found: is_installed(found[0]), default=None)
 
 
 def user_line(frame: FrameType | None = None) -> tuple[str | None, int | None]:

@@ -140,10 +140,8 @@ class Stacks:
         is_importing = _is_importing_a_library(stack)
         stack = [entry for entry in stack if not source.is_ours(entry[0].f_code.co_filename)]
         found: dict[str, Any] = {}
-        outside = [entry for entry in stack if not source.is_library(entry[0].f_code.co_filename)]
-        own = [entry for entry in outside if not source.is_installed(entry[0].f_code.co_filename)]
-        for frame, line in (own or outside)[:1]:
-            found |= dict(file=frame.f_code.co_filename[: cell.MAX_TEXT_CHARACTERS], line=line)
+        if best := source.best_line(stack):
+            found |= dict(file=best[0][: cell.MAX_TEXT_CHARACTERS], line=best[1])
         for adapter in self._adapters:
             found |= adapter.read_stack(stack)
         codes = [frame.f_code for frame, _ in stack]

@@ -17,7 +17,7 @@ from tracer.adapters.torch.internals import GraphNode
 from tracer.adapters.torch.metrics.events import Metrics
 from tracer.adapters.torch.models import Member
 from tracer.adapters.torch.ops.follower import FEATURE, OpFollower
-from tracer.checks import place_of, wants_note
+from tracer.checks import place_of_failure, wants_note
 from tracer.core.assembly import PLACES, Core
 from tracer.core.calls import Call, Step
 from tracer.core.settings import STATISTICS
@@ -72,7 +72,7 @@ class Boundaries:
             self._core.faults.call(PLACES, self._core.stacks.note_failure, error, call.node.index)
         if error and wants_note(error):
             note, inputs = self._checker.common.note_error_of_call, (args, frame.f_locals.get("kwargs"))
-            self._core.faults.call("error notes", note, error, place_of(call, frame=frame), inputs)
+            self._core.faults.call("error notes", note, error, place_of_failure(call, error, frame), inputs)
 
     def after_loss(self, step: Step, roots: tuple[Tensor, ...], is_final: bool) -> None:
         """The last thing before a backward pass. The step has been given its loss by now."""

@@ -9,7 +9,7 @@ from alarm_support import only_alarm
 from checked_support import Around
 from support import collector
 from torch import nn
-from torch_support import Net, batch, train
+from torch_support import Apply, Net, batch, train
 
 import tracer
 from tracer.adapters.torch.replay import rerun
@@ -49,6 +49,20 @@ def test_with_any_tracing_a_module_that_raises(finished):
         "RuntimeError in the forward pass of Net.fc, step 0" in note and "float32[3, 7], all 1, strides [7, 1]" in note
     )
     assert alarm.kind == "error" and alarm.code == "return self.head(self.act(self.fc(x)))"
+
+
+@pytest.mark.parametrize("as_node", [Apply, tracer.node], ids=["module", "function"])
+def test_with_any_tracing_the_line_is_the_one_that_raised(finished, as_node):
+    def parse(x):
+        try:
+            return json.loads("{")  # the error comes from deep inside another package
+        finally:
+            del x
+
+    tracer.set_checked_mode(False)
+    tracer.set_trace_level(1)
+    note = note_of(lambda: as_node(parse)(torch.ones(2)), ValueError)
+    assert only_alarm(finished()).code.startswith('return json.loads("{")') and "return json.loads" in note
 
 
 def overwritten(x):
