@@ -41,6 +41,17 @@ def _flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def _as_words(texts: dict[str, str], chosen: dict[str, Any]) -> list[str]:
+    """The flags as a command line for a child process, which may have another working directory."""
+    words = []
+    for name, value in chosen.items():
+        if isinstance(value, bool):
+            words.append(_flag(name if value else f"no_{name}"))
+        else:
+            words.append(f"{_flag(name)}={value if name == 'dir' else texts.get(name, value)}")
+    return words
+
+
 def main() -> None:
     parser = _parser()
     flags = vars(parser.parse_args())
@@ -61,7 +72,7 @@ def main() -> None:
         api.take_flags(chosen)
     except (TypeError, ValueError, OSError) as error:
         parser.error(str(error))
-    children.pass_on(chosen)
+    children.pass_on(chosen, _as_words(texts, chosen))
     sys.argv = program
     if is_module:
         runpy.run_module(program[0], run_name="__main__", alter_sys=True)
