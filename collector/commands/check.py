@@ -2,6 +2,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 import uuid
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -15,21 +16,22 @@ if TYPE_CHECKING:
     from analysis import Run
 
 FOUND, FAILED = 1, 2
+_WAIT_FOR_RANKS_S = 30
 _IN_EVERY_STEP = {
     "nan": "a NaN does harm",
     "inf": "an Inf does harm",
     "shape": "an op or a module has a shape that looks like a mistake",
 }
 _NOTHING_TO_CHECK = {
-    "stale_gradient": "no optimizer made two updates",
+    "stale_gradient": "no optimizer made two updates after a backward pass",
     "scaled_gradient": "no loss was scaled",
     "stalled": "no optimizer made more than 10 updates",
     "mode": "no evaluation was seen",
     "loss_input": "no loss takes logits or log-probabilities",
     "sample_leak": "no batch of several samples could be followed to an output",
     "future_leak": "no targets were seen to be the inputs shifted in time",
-    "repeated_data": "no workers, second shuffled epoch or random draws were seen",
-    "replica_drift": "there is one rank, or the parameters are sharded",
+    "repeated_data": "no updates used workers, a second shuffled epoch, or 16 random numbers at once",
+    "replica_drift": "only one rank was traced, or the parameters are sharded",
 }
 
 
@@ -64,6 +66,7 @@ def check(
         status = subprocess.run(command, env=variables, stdout=sys.stderr.fileno(), check=False).returncode
         listed = analysis.list_runs(store)
         runs = [analysis.open_run(store, run_id) for run_id in listed[listed.name == name].id]
+        _wait_for_ranks(runs)
         result = _result(runs, [pattern.lower() for pattern in ignore or ()]) | dict(program_status=status)
     if json:
         print_json(result)
@@ -76,10 +79,24 @@ def check(
         raise typer.Exit(FAILED)
 
 
+def _wait_for_ranks(runs: list["Run"]) -> None:
+    """Ranks that the program has started itself, as Lightning does, can end a moment after it."""
+    deadline = time.monotonic() + _WAIT_FOR_RANKS_S
+    while any(run.info.outcome == "live" for run in runs) and time.monotonic() < deadline:
+        time.sleep(0.2)
+
+
 def _result(runs: list["Run"], ignored: list[str]) -> dict[str, Any]:
     alarms = [row for run in runs for row in records(run.alarms().drop_duplicates(["kind", "node", "file", "line"]))]
     notes = {row["topic"]: row["message"] for run in runs for row in records(run.notes())}
     steps = sum(int(run.steps().train_step.nunique()) for run in runs)
+    if not any(len(run.info.ranks) > 1 for run in runs):
+        notes.pop(CHECKED + "replica_drift", None)  # a rank cannot know whether the others are traced
+    if steps and not any(run.steps().updates.any() for run in runs):
+        notes["no update"] = (
+            "no optimizer's step() was called. Unless you update the parameters by hand, or accumulate gradients "
+            f"over more than {steps:,} steps, the model does not train."
+        )
     checks = []
     for kind, meaning in (_IN_EVERY_STEP | SILENT_BUGS).items():
         if any(alarm["kind"] == kind for alarm in alarms):

@@ -33,7 +33,7 @@ def test_a_healthy_program_is_stopped_and_passes(tmp_path):
         "replica_drift",
     }
     assert "given ['--steps', '9']" in done.stderr
-    assert plain("runs", "kept").state.iloc[-1] == "finished"
+    assert plain("runs", "kept").sort_values("time_ns").state.iloc[-1] == "finished"
 
 
 def test_an_alarm_gives_status_1(tmp_path):
@@ -46,3 +46,44 @@ def test_an_alarm_gives_status_1(tmp_path):
 @pytest.mark.parametrize("code, words", [("raise KeyError", "exited with status 1"), ("pass", "no training step")])
 def test_a_program_that_fails_or_does_not_train_gives_status_2(tmp_path, code, words):
     assert words in collector("check", write_script(tmp_path, code), status=2).stderr
+
+
+def test_a_loop_without_an_update_gets_a_note(tmp_path):
+    script = write_script(tmp_path, ENDLESS.replace("optimizer.step()", ""))
+    assert "note: no optimizer's step() was called" in collector("check", "--steps", 3, script).stdout
+
+
+def test_one_traced_rank_of_two_cannot_pass_the_comparison_of_replicas(tmp_path):
+    start = """
+    import os, torch, tracer
+    rank = int(os.fork() == 0)
+    torch.distributed.init_process_group("gloo", init_method=f"file://{os.getcwd()}/group", rank=rank, world_size=2)
+    torch.distributed.barrier()
+    if rank:
+        os._exit(0)
+    """
+    result = json.loads(collector("check", "--steps", 3, "--json", write_script(tmp_path, start, ENDLESS)).stdout)
+    assert {check["kind"]: check["state"] for check in result["checks"]}["replica_drift"] == "not checked"
+
+
+def test_the_ranks_that_lightning_starts_are_checked(tmp_path):
+    code = """
+    import lightning, torch
+
+    class Model(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.layer = torch.nn.Linear(4, 1)
+
+        def training_step(self, batch):
+            return self.layer(batch).square().mean()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.1)
+
+    trainer = lightning.Trainer(accelerator="cpu", devices=2, strategy="ddp", max_epochs=1, barebones=True)
+    trainer.fit(Model(), torch.utils.data.DataLoader(torch.randn(400, 4), batch_size=4))
+    """
+    done = collector("check", "--steps", 6, "--json", "--dir", "kept", write_script(tmp_path, code))
+    assert {check["kind"]: check["state"] for check in json.loads(done.stdout)["checks"]}["replica_drift"] == "passed"
+    assert plain("steps", "kept").groupby("rank").size().to_dict() == {0: 6, 1: 6} and "Traceback" not in done.stderr

@@ -5,7 +5,7 @@ import os
 SILENT_BUGS = {
     "stale_gradient": "an update applies gradient that does not belong to it",
     "scaled_gradient": "gradients are clipped or applied under a loss scale",
-    "stalled": "parameters get gradients but do not move",
+    "stalled": "parameters that should train do not move",
     "mode": "training runs in eval mode, or evaluation in train mode",
     "loss_input": "a loss gets what it does not expect",
     "sample_leak": "one sample's output depends on another sample",

@@ -12,6 +12,7 @@ from tracer.adapters.torch.checks.rules.call_shapes import CallShapes
 from tracer.adapters.torch.checks.rules.collapsed_rate import CollapsedRate
 from tracer.adapters.torch.checks.rules.leaks import Leaks
 from tracer.adapters.torch.checks.rules.loss_input import LossInput
+from tracer.adapters.torch.checks.rules.missing_gradients import MissingGradients
 from tracer.adapters.torch.checks.rules.mode import Mode
 from tracer.adapters.torch.checks.rules.non_finite import NonFinite
 from tracer.adapters.torch.checks.rules.op_shapes import OpShapes
@@ -43,6 +44,7 @@ RULES: list[type[Rule]] = [
     StaleByHand,
     ScaledGradient,
     ZeroedGradients,
+    MissingGradients,
     CollapsedRate,
     UnmovedParameters,
     Mode,

@@ -38,11 +38,55 @@ def test_updates_are_lost_in_rounding(finished):
 def test_gradients_are_cleared_before_the_update(finished, set_to_none):
     model = mlp()
     optimizer = torch.optim.Adam(model.parameters())
-    for _ in range(6):
+    for _ in range(12):
         class_loss(model).backward()
         optimizer.zero_grad(set_to_none)
         optimizer.step()
     assert_found(finished, "stalled", "cleared between the backward pass and the update")
+
+
+def test_backward_is_never_called(finished):
+    model = mlp()
+    optimizer = torch.optim.Adam(model.parameters())
+    for _ in range(12):
+        class_loss(model)
+        optimizer.step()
+    assert_found(finished, "stalled", "backward() is never called", "optimizer.step()")
+
+
+@pytest.mark.parametrize("is_detached", [True, False])
+def test_a_generator_that_is_cut_off_from_its_loss(finished, is_detached):
+    generator, critic = mlp(classes=6), mlp(classes=1)
+    of_generator, of_critic = (torch.optim.Adam(model.parameters()) for model in (generator, critic))
+    for _ in range(12):
+        fake = generator(labelled()[0])
+        of_critic.zero_grad()
+        F.softplus(critic(fake.detach())).mean().backward()
+        of_critic.step()
+        of_generator.zero_grad()
+        F.softplus(-critic(fake.detach() if is_detached else fake)).mean().backward()
+        of_generator.step()
+    if is_detached:
+        assert_found(finished, "stalled", "no backward pass reaches them", "of_generator.step()")
+    else:
+        assert_healthy(finished)
+
+
+def test_an_optimizer_of_a_head_that_is_not_in_use_yet(finished):
+    class TwoHeads(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.later = mlp(), mlp()
+
+        def forward(self, x):
+            return self.first(x)
+
+    model = TwoHeads()
+    of_first, of_later = (torch.optim.Adam(head.parameters()) for head in (model.first, model.later))
+    for _ in range(12):
+        fit(model, steps=1, optimizer=of_first)
+        of_later.step()
+    assert_healthy(finished)
 
 
 def test_a_clip_to_zero(finished):
