@@ -40,13 +40,19 @@ _LAST_STRETCHES = """
     WINDOW earlier AS (PARTITION BY node ORDER BY since ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING)
     QUALIFY since = max(since) OVER (PARTITION BY node)
 """
+# Their gradient comes only from another optimizer's loss, as does that of a WGAN critic's last bias.
+_NO_GRADIENT_AT_UPDATES = """
+    SELECT node FROM values SEMI JOIN updates USING (node, step, rank)
+    WHERE phase = 'backward' AND node IN (SELECT unnest($nodes)) GROUP BY node HAVING max(rms) = 0
+"""
 
 
 def without_gradient(survey: Survey) -> Iterator[Finding]:
     found = survey.parameters[survey.parameters.trainable & (survey.parameters["count"] >= MIN_STEPS)]
     has_rows = found.gradient_count.notna()
-    # A whole model without gradients, beside one with them, is a teacher or a target network.
-    missing = found[~has_rows & (has_rows.groupby(found.model).transform("any") | (not has_rows.any()))]
+    # A whole model without gradients and in no optimizer, beside one that trains, is a teacher or a target network.
+    should_train = has_rows | found.index.isin([row.node for row in survey.rows("SELECT DISTINCT node FROM updates")])
+    missing = found[~has_rows & (should_train.groupby(found.model).transform("any") | (not has_rows.any()))]
     if names := list(missing.index):
         yield Finding(
             "no_gradient",
@@ -73,6 +79,8 @@ def unchanged(survey: Survey) -> Iterator[Finding]:
     found = survey.parameters[(survey.parameters.gradient_rms > 0) & (survey.parameters.gradient_count >= MIN_STEPS)]
     found = found[found["count"] >= MIN_STEPS]  # a gradient can be recorded in a step in which the value is not
     still, updates = _visibly_still(found, found.movement, found.gradient_rms), _updates(survey)
+    if len(still):
+        still = still.drop([row.node for row in survey.rows(_NO_GRADIENT_AT_UPDATES, nodes=list(still.index))])
     # Without an update, a live run may still be accumulating gradients.
     has_had_time = updates >= MIN_STEPS - 1 or (
         not survey.steps.updates.any() and len(survey.steps) >= (500 if _is_live(survey) else _STEPS_WITHOUT_UPDATE)

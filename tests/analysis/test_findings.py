@@ -316,16 +316,28 @@ def target_network():
     fit(model, batch=lambda step: (x := batch()[0], teacher(x).detach() + 1), loss=F.mse_loss)
 
 
-def gan():
+def gan(is_detached=False):
     generator, critic = mlp(), nn.Sequential(nn.Linear(4, 16), nn.LeakyReLU(), nn.Linear(16, 1))
     optimizers = [torch.optim.Adam(model.parameters()) for model in (critic, generator)]
     for step in range(120):
         optimizer, fake = optimizers[step % 2], generator(batch()[0])
         optimizer.zero_grad()
         if step % 2:
-            F.softplus(-critic(fake)).mean().backward()
+            F.softplus(-critic(fake.detach() if is_detached else fake)).mean().backward()
         else:
             (F.softplus(critic(fake.detach())) + F.softplus(-critic(torch.randn(32, 4)))).mean().backward()
+        optimizer.step()
+
+
+def wasserstein_gan():
+    """The critic's last bias cancels in its own loss, and has a gradient only from the generator's."""
+    generator, critic = mlp(), nn.Sequential(nn.Linear(4, 16), nn.LeakyReLU(), nn.Linear(16, 1))
+    optimizers = [torch.optim.Adam(model.parameters()) for model in (critic, generator)]
+    for step in range(30):
+        optimizer, fake = optimizers[step % 2], generator(batch()[0])
+        loss = -critic(fake).mean() if step % 2 else critic(fake.detach()).mean() - critic(torch.randn(32, 4)).mean()
+        optimizer.zero_grad()
+        loss.backward()
         optimizer.step()
 
 
@@ -379,6 +391,7 @@ def distilgpt2():
 HEALTHY = [
     *(frozen_backbone, zero_initialised_with_warm_up, causal_attention, scaled_float16_with_a_mask, sampled, gan),
     *(validation_and_checkpoints, single_examples, sure_classifier, target_network, accumulation, op_nodes),
+    wasserstein_gan,
     *(transformer, resnet, tiny_with_orthogonal_weights, pytest.param(distilgpt2, marks=pytest.mark.slow)),
 ]
 
@@ -394,6 +407,11 @@ def test_a_healthy_run_has_none(finished, train):
 def test_a_healthy_sample_has_none(finished, name):
     run_case(name)
     assert finished().findings().to_dict("records") == []
+
+
+def test_a_model_without_gradients_is_no_teacher_if_it_has_an_optimizer(finished):
+    gan(is_detached=True)
+    assert finished().findings().query("kind == 'no_gradient'").node.item() == "Net.0.weight"
 
 
 def test_the_tiny_workload_does_lose_its_gradient(finished):
