@@ -9,7 +9,7 @@ from analysis.source import Source
 # the loop has counted all the same. In a run without any update, each training step counts as one.
 NUMBERED_STEPS = """(
     WITH marked AS (
-        SELECT step, rank, loss, duration_ns,
+        SELECT step, rank, loss, duration_ns, train_step,
             coalesce(kind::VARCHAR, if(train_step IS NULL, 'evaluation', 'training')) AS step_kind,
             step_kind = 'training' AS is_training,
             coalesce(lead(loss_scale IGNORE NULLS) OVER in_order < loss_scale, false) AS is_skipped,
@@ -29,7 +29,8 @@ NUMBERED_STEPS = """(
             sum(ends_update::INT) OVER (PARTITION BY rank, if(takes_turns, name, '') ORDER BY step)::BIGINT AS done
         FROM marked JOIN turns USING (rank)
     )
-    SELECT step, rank, loss, duration_ns, step_kind AS kind, ends_update, is_skipped, series, name AS trains,
+    SELECT step, rank, loss, duration_ns, train_step, step_kind AS kind, ends_update, is_skipped, series,
+        name AS trains,
         if(is_training, done + (NOT ends_update)::INT, max(done) OVER (PARTITION BY rank ORDER BY step)) AS "update"
     FROM counted
 )"""
@@ -37,7 +38,7 @@ NUMBERED_STEPS = """(
 
 LOSSES = f"""(
     SELECT max(step) AS step, rank, "update", series, arg_max(trains, step) AS trains, sum(loss) AS loss,
-        count(*) AS micro_batches
+        count(train_step) AS micro_batches
     FROM {NUMBERED_STEPS} WHERE kind = 'training' GROUP BY rank, series, "update" HAVING bool_or(ends_update)
 )"""
 """SQL for each update, with its last step and the sum of its steps' losses."""

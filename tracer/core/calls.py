@@ -67,6 +67,8 @@ class Step:
     """True once a module with parameters has been called in training mode."""
     is_generation = False
     """True if the model is called to continue its own output, as it is for each token of a text."""
+    is_abandoned = False
+    """True if its forward pass has run out of memory. A program that goes on does so with another batch."""
     is_written = False
     flops: int | None = None
     recorded_level = skipped_tensors = 0

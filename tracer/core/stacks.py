@@ -84,7 +84,10 @@ class Stacks:
         cells[cell.NODE] = running if node_index is None else node_index
         self._failure = _identity(error), self._place_of(error)
         cells[cell.NODE] = running
-        if is_out_of_memory(error) and self._memory_errors < _MOST_MEMORY_ERRORS:
+        if not is_out_of_memory(error):
+            return
+        self._steps.abandon()
+        if self._memory_errors < _MOST_MEMORY_ERRORS:
             self._memory_errors += 1
             self._rows.add("places", self._failure[1] | dict(event="out of memory"))
 

@@ -82,6 +82,11 @@ class Steps:
         step = self.current
         return step is not None and step.trained and not step.has_graph and not self._by_hand
 
+    def abandon(self) -> None:
+        """The next call of a model begins a step, although this one has had no backward pass."""
+        if self.current:
+            self.current.is_abandoned = True
+
     def note_model(self) -> None:
         self.has_model = True
 
@@ -213,7 +218,7 @@ class Steps:
         if (step := self.current) is None:
             return True
         if self._by_hand or step.trained or step.has_training_call:
-            return step.trained and not self._by_hand
+            return (step.trained or step.is_abandoned) and not self._by_hand
         return entry in step.entries or any(self._runs_again(other, entry, training) for other in step.entries)
 
     def _runs_again(self, earlier: Site, entry: Site, training: bool) -> bool:

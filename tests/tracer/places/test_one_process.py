@@ -1,5 +1,6 @@
 """The place and the outcome of one process, however it hangs or ends."""
 
+import contextlib
 import json
 import os
 import re
@@ -190,6 +191,25 @@ def test_a_real_lack_of_memory(tmp_path):
         "held by": "Sequential.1 2.0 kB, Sequential.0 128 bytes, as saved for the backward pass in step 0",
     }
     assert "asked for 40.0 PB" in collector("show").stdout
+
+
+def test_the_batch_after_a_lack_of_memory_is_a_new_step(finished):
+    def allocate(x):
+        if len(x) > 100:
+            raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.50 GiB.")
+        return x
+
+    tracer.set_trace_level(1)
+    tracer.set_node_costs(True)
+    model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Tanh(), Apply(allocate))
+    for size in (8, 16, 1000, 4):
+        with contextlib.suppress(torch.OutOfMemoryError):
+            model(torch.ones(size, 4)).sum().backward()
+    run = finished()
+    assert list(run.steps().train_step.fillna(-1)) == [0, 1, -1, 2] and not run.nodes().node.str.contains("#").any()
+    assert list(run.losses().micro_batches) == [1, 1, 1]
+    (found,) = json.loads(collector("show", run.id, "--dir", run.dir, "--json").stdout)["out_of_memory"]
+    assert found["held by"].endswith("256 bytes, as saved for the backward pass in step 1")
 
 
 def test_a_gpu_s_error_that_the_program_catches(finished):
