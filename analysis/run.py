@@ -64,6 +64,8 @@ class Run(Plots):
     def nodes(self, *, engine: Engine = "pandas", **filters: Unpack[Filters]) -> pd.DataFrame:
         """Each node (a module's call, a parameter or an op), once for each rank, with the step that first ran it.
 
+        `help(analysis.Run)` lists the filters, such as `steps=` and `rank=`.
+
         Example:
 
             run.nodes(nodes="Net.encoder.*")
@@ -82,6 +84,8 @@ class Run(Plots):
     def shapes(self, *, engine: Engine = "pandas", **filters: Unpack[Filters]) -> pd.DataFrame:
         """Each tensor's shape and dtype: a row when it is first seen, and another whenever its shape changes.
 
+        `help(analysis.Run)` lists the filters, such as `steps=` and `rank=`.
+
         Example:
 
             run.shapes(nodes="Net.head")
@@ -90,6 +94,8 @@ class Run(Plots):
 
     def values(self, *, engine: Engine = "pandas", **filters: Unpack[Filters]) -> pd.DataFrame:
         """The statistics of each tensor in each step, such as `min`, `max` and `rms`. Needs trace level 1000.
+
+        `help(analysis.Run)` lists the filters, such as `steps=` and `rank=`.
 
         Example:
 
@@ -100,6 +106,8 @@ class Run(Plots):
     def tensors(self, *, engine: Engine = "pandas", **filters: Unpack[Filters]) -> pd.DataFrame:
         """The stored chunks of full tensors, as bytes. To get a tensor as an array, use `run.tensor`.
 
+        `help(analysis.Run)` lists the filters, such as `steps=` and `rank=`.
+
         Example:
 
             run.tensors(steps=0).node.unique()
@@ -109,6 +117,8 @@ class Run(Plots):
     def timings(self, *, engine: Engine = "pandas", **filters: Unpack[Filters]) -> pd.DataFrame:
         """The time of each node in each step, forward and backward. Needs `tracer.set_node_timing(True)`.
 
+        `help(analysis.Run)` lists the filters, such as `steps=` and `rank=`.
+
         Example:
 
             run.timings(phase="forward").groupby("node").self_ns.median()
@@ -117,6 +127,8 @@ class Run(Plots):
 
     def alarms(self, *, engine: Engine = "pandas", **filters: Unpack[Filters]) -> pd.DataFrame:
         """The alarms of checked mode: a row for each cause, and another each time that its count doubles.
+
+        `help(analysis.Run)` lists the filters, such as `steps=` and `rank=`.
 
         Example:
 
@@ -136,6 +148,8 @@ class Run(Plots):
     def graphs(self, *, engine: Engine = "pandas", **filters: Unpack[Filters]) -> pd.DataFrame:
         """Each node of each compiled function, before and after rewriting. Needs `tracer.set_graph_recording(True)`.
 
+        `help(analysis.Run)` lists the filters, such as `steps=` and `rank=`.
+
         Example:
 
             run.graphs().query("stage == 'after'")
@@ -144,6 +158,8 @@ class Run(Plots):
 
     def rewrites(self, *, engine: Engine = "pandas", **filters: Unpack[Filters]) -> pd.DataFrame:
         """Each change that a compiler made to a function's graph. Needs `tracer.set_graph_recording(True)`.
+
+        `help(analysis.Run)` lists the filters, such as `steps=` and `rank=`.
 
         Example:
 
@@ -154,6 +170,8 @@ class Run(Plots):
     def steps(self, *, engine: Engine = "pandas", **filters: Unpack[Filters]) -> pd.DataFrame:
         """Each step's time and loss.
 
+        `help(analysis.Run)` lists the filters, such as `steps=` and `rank=`.
+
         Example:
 
             run.steps(during="training").plot(x="step", y="loss")
@@ -163,6 +181,8 @@ class Run(Plots):
     def losses(self, **filters: Unpack[Filters]) -> pd.DataFrame:
         """The loss of each whole update, which is the sum over its micro-batches. Updates count from 1, as in the log
         of Hugging Face's Trainer. The column `trains` names the model that a loss trains, as in a GAN.
+
+        `help(analysis.Run)` lists the filters, such as `steps=` and `rank=`.
 
         Example:
 
@@ -176,6 +196,8 @@ class Run(Plots):
     def scalars(self, *, engine: Engine = "pandas", **filters: Unpack[Filters]) -> pd.DataFrame:
         """The numbers of `tracer.log`, the learning rates, the gradient norms and the loss in evaluation.
 
+        `help(analysis.Run)` lists the filters, such as `steps=` and `rank=`.
+
         Example:
 
             run.scalars().query("name == 'lr'").value
@@ -184,6 +206,8 @@ class Run(Plots):
 
     def updates(self, *, engine: Engine = "pandas", **filters: Unpack[Filters]) -> pd.DataFrame:
         """How far each update has moved each parameter: `update_rms`, and its `ratio` to the parameter's rms.
+
+        `help(analysis.Run)` lists the filters, such as `steps=` and `rank=`.
 
         Example:
 
@@ -196,6 +220,8 @@ class Run(Plots):
 
         Needs `tracer.set_node_costs(True)`.
 
+        `help(analysis.Run)` lists the filters, such as `steps=` and `rank=`.
+
         Example:
 
             run.costs(steps=0).nlargest(5, "saved_bytes")
@@ -207,6 +233,8 @@ class Run(Plots):
 
         Needs `tracer.configure(histograms=...)`.
 
+        `help(analysis.Run)` lists the filters, such as `steps=` and `rank=`.
+
         Example:
 
             run.histograms(nodes="Net.head", phase="backward")
@@ -217,6 +245,8 @@ class Run(Plots):
         """For each tensor, the shares of its values that would underflow or overflow in `dtype`, after they have been
         multiplied by `scale`. Zeros, NaN and Inf do not count. It needs histograms.
 
+        `help(analysis.Run)` lists the filters, such as `steps=` and `rank=`.
+
         Example:
 
             run.out_of_range("float16", scale=1024, phase="backward")
@@ -225,6 +255,8 @@ class Run(Plots):
 
     def spikes(self, *, engine: Engine = "pandas", **filters: Unpack[Filters]) -> pd.DataFrame:
         """Each jump of the loss or the gradient norm. Needs `tracer.configure(keep_batches=True)` or checked mode.
+
+        `help(analysis.Run)` lists the filters, such as `steps=` and `rank=`.
 
         Example:
 
@@ -244,6 +276,8 @@ class Run(Plots):
     def system(self, *, engine: Engine = "pandas", **filters: Unpack[Filters]) -> pd.DataFrame:
         """CPU, memory and I/O, each second.
 
+        `help(analysis.Run)` lists the filters, such as `steps=` and `rank=`.
+
         Example:
 
             run.system(rank=0).tail()
@@ -252,6 +286,8 @@ class Run(Plots):
 
     def notes(self, *, engine: Engine = "pandas", **filters: Unpack[Filters]) -> pd.DataFrame:
         """The tracer's messages about this run, such as that rows were dropped or that a module could not be traced.
+
+        `help(analysis.Run)` lists the filters, such as `steps=` and `rank=`.
 
         Example:
 
@@ -281,6 +317,8 @@ class Run(Plots):
 
     def timing_summary(self, **filters: Unpack[Filters]) -> pd.DataFrame:
         """Each node's calls and mean times. The node that took the most time of its own comes first.
+
+        `help(analysis.Run)` lists the filters, such as `steps=` and `rank=`.
 
         Example:
 

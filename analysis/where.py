@@ -19,7 +19,8 @@ _ASKED = re.compile(r"(?:[Tt]ried|trying|Unable) to allocate (\d[\d.]*) ?(\w+)")
 _OUT_OF_TOUCH_S = 10
 _OTHER_COLLECTIVES = (
     "The ranks wait in different collectives, so they have not all made the same calls. "
-    "The rank that is ahead may have skipped one, or the one behind may have run out of batches."
+    "Look for a collective that only some ranks call, as under `if rank == 0`, or for a rank that has had fewer "
+    "batches. Which rank is first is only a guess."
 )
 _HOST_AHEAD = (
     "This is where the Python code is. "

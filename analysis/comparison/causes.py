@@ -127,7 +127,7 @@ def _unpaired_code(at: pd.DataFrame, matches: Matches) -> Iterator[str]:
         for side, names in ((rows, alone), (rows_b, alone_b))
     )
     if not (alone and alone_b and parts.numel.sum() == parts_b.numel.sum() > 0):
-        yield f"this node, or one just before it that has no partner: {listed}."
+        yield f"this node, the code just before it, or an earlier node that has no partner: {listed}."
         return
     whole, whole_b = (gaps.joined([side[[at]] for at in range(len(side.numel))]) for side in (parts, parts_b))
     if gaps.order_free(whole, whole_b)[0] > row.tolerance:

@@ -206,6 +206,6 @@ def advice(diff: Diff) -> str:
             return "No node has a partner: record both runs at level 1000, with the same weights and batch."
         return (
             "The runs have no node name in common: tracer.watch(model, name) gives both models one name, "
-            'and match="values" pairs the nodes of a port.'
+            'and --match values, or match="values" in Python, pairs the nodes of a port.'
         )
     return "Record both runs at level 1000 to compare their nodes."

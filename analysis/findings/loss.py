@@ -125,7 +125,7 @@ def _from_its_origin(survey: Survey, step: int, rank: int, what: str, evidence: 
         )
     has_alarm = survey.rows("SELECT 1 FROM alarms WHERE kind IN ('nan', 'inf') LIMIT 1")
     next_step = (
-        "The run's alarm names the op and its line."
+        "The run's alarm says where it came from."
         if has_alarm
         else "Run again with --checked, or tracer.set_checked_mode(True), which names the op and its line."
     )

@@ -30,6 +30,8 @@ class Plots:
 
         `time="self"` leaves out the nodes that a node calls. With `depth`, deeper nodes count toward their ancestor.
 
+        `help(analysis.Run)` lists the filters, such as `steps=` and `rank=`.
+
         Example:
 
             run.plot_timing(top=5).figure.savefig("timing.png")
@@ -49,6 +51,8 @@ class Plots:
         **filters: Unpack[Filters],
     ) -> "Axes":
         """Plots a column of `run.values()` in each step, for the first output of the `top` nodes where it is largest.
+
+        `help(analysis.Run)` lists the filters, such as `steps=` and `rank=`.
 
         Example:
 
@@ -85,6 +89,8 @@ class Plots:
 
         With `relative`, each node is divided by its median, which shows change where the nodes' sizes differ.
 
+        `help(analysis.Run)` lists the filters, such as `steps=` and `rank=`.
+
         Example:
 
             run.plot_heatmap(phase="backward", relative=True)
@@ -99,6 +105,8 @@ class Plots:
         """Plots the size of each layer's gradient, from input to output, in up to five steps across the run.
 
         For each layer, it takes the parameter with the largest gradient. With `depth`, deeper layers are merged.
+
+        `help(analysis.Run)` lists the filters, such as `steps=` and `rank=`.
 
         Example:
 
@@ -137,6 +145,8 @@ class Plots:
     def plot_loss(self, ax: "Axes | None" = None, *, by: By = "step", **filters: Unpack[Filters]) -> "Axes":
         """Plots the loss of each step or of each whole update, with the alarms. A GAN gets a line for each model.
 
+        `help(analysis.Run)` lists the filters, such as `steps=` and `rank=`.
+
         Example:
 
             run.plot_loss(by="update")
@@ -149,6 +159,8 @@ class Plots:
         self, names: str | Iterable[str], ax: "Axes | None" = None, *, by: By = "step", **filters: Unpack[Filters]
     ) -> "Axes":
         """Plots the scalars with these names or globs. Several values in one step, or in one update, are averaged.
+
+        `help(analysis.Run)` lists the filters, such as `steps=` and `rank=`.
 
         Example:
 
@@ -163,6 +175,8 @@ class Plots:
     ) -> "Axes":
         """Plots each update's size relative to its parameter, for the `top` parameters farthest from the median.
 
+        `help(analysis.Run)` lists the filters, such as `steps=` and `rank=`.
+
         Example:
 
             run.plot_updates(nodes="*.weight")
@@ -173,6 +187,8 @@ class Plots:
 
     def plot_exponents(self, ax: "Axes | None" = None, *, dtype: Any = "float16", **filters: Unpack[Filters]) -> "Axes":
         """Plots the exponents of the chosen nodes' values over the steps, against `dtype`'s range. Needs histograms.
+
+        `help(analysis.Run)` lists the filters, such as `steps=` and `rank=`.
 
         Example:
 
@@ -185,6 +201,8 @@ class Plots:
     def plot_system(self, ax: "Axes | None" = None, **filters: Unpack[Filters]) -> "Axes":
         """Plots memory over time, with the CPU in a strip under it.
 
+        `help(analysis.Run)` lists the filters, such as `steps=` and `rank=`.
+
         Example:
 
             run.plot_system(rank=0)
@@ -195,6 +213,8 @@ class Plots:
 
     def plot_ranks(self, ax: "Axes | None" = None, **filters: Unpack[Filters]) -> "Axes":
         """Plots each rank's mean training step, split into waiting for data, forward, backward and the rest.
+
+        `help(analysis.Run)` lists the filters, such as `steps=` and `rank=`.
 
         Example:
 

@@ -32,11 +32,12 @@ def replay(
         if not line.startswith("  next "):
             say(line)
     say()
-    say(
-        f"ran {found['op']} again"
-        if found["op"]
-        else "this alarm has no PyTorch op to run, or its inputs were too large to keep, or lay on a GPU"
-    )
+    if found["op"]:
+        say(f"ran {found['op']} again")
+    elif row["phase"] == "input":
+        say("there is no op to run, because the bad value came in with the batch")
+    else:
+        say("this alarm has no PyTorch op to run, or its inputs were too large to keep, or lay on a GPU")
     for label, text in found["tensors"].items():
         say(f"  {label:13}  {text}")
     if found["error"]:

@@ -1,11 +1,13 @@
 """Nodes and their names."""
 
+import difflib
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from tracer.protocol.tables import FORWARD
 
+_MOST_COMPARED_NAMES = 2000
 Form = tuple[tuple[int, ...], str, str]
 """A tensor's shape, dtype and device."""
 
@@ -68,6 +70,11 @@ class Names:
 
     def all(self) -> set[str]:
         return {*self._sites, *self._names}
+
+    def example_for(self, patterns: Iterable[str]) -> str:
+        """The known name that is most like the patterns, for a message that says that they match nothing."""
+        wanted = " ".join(patterns)[:200]
+        return difflib.get_close_matches(wanted, sorted(self.all())[:_MOST_COMPARED_NAMES], 1, 0)[0]
 
     def selects_any(self) -> bool:
         return any(node.selected for site in list(self._sites.values()) for node in site.nodes)

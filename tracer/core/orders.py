@@ -105,7 +105,7 @@ class Orders:
         if names and (unmatched := [glob for glob in given if not any(globs.matches(name, [glob]) for name in names)]):
             return (
                 f"no node so far matches {' or '.join(map(repr, unmatched))}, so that pattern has no effect yet. "
-                f"An example of a node's name is {max(names)}."
+                f"An example of a node's name is {self._core.names.example_for(unmatched)}."
             )
         return None
 

@@ -85,7 +85,7 @@ class Sampler(StepListener):
         if step.is_written:
             return
         if step.calls and (settings.include or settings.exclude) and not self._names.selects_any():
-            example = step.calls[-1].node.name
+            example = self._names.example_for(settings.include or settings.exclude)
             choice = f"include={list(settings.include)} and exclude={list(settings.exclude)}"
             self._notes.once(
                 f"no node in {choice}", f"{choice} leave no node to record. An example of a node's name is {example}."

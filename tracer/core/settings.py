@@ -176,7 +176,7 @@ class Settings:
     stall_after: int = _option(
         10,
         whole_number,
-        "report an unusually slow step after this many seconds at the earliest (default 10); 0 for never",
+        "report an unusually slow step after this many whole seconds at the earliest (default 10); 0 for never",
         _read_integer,
     )
     when_full: str = _option(

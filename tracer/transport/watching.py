@@ -131,8 +131,10 @@ class Watch:
             first = min(other["rank"] for other in places)
         if first in (None, label["rank"]):
             seconds = (now_ns - began_ns) / 1e9, self._cells[cell.USUAL_STEP_NS] / 1e9
+            is_guess = len(places) > 1 and all(other["in_collective"] for other in places)
             text = describe_stall(place | dict(rank=label["rank"]), *seconds)
             text += " If training is over, call tracer.finish() there." * (place["phase"] == "outside")
+            text += " Each rank waits in a collective, so the cause may be another rank." * is_guess
             say(f"{text}\n  next           collector where {label['run']}{label['dir_flag']}")
 
     def _report_kill(self, gone_at_ns: int) -> None:

@@ -149,7 +149,7 @@ def test_each_glob_that_matches_nothing_is_named(looping):
     for globs in ("typo*", "layer,tpyo*", "again*"):
         errors = collector("set", "--include", globs, status=1).stderr
         assert f"no node so far matches {globs.split(',')[-1]!r}, so that pattern has no effect yet." in errors
-        assert "An example of a node's name is other." in errors
+    assert "An example of a node's name is layer." in errors
     assert sum("leave no node to record" in note for note in stop().notes().message) == 2
 
 

@@ -176,7 +176,7 @@ def test_a_parameter_outside_any_model_is_noted(finished):
 def test_a_filter_that_leaves_nothing_is_noted(finished):
     tracer.configure(include="fc")
     train(Net(), 2)
-    assert "An example of a node's name is Net.head" in finished().notes().message.item()
+    assert "An example of a node's name is Net.fc." in finished().notes().message.item()
 
 
 def test_a_tied_parameter_is_an_input_under_its_one_name(finished):
