@@ -1,9 +1,14 @@
 """Bad messages and strangers are refused and counted, and other senders go on."""
 
+import contextlib
 import json
 import os
+import select
 import shlex
+import socketserver
 import stat
+import threading
+from socket import create_connection
 
 import pytest
 import zmq
@@ -119,22 +124,36 @@ def test_a_stranger_can_neither_write_nor_control(start_daemon, start_job, mecha
     assert sorted(plain("values", daemon.store).step) == sorted(plain("steps", daemon.store).step) == [0, 1]
 
 
+@contextlib.contextmanager
+def relay_to(endpoint):
+    """Yields another endpoint, and the bytes that pass through it. A job's watcher may connect too."""
+    passed = bytearray()
+
+    class Relay(socketserver.BaseRequestHandler):
+        def handle(self):
+            address = "127.0.0.1", int(endpoint.rpartition(":")[2])
+            with create_connection(address) as far, contextlib.suppress(ConnectionError):
+                other_end = {self.request: far, far: self.request}
+                while data := (source := select.select(other_end, [], [])[0][0]).recv(1 << 16):
+                    passed.extend(data)
+                    other_end[source].sendall(data)
+
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Relay) as server:
+        server.daemon_threads = True
+        threading.Thread(target=server.serve_forever).start()
+        try:
+            yield f"tcp://127.0.0.1:{server.server_address[1]}", passed
+        finally:
+            server.shutdown()
+
+
 def test_nothing_crosses_the_wire_in_the_clear(start_daemon, start_job):
     daemon = start_daemon(TCP)
-    passed = bytearray()
-    with zmq.Context() as context, context.socket(zmq.STREAM) as near, context.socket(zmq.STREAM) as far:
-        near.linger = far.linger = 0
-        job = start_job(TRACER_COLLECTOR=f"tcp://127.0.0.1:{near.bind_to_random_port('tcp://127.0.0.1')}")
+    with relay_to(daemon.endpoint) as (endpoint, passed):
+        job = start_job(TRACER_COLLECTOR=endpoint)
         job("train(3)")
         job.process.stdin.close()
-        identities = {near: near.recv_multipart()[0]}
-        far.connect(daemon.endpoint)
-        identities[far] = far.recv_multipart()[0]
-        while job.process.poll() is None:
-            for source, target in ((near, far), (far, near)):
-                if source.poll(5) and (data := source.recv_multipart()[1]):
-                    passed += data
-                    target.send_multipart([identities[target], data])
+        job.process.wait()
     assert len(plain("values", daemon.store)) == 3
     assert len(passed) > 1000 and b"layer" not in passed and b"version" not in passed
 
