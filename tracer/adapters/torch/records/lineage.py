@@ -7,7 +7,7 @@ from torch.fx import Node
 
 from tracer.adapters.torch.records import descriptions, internals
 
-_KEY = "nodetrace"
+_KEY = "nodetrace_lineage"
 _MAX_LINES = 16
 
 

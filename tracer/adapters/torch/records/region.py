@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from torch.fx import GraphModule, Node
 
+from tracer.adapters.torch import markers
 from tracer.adapters.torch.records import descriptions, internals, lineage
 from tracer.adapters.torch.records.changes import Change, graph_modules
 from tracer.adapters.torch.records.lineage import Lineage
@@ -90,7 +91,7 @@ class Region:
         """In the graph's order, each subgraph before the node that stands for it. True marks a node as an input."""
         places: dict[Node, str] = {}
         for node, is_input in nodes.items():
-            if node.op == "output":
+            if node.op == "output" or node.target is markers.marker:  # no backend sees the tracer's markers
                 continue
             name, call, past = f"{parent}/{node.name}", descriptions.call_of(node), _with_module(node)
             if subgraph := descriptions.subgraph_of(node):

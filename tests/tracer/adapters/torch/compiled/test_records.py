@@ -134,6 +134,17 @@ def test_the_traced_code_and_the_program_s_own_each_have_a_record(finished):
     assert sorted(zip(nodes.graph, nodes.module, strict=True)) == [("Net.forward", "act"), ("Net.forward@2", "act")]
 
 
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_tracing_leaves_the_record_of_another_backend_as_it_is(finished, backend):
+    ops = []
+    for level in (0, 1000):
+        tracer.set_graph_recording(True)
+        tracer.set_trace_level(level)
+        step(lambda model: torch.compile(model, backend=backend))
+        ops.append(finished().graphs().dropna(subset="signature")[["stage", "op", "module", "line"]].values.tolist())
+    assert ops[0] == ops[1] and ["before", "tanh", "act", line_of("act")] in ops[0]
+
+
 def test_both_phases_have_their_graphs_modules_and_lines(finished):
     plain = step()
     tracer.set_graph_recording(True)
