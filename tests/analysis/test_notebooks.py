@@ -15,7 +15,8 @@ def outcome(name, folder):
 @pytest.mark.slow
 def test_node_timing(tmp_path):
     text, pictures = outcome("timing", tmp_path)
-    assert pictures == 3 and "<b>Run timing</b>: finished, 100 steps" in text and "[60, 32, 64, 64]" in text
+    assert "<b>Run timing</b>: finished, outcome: completed, 100 steps" in text
+    assert pictures == 3 and "[60, 32, 64, 64]" in text
 
 
 def test_hunting_a_nan(tmp_path):
