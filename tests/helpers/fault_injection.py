@@ -14,9 +14,10 @@ _PUBLIC = str(Path(tracer.api.__file__))
 GUARD = {
     *("Faults.call", "Features.works", "TrainingHooks._guarded", "Checker.run", "Records.guarded"),
     *("BackwardPasses.enter", "BackwardPasses.leave", "BackwardPasses.undo_on_failure", "BackwardPasses.undo"),
-    *("BackwardPasses.undo_all", "DeferredError.raise_now"),
+    *("BackwardPasses.undo_all", "DeferredError.raise_now", "unseen.__exit__"),
 }
-"""The guard's own functions, those that count the passes around it, and the one that raises the user's alarms."""
+"""The guard's own functions, those that count the passes around it, the one that raises the user's alarms, and the one
+that gives the program its grad mode back after a fault."""
 PARTS_OF_HOOKS = {
     *("OpFollower._run", "_run", "Execution.run", "Replay.run_for_real", "_hand_over", "Execution._take"),
     *("_Callback._mark", "TrainingHooks._wrap_engine.<locals>.follow_backward"),

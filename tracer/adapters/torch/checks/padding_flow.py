@@ -199,7 +199,8 @@ class PaddingFlow:
         self._side_ops.append(op)
         if builds_graph:
             # From here on the program's own graph carries the gradient. Its outputs are not ours to keep alive.
-            self.unhooked += [(weakref.ref(out), partial(_keep, op.gradients, at)) for at, out in enumerate(op.outputs)]
+            keep = partial(self._guarded, _keep, op.gradients)
+            self.unhooked += [(weakref.ref(output), partial(keep, at)) for at, output in enumerate(op.outputs)]
             op.outputs = []
         else:
             self._side.update((id(output), output) for output in op.outputs if output.is_floating_point())

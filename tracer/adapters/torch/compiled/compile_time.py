@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from tracer.adapters.torch import internals
@@ -37,21 +37,31 @@ class CompileTime:
 
     @contextlib.contextmanager
     def _left_out(self) -> Iterator[None]:
-        core = self._core
-        if self._now.is_compiling or not core.settings.timing:
+        faults = self._core.faults
+        resume = None if self._now.is_compiling else faults.call("timing", self._pause)
+        try:
             yield
-            return
+        finally:
+            if resume:
+                self._now.is_compiling = False
+                faults.call("timing", resume)
+
+    def _pause(self) -> Callable[[], None] | None:
+        """Returns the function that starts the clocks again, if any were running."""
+        core = self._core
+        if not core.settings.timing:
+            return None
         # A device's backward pass runs on a thread of its own, and is timed for the thread that called it.
         thread = core.threads.current if internals.running_graph_node() is None else self._passes.node_threads.caller
         timeline = core.steps.current.device_clock if core.steps.current else None
         if timeline:
-            core.faults.call("timing", timeline.pause)
-        paused_ns = core.faults.call("timing", thread.program_ns)
+            timeline.pause()
+        paused_ns = thread.program_ns()
         self._now.is_compiling = True
-        try:
-            yield
-        finally:
+
+        def resume() -> None:
             if timeline:
-                core.faults.call("timing", timeline.resume)
-            self._now.is_compiling = False
-            core.faults.call("timing", thread.leave_out, paused_ns or 0)
+                timeline.resume()
+            thread.leave_out(paused_ns)
+
+        return resume

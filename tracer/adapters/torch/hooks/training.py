@@ -87,7 +87,7 @@ class TrainingHooks:
                 return run_backward(roots, *args, **kwargs)
             before = core.faults.call(PLACES, place.set_phase, BACKWARD)
             is_final = kwargs.get("accumulate_grad", False)
-            if is_final and not passes.running and is_distributed():
+            if is_final and not passes.running:
                 core.faults.call(PLACES, self._mark_reducing, roots)
             try:
                 return follow_backward(is_final, roots, *args, **kwargs)
@@ -139,7 +139,7 @@ class TrainingHooks:
             handle.remove()
             internals.after_all_nodes(partial(self._place.set_phase, REDUCING))
 
-        for root in graph_nodes(roots)[:1]:
+        for root in graph_nodes(roots)[:1] if is_distributed() else ():
             handle = root.register_prehook(self._core.faults.guard(PLACES, at_start))
 
     def _before_backward(self, this: _Pass) -> None:
