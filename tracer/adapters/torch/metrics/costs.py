@@ -1,7 +1,7 @@
 """Counts the FLOPs of each module, and the tensors that it saves for the backward pass."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 import torch
@@ -87,13 +87,6 @@ class Costs:
             self._core.notes.once("many shapes", message)
         return self._count is not None
 
-    def run_op(self, run: Callable[..., Any] | None, operator: Operator, args: Any, kwargs: Any) -> Any:
-        """The handler of the dispatch mode in a measured step. `run` is the handler that it would have had."""
-        result = run(operator, args, kwargs) if run else operator.run(*args, **kwargs)
-        if self._count:
-            self._core.faults.call(FEATURE, self._add_op, self._count, operator, args, kwargs, result)
-        return result
-
     def before_backward(self, roots: list[GraphNode]) -> None:
         """A storage counts for the first node that saves it."""
         if not self._count:
@@ -125,9 +118,11 @@ class Costs:
         for row in rows:
             self._core.rows.add("costs", dict(row, step=step.number))
 
-    def _add_op(self, count: _Count, operator: Operator, args: Any, kwargs: Any, result: Any) -> None:
+    def add_op(self, operator: Operator, args: Any, kwargs: Any, result: Any) -> None:
         from tracer.adapters.torch.metrics import flops
 
+        if not (count := self._count):
+            return
         thread, step = self._core.threads.current, self._core.steps.current
         paused_ns = thread.program_ns()
         graph_node = internals.running_graph_node() if self._parts.passes.running else None

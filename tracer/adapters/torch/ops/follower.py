@@ -12,6 +12,7 @@ import torch
 
 from tracer.adapters.torch.checks.checker import Checker
 from tracer.adapters.torch.internals import GraphNode, next_sequence, running_graph_node
+from tracer.adapters.torch.metrics.costs import FEATURE as COSTS
 from tracer.adapters.torch.metrics.costs import Costs
 from tracer.adapters.torch.op_calls import OpCall, ThreadOps
 from tracer.adapters.torch.operators import Operator
@@ -22,6 +23,7 @@ from tracer.checks import wants_note
 from tracer.core import source
 from tracer.core.calls import Call, Step
 from tracer.core.nodes import Node, Site
+from tracer.core.stacks import is_out_of_memory
 from tracer.core.threads import ThreadState
 
 
@@ -50,7 +52,7 @@ class OpFollower:
         is_skipped = core.sampler.is_skipping and core.steps.has_model
         handler: Handler | None = self._run if is_wanted and not is_skipped else None
         if core.steps.current and core.steps.current.plan.costs and features.works(FEATURE):
-            handler = partial(self._costs.run_op, handler)
+            handler = partial(self._run_counting, handler)
         self.mode.use(handler, is_wanted or features.costs)
 
     @contextlib.contextmanager
@@ -87,6 +89,13 @@ class OpFollower:
                     self._parts.gradients.watch_op(call, index, tensor)
         if self._padding.has_unhooked_outputs:
             self._padding.hook_last_outputs()
+
+    def _run_counting(self, run: Handler | None, operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+        """The handler in a step whose costs are measured. `run` is the handler that it would have had."""
+        result = run(operator, args, kwargs) if run else operator.run(*args, **kwargs)
+        if not self._is_replaying:
+            self._core.faults.call(COSTS, self._costs.add_op, operator, args, kwargs, result)
+        return result
 
     def _run(self, operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
         graph_node = running_graph_node() if self._passes.running else None
@@ -184,13 +193,15 @@ class OpFollower:
         return op_call, call
 
     def _step_outside(self, builds_graph: bool) -> Step | None:
-        core = self._core
+        core, before = self._core, self._core.steps.current
         if builds_graph and not core.steps.has_model:
             step = core.steps.at_graph_op()
         elif core.steps.current:
             step = core.steps.at_node() if self._wants_nodes else core.steps.current
         else:
             return None
+        if step is not before:
+            self.mode.undo_entry_in_handler()
         if builds_graph and step.plan.timing:
             core.threads.current.makers.begin(step)
         return step
@@ -237,5 +248,7 @@ class OpFollower:
     def _note_error(
         self, error: BaseException, op_call: OpCall | None, ops: ThreadOps, graph_node: GraphNode, *op: Any
     ) -> None:
+        if op_call and not op_call.parent and is_out_of_memory(error):  # no module's hook will see it
+            self._core.stacks.note_failure(error)
         if wants_note(error):
             self._checker.errors.note_op(error, op_call or self._call_elsewhere(ops, op[0], graph_node), *op)

@@ -74,6 +74,12 @@ class OpMode(internals.TorchDispatchMode):
             else:
                 internals.set_dispatch_modes([mode for mode in stack if mode is not self])
 
+    def undo_entry_in_handler(self) -> None:
+        """PyTorch takes the mode off the stack while the handler runs, and then puts it back. If the handler has
+        entered it again, as by beginning a step, it would see each later op twice."""
+        if self in (stack := internals.dispatch_modes()):
+            internals.set_dispatch_modes([mode for mode in stack if mode is not self])
+
     def after_outermost(self) -> None:
         # A thread that ends with a Python object in PyTorch's thread-local state can deadlock.
         if not (self.handler or self.must_stay) or threading.current_thread() is not threading.main_thread():

@@ -98,8 +98,8 @@ def test_each_node_s_share_by_hand(finished):
 
 @pytest.mark.parametrize("timing", [False, True])
 def test_only_new_shapes_are_measured(finished, monkeypatch, timing):
-    measured, run_op, modes = set(), Costs.run_op, []
-    monkeypatch.setattr(Costs, "run_op", lambda self, *args: (measured.add(len(modes)), run_op(self, *args))[1])
+    measured, add_op, modes = set(), Costs.add_op, []
+    monkeypatch.setattr(Costs, "add_op", lambda self, *args: (measured.add(len(modes)), add_op(self, *args))[1])
     tracer.set_node_costs(True)
     tracer.set_node_timing(timing)
     model = Net()
@@ -127,12 +127,23 @@ def test_inference(finished, context):
     assert (costs.flops.sum(), costs.saved_bytes.sum()) == (counter.get_total_flops(), 0)
 
 
-def test_a_compiled_model_keeps_its_results(finished):
+def test_a_step_that_begins_inside_an_op_counts_each_op_once(finished):
+    model = Net()
+    tracer.set_checked_mode(True)
+    tracer.set_node_costs(True)
+    model.fc.weight.norm()  # as FSDP computes with the parameters before the first call
+    train(model, 2)
+    assert len(internals.dispatch_modes()) == 1 and list(finished().steps().flops) == [1120] * 2
+
+
+@pytest.mark.parametrize("is_checked", [False, True])
+def test_a_compiled_model_keeps_its_results(finished, is_checked):
     weights = []
     for is_on in (False, True):
         torch.manual_seed(0)
         if is_on:
             tracer.set_node_costs(True)
+            tracer.set_checked_mode(is_checked)  # which runs the region's ops a second time
         weights.append(train(torch.compile(Net(), backend="aot_eager"), 3).fc.weight)
     costs = finished().costs()
     assert torch.equal(*weights) and costs.flops.sum() == 1120 and costs.saved_bytes.sum() >= 280
