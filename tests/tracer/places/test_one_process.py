@@ -141,6 +141,21 @@ def test_work_that_may_take_long_is_no_stall(tmp_path):
     assert "step 12" in note and where()["first"] is None
 
 
+def test_a_wrapper_that_was_left_in_eval_mode_is_no_excuse(finished):
+    def fail(x):
+        raise KeyError
+
+    tracer.set_trace_level(1)
+    model = torch.nn.DataParallel(torch.nn.Sequential(Net(), Apply(fail))).eval()
+    model.module.train()  # as Lightning does after a validation
+    with contextlib.suppress(KeyError):
+        try:
+            model(batch())
+        finally:
+            run = finished()
+    assert run.sql("SELECT node, excuse IS NULL FROM places").values.tolist() == [["Sequential.1", True]]
+
+
 def place_now():
     core = session.current.core
     return core.threads.place.file.place() | core.stacks._read(core.stacks._running_stack())
@@ -210,6 +225,17 @@ def test_the_batch_after_a_lack_of_memory_is_a_new_step(finished):
     assert list(run.losses().micro_batches) == [1, 1, 1]
     (found,) = json.loads(collector("show", run.id, "--dir", run.dir, "--json").stdout)["out_of_memory"]
     assert found["held by"].endswith("256 bytes, as saved for the backward pass in step 1")
+
+
+def test_checked_mode_sees_a_lack_of_memory_in_the_loss(finished):
+    tracer.set_checked_mode(True)
+    model = Net()
+    for size in (1, 1 << 50, 1):
+        with contextlib.suppress(RuntimeError):
+            model(batch()).sum().expand(size).exp().sum().backward()
+    run = finished()
+    assert list(run.steps().train_step.fillna(-1)) == [0, -1, 1]
+    assert "out of memory: rank 0 at step 1, outside any model" in collector("show", run.id, "--dir", run.dir).stdout
 
 
 def test_a_gpu_s_error_that_the_program_catches(finished):

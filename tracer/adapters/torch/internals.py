@@ -98,8 +98,11 @@ WRAPPERS = {
     "OptimizedModule": "_orig_mod",
     "FullyShardedDataParallel": "_fsdp_wrapped_module",
     "ActivationWrapper": "_checkpoint_wrapped_module",
+    "_FabricModule": "_forward_module",
 }
 """For each class that only wraps a module, the attribute that holds it."""
+LIGHTNING_REDIRECTION = "_ForwardRedirection.__call__.<locals>.wrapped_forward"
+"""The function that Lightning puts in the place of a module's `forward` for one call."""
 
 
 def never_compiled(function: _Function) -> _Function:

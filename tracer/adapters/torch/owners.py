@@ -23,7 +23,7 @@ def children(module: Module) -> list[tuple[str, Module]]:
 def wrapped_by(module: Module) -> Module | None:
     """The module that `module` only wraps, as DDP and torch.compile do."""
     for cls in type(module).__mro__:
-        if cls.__module__.startswith("torch.") and (attribute := internals.WRAPPERS.get(cls.__name__)):
+        if (attribute := internals.WRAPPERS.get(cls.__name__)) and cls.__module__.startswith(("torch.", "lightning")):
             return real(internals.children_of(module).get(attribute))  # type: ignore[no-any-return]
     return None
 
@@ -33,6 +33,20 @@ def unwrapped(module: Module) -> Module:
     while (inner := wrapped_by(module)) is not None:
         module = inner
     return module
+
+
+def is_in_train_mode(module: Module) -> bool:
+    """A wrapper's own flag may be stale: after a validation, Lightning calls `train()` only on what DDP wraps."""
+    return module.training or unwrapped(module).training
+
+
+def is_redirected(module: Module) -> bool:
+    """True if this call will run a method such as `training_step`, and not `forward`.
+
+    That is how Lightning runs those under DDP or FSDP. It is no call of a model: it may hold several whole steps.
+    """
+    forward = vars(unwrapped(module)).get("forward")
+    return getattr(forward, "__qualname__", None) == internals.LIGHTNING_REDIRECTION
 
 
 def class_name(module: Module) -> str:

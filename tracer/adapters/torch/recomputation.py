@@ -5,7 +5,7 @@ from collections import defaultdict
 
 from torch.nn import Module
 
-from tracer.adapters.torch import internals
+from tracer.adapters.torch import internals, owners
 from tracer.adapters.torch.gradients import Gradients
 from tracer.adapters.torch.passes import BackwardPasses
 from tracer.core.assembly import Core
@@ -69,7 +69,8 @@ class Recomputation:
         if self._index[0] != len(step.calls):
             calls = defaultdict(list)
             for call in step.calls:
-                calls[call.owner].append(call)
+                for module_id in _module_ids(call):
+                    calls[module_id].append(call)
             self._index = len(step.calls), calls
         candidates, sequence = self._index[1].get(owner, []), internals.sequence_of(graph_node)
         if self._threads.thread_of(graph_node) is not self._threads.caller:
@@ -82,3 +83,10 @@ class Recomputation:
                     return call, True
         earlier = [call for call in candidates if call.sequence <= sequence]
         return next(iter(earlier[-1:] + candidates), None), False
+
+
+def _module_ids(call: Call) -> set[int]:
+    """A checkpoint wrapper is the node, and yet only the module that it wraps runs again."""
+    member = call.model.members.get(call.owner) if call.model else None
+    wrapper = member.ref() if member and member.is_wrapper else None
+    return {call.owner} if wrapper is None else {call.owner, id(owners.unwrapped(wrapper))}

@@ -33,7 +33,7 @@ def read_stack(parts: Parts, stack: Stack) -> dict[str, Any]:
     if cells[cell.PHASE] == cell.BACKWARD:
         return found | _in_custom_backward(parts, stack)
     modules = [self_in(frame) for frame, _ in stack if frame.f_code is internals.FAILED_CALL_CODE]
-    if modules and not modules[-1].training and next(modules[-1].parameters(), None) is not None:
+    if modules and not owners.unwrapped(modules[-1]).training and next(modules[-1].parameters(), None) is not None:
         found["excuse"] = "evaluating"
     if modules and cells[cell.NODE] == cell.NO_NODE and cells[cell.PHASE] != cell.DATA:
         found |= dict(phase="forward", node=_name_of(parts, modules)[: cell.MAX_TEXT_CHARACTERS])

@@ -66,6 +66,21 @@ def test_wrappers_are_left_out(finished):
     assert steps_of(run, "Net") == steps_of(run, "Net.fc", "backward") == [0, 1]
 
 
+def test_what_a_checkpoint_wrapper_runs_again_is_known(finished):
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+
+    train(nn.Sequential(nn.Linear(4, 4), checkpoint_wrapper(Net())), 2)
+    assert finished().notes().empty
+
+
+def test_a_wrapper_in_eval_mode_around_a_model_that_trains(finished):
+    model = nn.DataParallel(Net()).eval()
+    model.module.train()
+    for _ in range(2):
+        (model(batch()) + model(batch())).sum().backward()
+    assert list(finished().steps().kind) == ["training"] * 2
+
+
 def test_watch_before_and_after_the_first_call(finished):
     first, second = tracer.watch(Net(), "student"), Net()
     train(first), train(second)

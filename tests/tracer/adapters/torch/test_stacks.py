@@ -1,6 +1,8 @@
 """The examples of real training stacks, and their usual variations, get names and step numbers from the one line."""
 
+import os
 import runpy
+from unittest import mock
 
 import lightning
 import pytest
@@ -89,6 +91,47 @@ def test_lightning_where_validation_and_training_call_different_modules(finished
     quiet = dict(logger=False, enable_checkpointing=False, enable_progress_bar=False, enable_model_summary=False)
     lightning.Trainer(max_epochs=2, **quiet).fit(Lit(*variation), data, data)
     assert counts(finished())[0] == [-1, -1, 0, 1, 2, -1, -1, -1, 3, 4, 5, -1, -1, -1]
+
+
+class Gan(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization = False
+        self.generator, self.critic = nn.Linear(2, 2), nn.Linear(2, 1)
+
+    def forward(self, noise):
+        return self.generator(noise)
+
+    def training_step(self, batch):
+        for sign, optimizer in zip((1, -1), self.optimizers(), strict=True):
+            optimizer.zero_grad()
+            self.manual_backward(sign * self.critic(self(batch)).sum())
+            optimizer.step()
+
+    def configure_optimizers(self):
+        return [torch.optim.SGD(part.parameters(), 0.1) for part in (self.generator, self.critic)]
+
+
+@pytest.mark.parametrize("every", [1, 3])
+def test_lightning_has_the_same_steps_and_nodes_under_ddp(finished, every):
+    found = []
+    for strategy in ("auto", "ddp"):
+        tracer.configure(every=every)
+        tracer.set_trace_level(1000)
+        model = tracer.watch(Gan(), "Gan")
+        trainer = lightning.Trainer(accelerator="cpu", strategy=strategy, max_epochs=1, barebones=True)
+        with mock.patch.dict(os.environ):
+            trainer.fit(model, DataLoader(torch.randn(4, 2)))
+        run = finished()
+        found.append((list(run.steps().trains), run.values()[["step", "node", "phase"]].values.tolist()))
+    torch.distributed.destroy_process_group()
+    assert found[0] == found[1] and found[0][0] == ["Gan.generator", "Gan.critic"] * 4
+
+
+def test_fabric_s_wrapper_is_left_out_of_names(finished):
+    tracer.set_trace_level(1)
+    lightning.Fabric(accelerator="cpu").setup(nn.Sequential(nn.Linear(2, 2)))(torch.ones(2))
+    assert list(finished().nodes().query("kind == 'module'").node) == ["Sequential.0", "Sequential"]
 
 
 def test_accumulation_by_hand(finished):

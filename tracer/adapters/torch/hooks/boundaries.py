@@ -11,6 +11,7 @@ from torch.amp import GradScaler
 from torch.nn import Module
 from torch.optim import Optimizer
 
+from tracer.adapters.torch import owners
 from tracer.adapters.torch.checks.checker import Checker
 from tracer.adapters.torch.checks.rule import Rule
 from tracer.adapters.torch.internals import GraphNode
@@ -41,7 +42,8 @@ class Boundaries:
         self._follower.set_updating(False)  # an update that raised did not report its end
         self._metrics.before_outermost(member, args, frame)
         if self._features.checking and member.model.has_parameters:
-            training = getattr(member.ref(), "training", False) and torch.is_grad_enabled()
+            module = member.ref()
+            training = module is not None and torch.is_grad_enabled() and owners.is_in_train_mode(module)
             begins_step = self._core.steps.would_begin(member.site, training)
             self._checker.common.guarded(self._checker.common.before_model, self._inputs(args, frame), begins_step)
 
@@ -59,7 +61,7 @@ class Boundaries:
             self._checker.run(Rule.before_model, call, self._inputs(args, frame))
 
     def after_call(self, call: Call, module: Module, result: object) -> None:
-        self._checker.after_call(call, result, module.training and torch.is_grad_enabled())
+        self._checker.after_call(call, result, torch.is_grad_enabled() and owners.is_in_train_mode(module))
 
     def after_outermost(self, call: Call, result: object) -> None:
         self._metrics.after_outermost(call, result)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.nn import Module
 
-from tracer.adapters.torch import internals
+from tracer.adapters.torch import internals, owners
 from tracer.adapters.torch.hooks.switch import HookSwitch
 from tracer.adapters.torch.metrics.evaluation import is_called_to_generate
 from tracer.adapters.torch.models import Member, Models
@@ -35,10 +35,13 @@ class SkippedSteps:
     def at_call(self, module: Module, frame: FrameType) -> bool:
         step, self._plain_step = self._plain_step, None
         graph = torch.is_grad_enabled()
-        training = module.training and graph
+        training = graph and owners.is_in_train_mode(module)
         is_alike = training and self._last_called is not None and module is self._last_called.ref()
         if step and is_alike and self._steps.pass_on(step):
             self._switch.remove_idle_hook()
+            return True
+        if owners.is_redirected(module):
+            self._plain_step = step
             return True
         outer = _outer_module_call(frame)
         if outer or self._core.threads.current.running_call:
@@ -95,5 +98,5 @@ class SkippedSteps:
 def _outer_module_call(frame: FrameType) -> FrameType | None:
     outer = frame.f_back and frame.f_back.f_back  # past this module's own call
     while outer and outer.f_code is not internals.FAILED_CALL_CODE:
-        outer = outer.f_back
+        outer = None if outer.f_code.co_qualname == internals.LIGHTNING_REDIRECTION else outer.f_back
     return outer
