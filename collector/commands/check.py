@@ -67,12 +67,14 @@ def check(
         listed = analysis.list_runs(store)
         runs = [analysis.open_run(store, run_id) for run_id in listed[listed.name == name].id]
         _wait_for_ranks(runs)
-        result = _result(runs, [pattern.lower() for pattern in ignore or ()]) | dict(program_status=status)
+        result = _result(runs, [pattern.lower() for pattern in ignore or ()])
+        result["program_status"] = status
     if json:
         print_json(result)
     elif runs:
         _print(result)
-    if result["alarms"]:
+    # An alarm of the kind `error` is only the program's own exception.
+    if any(alarm["kind"] != "error" or not status for alarm in result["alarms"]):
         raise typer.Exit(FOUND)
     if status or not result["steps"]:
         complain(f"the program exited with status {status}" if status else "the program ran no training step")
@@ -87,10 +89,17 @@ def _wait_for_ranks(runs: list["Run"]) -> None:
 
 
 def _result(runs: list["Run"], ignored: list[str]) -> dict[str, Any]:
-    alarms = [row for run in runs for row in records(run.alarms().drop_duplicates(["kind", "node", "file", "line"]))]
+    from analysis.overview import Overview
+    from analysis.source import Source
+
+    alarms = []
+    for run in runs:
+        with_cause_first = Overview(Source(run.dir, run.id)).alarms
+        alarms += records(with_cause_first.drop_duplicates(["kind", "node", "file", "line"]))
     notes = {row["topic"]: row["message"] for run in runs for row in records(run.notes())}
     steps = sum(int(run.steps().train_step.nunique()) for run in runs)
-    if not any(len(run.info.ranks) > 1 for run in runs):
+    ranks = max((len(run.info.ranks) for run in runs), default=0)
+    if ranks < 2:
         notes.pop(CHECKED + "replica_drift", None)  # a rank cannot know whether the others are traced
     if steps and not any(run.steps().updates.any() for run in runs):
         notes["no update"] = (
@@ -109,13 +118,14 @@ def _result(runs: list["Run"], ignored: list[str]) -> dict[str, Any]:
             state, detail = "not checked", _NOTHING_TO_CHECK.get(kind, "")
         checks.append(dict(kind=kind, state=state, detail=detail))
     others = [message for topic, message in notes.items() if not topic.startswith(CHECKED)]
-    return dict(steps=steps, checks=checks, alarms=alarms, notes=others)
+    return dict(steps=steps, ranks=ranks, checks=checks, alarms=alarms, notes=others)
 
 
 def _print(result: dict[str, Any]) -> None:
     say()
     for alarm in result["alarms"]:
-        say(f"alarm ({alarm['kind']})")
+        on_rank = f" on rank {alarm['rank']}" * (result["ranks"] > 1)
+        say(f"alarm{on_rank} ({alarm['kind']})")
         for line in [*alarm["message"].split("\n"), ""]:
             say(line)
     columns = ["check", "result", ""]

@@ -43,7 +43,14 @@ def test_an_alarm_gives_status_1(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("code, words", [("raise KeyError", "exited with status 1"), ("pass", "no training step")])
+@pytest.mark.parametrize(
+    "code, words",
+    [
+        ("raise KeyError", "exited with status 1"),
+        ("import torch; torch.nn.Linear(2, 2)(torch.ones(3))", "exited with status 1"),
+        ("pass", "no training step"),
+    ],
+)
 def test_a_program_that_fails_or_does_not_train_gives_status_2(tmp_path, code, words):
     assert words in collector("check", write_script(tmp_path, code), status=2).stderr
 
