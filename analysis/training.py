@@ -51,7 +51,8 @@ def summary(source: Source) -> pd.DataFrame:
             SELECT series, "update", avg(loss) AS loss, max(micro_batches) AS micro_batches, min(step) AS step
             FROM {LOSSES} GROUP BY ALL
         )
-        SELECT nullif(series, '') AS trains, max("update") AS updates, max(micro_batches) AS micro_batches,
+        SELECT nullif(series, '') AS trains, max("update") AS updates,
+            quantile_disc(micro_batches, 0.75) AS micro_batches,  -- the usual: a last or a failed update may differ
             arg_min(loss, "update") AS first_loss, arg_max(loss, "update") AS last_loss
         FROM by_update GROUP BY series ORDER BY min(step)
     """

@@ -25,6 +25,7 @@ _SPIKES = f"""
     QUALIFY count(jump) OVER earlier >= 6 AND jump > 4 * max(jump) OVER earlier
         AND jump > 10 * quantile_cont(abs(jump), 0.6) OVER (PARTITION BY rank, series)
         AND jump > abs(usual) / 2 AND jump > abs(first_loss) / 4
+        AND bool_or(loss != 0) OVER earlier  -- or else this loss has only just been switched on
     ORDER BY step, jump DESC LIMIT 1000
 """
 # The loss is always unusual in a spike, and so is what computes it: any scalar, a module that is named as a loss,

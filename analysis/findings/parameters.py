@@ -40,10 +40,13 @@ _LAST_STRETCHES = """
     WINDOW earlier AS (PARTITION BY node ORDER BY since ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING)
     QUALIFY since = max(since) OVER (PARTITION BY node)
 """
-# Their gradient comes only from another optimizer's loss, as does that of a WGAN critic's last bias.
+# Their gradient comes only from another optimizer's loss. That of a WGAN critic's last bias cancels in its own loss.
 _NO_GRADIENT_AT_UPDATES = """
-    SELECT node FROM values SEMI JOIN updates USING (node, step, rank)
-    WHERE phase = 'backward' AND node IN (SELECT unnest($nodes)) GROUP BY node HAVING max(rms) = 0
+    SELECT node FROM values LEFT JOIN (SELECT DISTINCT node, step, rank, true AS is_update FROM updates)
+        USING (node, step, rank)
+    WHERE phase = 'backward' AND node IN (SELECT unnest($nodes))
+        AND step < (SELECT max(step) FROM steps)  -- no value shows what the last update did
+    GROUP BY node HAVING max(rms) FILTER (is_update) < 1e-5 * max(rms)
 """
 
 

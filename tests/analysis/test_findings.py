@@ -341,6 +341,17 @@ def wasserstein_gan():
         optimizer.step()
 
 
+def late_critic():
+    """Its loss has a weight of 0 at first, as in a VQGAN."""
+    tracer.configure(keep_batches=True)
+    model = mlp()
+    optimizer = sgd(model, 0.01)
+    for step in range(60):
+        optimizer.zero_grad()
+        (F.cross_entropy(model((pair := batch())[0]), pair[1]) * (step >= 30)).backward()
+        optimizer.step()
+
+
 def accumulation():
     model = mlp()
     optimizer = sgd(model, 0.01)
@@ -391,7 +402,7 @@ def distilgpt2():
 HEALTHY = [
     *(frozen_backbone, zero_initialised_with_warm_up, causal_attention, scaled_float16_with_a_mask, sampled, gan),
     *(validation_and_checkpoints, single_examples, sure_classifier, target_network, accumulation, op_nodes),
-    wasserstein_gan,
+    *(wasserstein_gan, late_critic),
     *(transformer, resnet, tiny_with_orthogonal_weights, pytest.param(distilgpt2, marks=pytest.mark.slow)),
 ]
 

@@ -25,7 +25,7 @@ class SpikeDetector:
     def add(self, value: float) -> float | None:
         """Returns the usual value if this one begins a spike."""
         if not self._recent:
-            if math.isfinite(value):
+            if math.isfinite(value) and value != 0:  # a loss may have a weight of 0 at first
                 self._first = value
                 self._recent.append(value)
             return None
