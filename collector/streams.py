@@ -52,13 +52,20 @@ class Stream:
             ranks.release_rank(self.run.writer.root, self._ledger_key, self.id)
         self.has_ended = True
 
+    def _only_announces(self) -> bool:
+        """A watcher sends a copy of its rank's first row while the rank cannot. That stream is no second rank."""
+        has_only_runs = self.marks("received").keys() == {"runs"}
+        return has_only_runs and any(
+            other.rank == self.rank and other.marks("received").keys() - {"runs"} for other in self.run.streams.values()
+        )
+
     def presence(self) -> RankStatus:
         return RankStatus(
             run=self.run.id,
             name=self._name,
             rank=self.rank,
             stream=self.id,
-            has_ended=self.has_ended,
+            has_ended=self.has_ended or self._only_announces(),
             taken=self._taken,
             doubt=self._doubt,
         )

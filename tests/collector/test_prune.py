@@ -10,7 +10,8 @@ from support import collector, plain, wait_until
 
 import analysis
 import tracer
-from tracer.protocol import messages
+from tracer.protocol import control, messages
+from tracer.transport import delivery, watching
 
 DAY_S = 86400
 
@@ -58,6 +59,19 @@ def test_only_tensors_and_the_run_says_so(store):
     runs = [analysis.open_run(store, name) for name in names()]
     assert [(len(run.tensors()), len(run.values())) for run in runs] == [(0, 1), (1, 1), (0, 1)]
     assert "removed this run's full tensors" in runs[0].notes().message.item()
+
+
+def test_a_watcher_s_copy_of_the_first_row_does_not_keep_a_run_live(start_daemon, tmp_path):
+    daemon = start_daemon()
+    tracer.set_trace_level(1)
+    tracer.step()
+    run = tracer.current_run().id
+    assert tracer.finish()
+    label = dict(run=run, rank=0, stream="0123456789abcdef", collector=daemon.endpoint)
+    first_row = dict(state="live", time_ns=1, format_version=1)
+    delivery.deliver(watching._outbox(tmp_path / "spool", label, dict(runs=[first_row])), None, None, force=True)
+    wait_until(lambda: len(control.heard_ranks(daemon.store)) == 2)
+    assert f"deleted run {run}" in collector("prune", run).stdout
 
 
 def test_a_name_that_two_runs_have(store):
