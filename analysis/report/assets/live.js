@@ -52,6 +52,7 @@ class Live {
     this.alarms = news.alarms ?? this.alarms;
     this.newestAt = Date.now() - 1000 * news.age_s;
     showSections(news.sections);
+    this.showEnding();
     this.announce();
     this.showAge();
     if (!run) return;
@@ -79,6 +80,7 @@ class Live {
       await pointerIsUp();
       const { where, "alarm-list": alarmList, ...others } = sections; // the news has later ones of these two
       showSections(others);
+      this.showEnding();
       if (!run) this.marks = { ...marks, alarms: this.marks.alarms };
       tail.forget(Object.keys(ROW_KEYS), next.last_step - 100);
       this.readingError = null;
@@ -88,6 +90,12 @@ class Live {
       this.reading.isWanted = true;
     }
     Object.assign(this.reading, { isUnderWay: false, endedAt: performance.now() });
+  }
+
+  // The heading comes with the whole run, which may take long to read.
+  showEnding() {
+    for (const id of ["state", "outcome"]) Object.assign(byId(id), { textContent: this.news[id], className: `badge ${this.news[id]}` });
+    byId("outcome").parentElement.hidden = this.news.outcome === "live";
   }
 
   announce() {
