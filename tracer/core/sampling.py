@@ -85,11 +85,10 @@ class Sampler(StepListener):
         if step.is_written:
             return
         if step.calls and (settings.include or settings.exclude) and not self._names.selects_any():
-            example = self._names.example_for(settings.include or settings.exclude)
             choice = f"include={list(settings.include)} and exclude={list(settings.exclude)}"
-            self._notes.once(
-                f"no node in {choice}", f"{choice} leave no node to record. An example of a node's name is {example}."
-            )
+            if not self._notes.has_said(topic := f"no node in {choice}"):  # the search for an example is slow
+                example = self._names.example_for(settings.include or settings.exclude)
+                self._notes.once(topic, f"{choice} leave no node to record. An example of a node's name is {example}.")
         if self._features.tracing and step.trained and settings.every > 1:
             self._unsampled_training = self._unsampled_training + 1 if step.number % settings.every else 0
             if self._unsampled_training > 10 * settings.every:

@@ -146,10 +146,10 @@ def test_a_program_that_never_trains_counts_the_steps_of_a_pause(looping):
 
 def test_each_glob_that_matches_nothing_is_named(looping):
     stop = looping(NUMPY_LOOP)
-    for globs in ("typo*", "layer,tpyo*", "again*"):
+    for globs, example in (("typo*", "other"), ("layer,tpyo*", "other"), ("again*", "layer")):
         errors = collector("set", "--include", globs, status=1).stderr
         assert f"no node so far matches {globs.split(',')[-1]!r}, so that pattern has no effect yet." in errors
-    assert "An example of a node's name is layer." in errors
+        assert f"An example of a node's name is {example}." in errors
     assert sum("leave no node to record" in note for note in stop().notes().message) == 2
 
 
