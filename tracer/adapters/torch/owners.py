@@ -5,6 +5,7 @@ from collections import defaultdict
 from types import FrameType
 from typing import Any
 
+from torch import is_grad_enabled
 from torch.nn import Module, Sequential
 
 from tracer.adapters.torch import internals
@@ -35,9 +36,12 @@ def unwrapped(module: Module) -> Module:
     return module
 
 
-def is_in_train_mode(module: Module) -> bool:
-    """A wrapper's own flag may be stale: after a validation, Lightning calls `train()` only on what DDP wraps."""
-    return module.training or unwrapped(module).training
+def is_training_call(module: Module) -> bool:
+    """True if a call of `module` now is in train mode, with gradients on.
+
+    A wrapper's own flag may be stale: after a validation, Lightning calls `train()` only on what DDP wraps.
+    """
+    return is_grad_enabled() and (module.training or unwrapped(module).training)
 
 
 def is_redirected(module: Module) -> bool:

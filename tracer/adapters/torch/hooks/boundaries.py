@@ -5,7 +5,6 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.amp import GradScaler
 from torch.nn import Module
@@ -43,7 +42,7 @@ class Boundaries:
         self._metrics.before_outermost(member, args, frame)
         if self._features.checking and member.model.has_parameters:
             module = member.ref()
-            training = module is not None and torch.is_grad_enabled() and owners.is_in_train_mode(module)
+            training = module is not None and owners.is_training_call(module)
             begins_step = self._core.steps.would_begin(member.site, training)
             self._checker.common.guarded(self._checker.common.before_model, self._inputs(args, frame), begins_step)
 
@@ -61,7 +60,7 @@ class Boundaries:
             self._checker.run(Rule.before_model, call, self._inputs(args, frame))
 
     def after_call(self, call: Call, module: Module, result: object) -> None:
-        self._checker.after_call(call, result, torch.is_grad_enabled() and owners.is_in_train_mode(module))
+        self._checker.after_call(call, result, owners.is_training_call(module))
 
     def after_outermost(self, call: Call, result: object) -> None:
         self._metrics.after_outermost(call, result)

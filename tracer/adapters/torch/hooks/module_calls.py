@@ -182,7 +182,7 @@ class ModuleCalls:
             return None
         self._boundaries.before_outermost(member, args, frame)
         step = self._step_for(member, module)
-        is_training = owners.is_in_train_mode(module) and is_grad_enabled()
+        is_training = owners.is_training_call(module)
         if member.model.has_parameters and self._boundaries.before_model(step, member, is_training, args, frame):
             self._switch.follow_plan()
         step.note_recording()
@@ -219,7 +219,7 @@ class ModuleCalls:
         if not member.model.has_parameters:
             return steps.at_node()
         steps.note_model()
-        training = graph and owners.is_in_train_mode(module)
+        training = owners.is_training_call(module)
         return steps.at_model_call(member.site, training=training, graph=graph, can_repeat=not member.has_parameters)
 
     def _begins_new_run(self, member: Member, module: Module) -> bool:
@@ -227,7 +227,7 @@ class ModuleCalls:
         model = member.model
         if self._features.is_capturing or model.has_trained:
             return False
-        model.has_trained = model.has_parameters and is_grad_enabled() and owners.is_in_train_mode(module)
+        model.has_trained = model.has_parameters and owners.is_training_call(module)
         return model.has_trained and self._trained_in_cell.setdefault(model.class_name, current_cell()) < model.cell
 
     def _read_parameters(self, model: Model, step: Step) -> None:

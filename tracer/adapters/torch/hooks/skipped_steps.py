@@ -35,7 +35,7 @@ class SkippedSteps:
     def at_call(self, module: Module, frame: FrameType) -> bool:
         step, self._plain_step = self._plain_step, None
         graph = torch.is_grad_enabled()
-        training = graph and owners.is_in_train_mode(module)
+        training = owners.is_training_call(module)
         is_alike = training and self._last_called is not None and module is self._last_called.ref()
         if step and is_alike and self._steps.pass_on(step):
             self._switch.remove_idle_hook()

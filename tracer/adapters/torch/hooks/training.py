@@ -134,12 +134,14 @@ class TrainingHooks:
 
     def _mark_reducing(self, roots: Any) -> None:
         """DDP waits for its gradients in C++, after all nodes have run. No frame of Python's shows that."""
+        if not is_distributed():
+            return
 
         def at_start(_: object) -> None:
             handle.remove()
             internals.after_all_nodes(partial(self._place.set_phase, REDUCING))
 
-        for root in graph_nodes(roots)[:1] if is_distributed() else ():
+        for root in graph_nodes(roots)[:1]:
             handle = root.register_prehook(self._core.faults.guard(PLACES, at_start))
 
     def _before_backward(self, this: _Pass) -> None:
